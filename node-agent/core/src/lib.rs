@@ -1,0 +1,5 @@
+//! The agent's decisions, free of I/O: desired state and the host's network in, map writes out.
+
+pub mod desired;
+pub mod network;
+pub mod programmed;

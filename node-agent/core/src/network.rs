@@ -1,0 +1,76 @@
+//! The host's interfaces, routes and neighbours, as plain data.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+pub type Mac = [u8; 6];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Network {
+    /// By interface index.
+    pub links: BTreeMap<u32, Link>,
+    /// The host's own addresses, and the interface of each.
+    pub addresses: BTreeMap<IpAddr, u32>,
+    /// The main table's best route for each prefix. `None` is a blackhole or the like.
+    pub routes: BTreeMap<IpNet, Option<Route>>,
+    /// The neighbours whose MAC address is known.
+    pub neighbours: BTreeMap<(u32, IpAddr), Mac>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    pub name: String,
+    /// As `ip -d link` names it: `veth`, `bridge`, `bond`. `None` for hardware.
+    pub kind: Option<String>,
+    /// `None` if it is not Ethernet.
+    pub mac: Option<Mac>,
+    pub mtu: u32,
+    /// Up, with a carrier.
+    pub up: bool,
+    /// The id of the XDP program on it, whoever's.
+    pub xdp_program: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub ifindex: u32,
+    pub gateway: Option<IpAddr>,
+    pub mtu: Option<u32>,
+}
+
+/// How a packet for some address leaves this host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NextHop {
+    pub ifindex: u32,
+    /// The gateway, or else the address itself.
+    pub neighbour: IpAddr,
+    pub mtu: u32,
+    /// The neighbour's and our own, once both are known.
+    pub macs: Option<(Mac, Mac)>,
+}
+
+impl Network {
+    /// The longest prefix that holds `address`, and its route.
+    pub fn route(&self, address: IpAddr) -> Option<(IpNet, Route)> {
+        let prefixes = std::iter::successors(Some(IpNet::from(address)), IpNet::supernet);
+        let (prefix, route) = prefixes.into_iter().find_map(|prefix| self.routes.get_key_value(&prefix))?;
+        Some((*prefix, (*route)?))
+    }
+
+    pub fn next_hop(&self, address: IpAddr) -> Option<NextHop> {
+        let (_, route) = self.route(address)?;
+        self.hop_by(route, route.gateway.unwrap_or(address))
+    }
+
+    pub(crate) fn hop_by(&self, route: Route, neighbour: IpAddr) -> Option<NextHop> {
+        let link = self.links.get(&route.ifindex)?;
+        Some(NextHop {
+            ifindex: route.ifindex,
+            neighbour,
+            mtu: route.mtu.map_or(link.mtu, |mtu| mtu.min(link.mtu)),
+            macs: self.neighbours.get(&(route.ifindex, neighbour)).copied().zip(link.mac),
+        })
+    }
+}

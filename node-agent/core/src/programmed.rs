@@ -1,0 +1,46 @@
+//! What the agent has achieved, for its source to report.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Programmed {
+    pub uplinks: Vec<Uplink>,
+    /// Why the host as a whole does not forward, if so.
+    pub problem: Option<String>,
+    /// By UID.
+    pub balancers: BTreeMap<String, Outcome>,
+    /// Backends whose next hop has no route or no MAC address yet. The kernel resolves those, slowly.
+    pub unresolved: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    pub vni: u32,
+    /// The revision that is in the maps, or why the wanted one is not.
+    pub result: Result<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Uplink {
+    pub name: String,
+    pub ifindex: u32,
+    pub mode: XdpMode,
+    /// Why the mode is not native.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XdpMode {
+    Native,
+    Generic,
+}
+
+impl fmt::Display for XdpMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Native => "native",
+            Self::Generic => "generic",
+        })
+    }
+}
