@@ -1,0 +1,113 @@
+//! What the operator tells the agents: one ConfigMap for each balancer, and one for the cluster.
+//!
+//! Readers ignore fields that they don't know, so that a release can add one without raising
+//! [`VERSION`].
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{AffinityBy, Algorithm};
+
+/// The format of both kinds of config.
+pub const VERSION: u32 = 1;
+/// The ConfigMap key that holds the JSON.
+pub const DATA_KEY: &str = "config.json";
+/// Marks the ConfigMaps that agents watch, with [`KIND_BALANCER`] or [`KIND_CLUSTER`].
+pub const KIND_LABEL: &str = "ulb.dev/config";
+pub const KIND_BALANCER: &str = "balancer";
+pub const KIND_CLUSTER: &str = "cluster";
+/// The ConfigMap that holds the [`ClusterConfig`].
+pub const CLUSTER_NAME: &str = "ulb-cluster";
+
+/// The Secret with the hand-off keys, 16 bytes each.
+pub const KEY_SECRET: &str = "ulb-hand-off";
+/// The key that signs hand-offs.
+pub const KEY_CURRENT: &str = "current";
+/// A second key that is only accepted, during a rotation.
+pub const KEY_OTHER: &str = "other";
+
+/// The name of the ConfigMap that holds the [`BalancerConfig`] of the balancer with this UID.
+pub fn balancer_name(uid: &str) -> String {
+    format!("ulb-balancer-{uid}")
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterConfig {
+    pub version: u32,
+    /// Each node's own addresses, the preferred one of each family first.
+    pub nodes: BTreeMap<String, Vec<IpAddr>>,
+    /// The UIDs of the balancers that should run. An agent drops a balancer only once it is not
+    /// listed here, so a ConfigMap deleted by mistake costs no association.
+    pub balancers: BTreeSet<String>,
+}
+
+/// An accepted balancer, with its defaults filled in and its references resolved.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BalancerConfig {
+    pub version: u32,
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    /// The generation of the spec that this came from.
+    pub generation: i64,
+    /// A short digest of the other fields. Agents quote it in their reports.
+    pub revision: String,
+    /// Names the balancer in hand-offs, for as long as it exists. 24 bits, never 0.
+    pub vni: u32,
+    pub addresses: Vec<IpAddr>,
+    /// Those of `addresses` that are a node's own, and that node. Only it takes clients' packets
+    /// for the address; the others just deliver its hand-offs.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub address_owners: BTreeMap<IpAddr, String>,
+    pub ports: Vec<PortConfig>,
+    pub backends: BackendsConfig,
+    pub algorithm: Algorithm,
+    pub affinity_by: AffinityBy,
+    /// `None` admits everyone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source_ranges: Option<Vec<IpNet>>,
+    /// The nodes that take clients' packets. `None` is every node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ingress_nodes: Option<BTreeSet<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PortConfig {
+    pub port: u16,
+    pub target: PortTarget,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum PortTarget {
+    /// The name of a port in the Service's EndpointSlices: empty for a Service's unnamed port.
+    SlicePort(String),
+    /// A static backend's port.
+    Number(u16),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum BackendsConfig {
+    #[serde(rename_all = "camelCase")]
+    Service {
+        /// In the balancer's namespace.
+        name: String,
+        /// Where an endpoint that is no pod may lie. `None` is anywhere.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        outside_ranges: Option<Vec<IpNet>>,
+    },
+    Static(Vec<StaticConfig>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StaticConfig {
+    pub address: IpAddr,
+}

@@ -1,0 +1,153 @@
+//! The rules by which the API server refuses a bad spec. [`crate::validate`] makes the same checks.
+//!
+//! The API server prices a CEL rule at its worst case, so every list and string that one reads has
+//! a bound.
+
+use schemars::{Schema, SchemaGenerator, json_schema};
+use serde_json::{Value, json};
+
+use crate::limits;
+
+const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
+/// The longest way to write an IPv6 address.
+const ADDRESS_LENGTH: usize = 45;
+
+fn set(schema: &mut Schema, keywords: Value) {
+    if let Value::Object(keywords) = keywords {
+        schema.ensure_object().extend(keywords);
+    }
+}
+
+fn rules(schema: &mut Schema, rules: &[(&str, &str)]) {
+    let rules: Vec<_> =
+        rules.iter().map(|(rule, message)| json!({"rule": rule, "message": message})).collect();
+    set(schema, json!({"x-kubernetes-validations": rules}));
+}
+
+pub fn spec_rules(schema: &mut Schema) {
+    rules(
+        schema,
+        &[
+            (
+                "has(self.addresses) != has(self.addressesFrom)",
+                "set exactly one of addresses and addressesFrom",
+            ),
+            (
+                "!has(self.backends.static) || \
+                 self.ports.all(p, !has(p.backendPort) || type(p.backendPort) == int)",
+                "static backends have no named ports: give each backendPort as a number",
+            ),
+        ],
+    );
+}
+
+pub fn addresses_from_rules(schema: &mut Schema) {
+    rules(schema, &[("has(self.nodes) != has(self.service)", "set exactly one of nodes and service")]);
+}
+
+pub fn backends_rules(schema: &mut Schema) {
+    rules(schema, &[("has(self.service) != has(self.static)", "set exactly one of service and static")]);
+}
+
+pub fn requirement_rules(schema: &mut Schema) {
+    rules(
+        schema,
+        &[(
+            "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+            "In and NotIn need values, and Exists and DoesNotExist take none",
+        )],
+    );
+}
+
+pub fn address(schema: &mut Schema) {
+    schema.remove("format");
+    set(schema, json!({"type": "string", "maxLength": ADDRESS_LENGTH}));
+    rules(
+        schema,
+        &[
+            ("isIP(self)", "must be an IPv4 or IPv6 address with no prefix length, such as 203.0.113.10"),
+            (
+                "!isIP(self) || ip(self).isGlobalUnicast()",
+                "must be a unicast address: not unspecified, loopback, link-local, multicast or broadcast",
+            ),
+        ],
+    );
+}
+
+pub fn addresses(schema: &mut Schema) {
+    let mut item = Schema::default();
+    address(&mut item);
+    set(schema, json!({"items": item, "minItems": 1, "maxItems": limits::ADDRESSES}));
+    rules(
+        schema,
+        &[(
+            "self.all(a, !isIP(a) || self.exists_one(b, isIP(b) && ip(a) == ip(b)))",
+            "an address is listed twice: remove one",
+        )],
+    );
+}
+
+pub fn port(schema: &mut Schema) {
+    set(schema, json!({"format": "int32", "minimum": 1, "maximum": u16::MAX}));
+}
+
+pub fn ports(schema: &mut Schema) {
+    set(
+        schema,
+        json!({
+            "minItems": 1,
+            "maxItems": limits::PORTS,
+            "x-kubernetes-list-type": "map",
+            "x-kubernetes-list-map-keys": ["port"],
+        }),
+    );
+    rules(
+        schema,
+        &[(
+            "self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))",
+            "two ports have the same name: rename one",
+        )],
+    );
+}
+
+/// Each keyword here applies only to values of its own type.
+pub fn backend_port(_: &mut SchemaGenerator) -> Schema {
+    let mut schema = json_schema!({"x-kubernetes-int-or-string": true, "minimum": 1, "maximum": u16::MAX});
+    dns_label(&mut schema);
+    schema
+}
+
+pub fn dns_label(schema: &mut Schema) {
+    set(schema, json!({"maxLength": limits::NAME_LENGTH, "pattern": DNS_LABEL}));
+}
+
+pub fn static_backends(schema: &mut Schema) {
+    set(
+        schema,
+        json!({
+            "minItems": 1,
+            "maxItems": limits::STATIC_BACKENDS,
+            "x-kubernetes-list-type": "map",
+            "x-kubernetes-list-map-keys": ["address"],
+        }),
+    );
+}
+
+pub fn source_ranges(schema: &mut Schema) {
+    let mut item = json_schema!({"type": "string", "maxLength": ADDRESS_LENGTH + "/128".len()});
+    rules(
+        &mut item,
+        &[
+            ("isCIDR(self)", "must be a CIDR range, such as 100.64.0.0/10 or 192.0.2.1/32"),
+            (
+                "!isCIDR(self) || cidr(self) == cidr(self).masked()",
+                "has bits set past its prefix length: clear them, or lengthen the prefix",
+            ),
+        ],
+    );
+    set(schema, json!({"items": item, "maxItems": limits::SOURCE_RANGES}));
+    rules(
+        schema,
+        &[("size(self) > 0", "an empty list would admit no one: remove the field to admit everyone")],
+    );
+}

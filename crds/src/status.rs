@@ -1,0 +1,79 @@
+//! What the operator says about a balancer.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// What the operator last saw. Only it writes here.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UdpBalancerStatus {
+    /// The generation of the spec that this status speaks of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// `Accepted`, `BackendsAvailable`, `Programmed` and `Ready`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The addresses that the balancer answers on. While a new spec is refused, they are those of
+    /// the last accepted one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<String>,
+    /// Counts of backends. A pod with two addresses counts once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backends: Option<BackendCounts>,
+    /// Counts of the Ready nodes that should run an agent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<NodeCounts>,
+    /// The number that names the balancer in hand-offs between nodes: their VXLAN network identifier.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>")]
+    pub vni: Option<u32>,
+    /// The columns of `kubectl get`. They are for people: programs should read the other fields.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub summary: Option<Summary>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct BackendCounts {
+    /// Those that take new clients.
+    #[schemars(with = "i32")]
+    pub ready: u32,
+    /// Those in any state.
+    #[schemars(with = "i32")]
+    pub total: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct NodeCounts {
+    /// Those that have programmed the current config.
+    #[schemars(with = "i32")]
+    pub programmed: u32,
+    /// All of them.
+    #[schemars(with = "i32")]
+    pub total: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Summary {
+    /// The first few addresses.
+    pub addresses: String,
+    /// The first few ports.
+    pub ports: String,
+    /// Ready backends, of all.
+    pub backends: String,
+    /// Programmed nodes, of all.
+    pub nodes: String,
+}
+
+/// The types of a balancer's conditions.
+pub mod condition {
+    /// The spec is valid, allowed, and in conflict with no other.
+    pub const ACCEPTED: &str = "Accepted";
+    /// Every port, and every family that has an address, has a backend.
+    pub const BACKENDS_AVAILABLE: &str = "BackendsAvailable";
+    /// Every Ready node that should run an agent has programmed this generation.
+    pub const PROGRAMMED: &str = "Programmed";
+    /// Clients are served by this generation.
+    pub const READY: &str = "Ready";
+}

@@ -1,0 +1,192 @@
+//! The schema's checks, for specs that have not passed through an API server.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::hash::Hash;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::{BackendPort, NodeSelector, Operator, UdpBalancerSpec, limits};
+
+/// One thing that is wrong with a spec.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {problem}")]
+pub struct Invalid {
+    /// Such as `spec.ports[1].port`.
+    pub field: String,
+    pub problem: String,
+}
+
+/// Finds all that is wrong with a spec. Unknown fields and values of the wrong type never get
+/// here: deserializing refuses them.
+pub fn validate(spec: &UdpBalancerSpec) -> Result<(), Vec<Invalid>> {
+    let mut found = Findings::default();
+    found.addresses(spec);
+    found.ports(spec);
+    found.backends(spec);
+    if let Some(ranges) = &spec.source_ranges {
+        found.source_ranges(ranges);
+    }
+    if let Some(selector) = &spec.ingress_node_selector {
+        found.selector(selector);
+    }
+    if found.0.is_empty() { Ok(()) } else { Err(found.0) }
+}
+
+/// Whether an address may be a VIP or a backend's.
+pub fn is_unicast(address: IpAddr) -> bool {
+    let special = match address {
+        IpAddr::V4(v4) => v4.is_link_local() || v4.is_broadcast(),
+        IpAddr::V6(v6) => v6.is_unicast_link_local() || v6.to_ipv4_mapped().is_some(),
+    };
+    !(special || address.is_unspecified() || address.is_loopback() || address.is_multicast())
+}
+
+#[derive(Default)]
+struct Findings(Vec<Invalid>);
+
+impl Findings {
+    fn add(&mut self, field: impl Display, problem: impl Display) {
+        self.0.push(Invalid { field: format!("spec{field}"), problem: problem.to_string() });
+    }
+
+    fn addresses(&mut self, spec: &UdpBalancerSpec) {
+        if spec.addresses.is_some() == spec.addresses_from.is_some() {
+            self.add("", "set exactly one of addresses and addressesFrom");
+        }
+        if let Some(addresses) = &spec.addresses {
+            self.length(".addresses", addresses.len(), limits::ADDRESSES);
+            let mut seen = HashSet::new();
+            for (i, &address) in addresses.iter().enumerate() {
+                self.address(&format!(".addresses[{i}]"), address, &mut seen);
+            }
+        }
+        if let Some(from) = &spec.addresses_from {
+            if from.nodes.is_some() == from.service.is_some() {
+                self.add(".addressesFrom", "set exactly one of nodes and service");
+            }
+            if let Some(service) = &from.service {
+                self.name(".addressesFrom.service.name", &service.name);
+            }
+        }
+    }
+
+    fn ports(&mut self, spec: &UdpBalancerSpec) {
+        self.length(".ports", spec.ports.len(), limits::PORTS);
+        let (mut numbers, mut names) = (HashSet::new(), HashSet::new());
+        for (i, port) in spec.ports.iter().enumerate() {
+            let field = |name| format!(".ports[{i}].{name}");
+            self.port(&field("port"), port.port);
+            self.unique(&field("port"), port.port, &mut numbers);
+            if let Some(name) = &port.name {
+                self.name(&field("name"), name);
+                self.unique(&field("name"), name.escape_debug().to_string(), &mut names);
+            }
+            match &port.backend_port {
+                Some(BackendPort::Number(number)) => self.port(&field("backendPort"), *number),
+                Some(BackendPort::Name(_)) if spec.backends.statics.is_some() => {
+                    self.add(field("backendPort"), "static backends have no named ports: give a number");
+                }
+                Some(BackendPort::Name(name)) => self.name(&field("backendPort"), name),
+                None => {}
+            }
+        }
+    }
+
+    fn backends(&mut self, spec: &UdpBalancerSpec) {
+        let backends = &spec.backends;
+        if backends.service.is_some() == backends.statics.is_some() {
+            self.add(".backends", "set exactly one of service and static");
+        }
+        if let Some(service) = &backends.service {
+            self.name(".backends.service.name", &service.name);
+        }
+        if let Some(servers) = &backends.statics {
+            self.length(".backends.static", servers.len(), limits::STATIC_BACKENDS);
+            let mut seen = HashSet::new();
+            for (i, server) in servers.iter().enumerate() {
+                self.address(&format!(".backends.static[{i}].address"), server.address, &mut seen);
+            }
+        }
+    }
+
+    fn source_ranges(&mut self, ranges: &[IpNet]) {
+        if ranges.is_empty() {
+            self.add(".sourceRanges", "an empty list would admit no one: remove the field to admit everyone");
+        }
+        self.at_most(".sourceRanges", ranges.len(), limits::SOURCE_RANGES);
+        for (i, range) in ranges.iter().enumerate() {
+            let field = format!(".sourceRanges[{i}]");
+            if range.addr().to_canonical() != range.addr() {
+                self.add(field, format!("{range} is IPv4 written as IPv6: write it as IPv4"));
+            } else if range.trunc() != *range {
+                let (network, host) = (range.trunc(), IpNet::from(range.addr()));
+                self.add(
+                    field,
+                    format!("{range} has bits set past its prefix length: write {network} or {host}"),
+                );
+            }
+        }
+    }
+
+    fn selector(&mut self, selector: &NodeSelector) {
+        let field = ".ingressNodeSelector.matchExpressions";
+        self.at_most(field, selector.match_expressions.len(), limits::SELECTOR_EXPRESSIONS);
+        for (i, requirement) in selector.match_expressions.iter().enumerate() {
+            if matches!(requirement.operator, Operator::In | Operator::NotIn) == requirement.values.is_empty()
+            {
+                self.add(
+                    format!("{field}[{i}]"),
+                    "In and NotIn need values, and Exists and DoesNotExist take none",
+                );
+            }
+        }
+    }
+
+    fn address(&mut self, field: &str, address: IpAddr, seen: &mut HashSet<IpAddr>) {
+        if !is_unicast(address) {
+            let kinds = "unspecified, loopback, link-local, multicast, broadcast or IPv4-mapped";
+            self.add(field, format!("{address} must be a unicast address: not {kinds}"));
+        }
+        self.unique(field, address, seen);
+    }
+
+    fn port(&mut self, field: &str, port: u16) {
+        if port == 0 {
+            self.add(field, "must be from 1 to 65535");
+        }
+    }
+
+    fn name(&mut self, field: &str, name: &str) {
+        let fits = (1..=limits::NAME_LENGTH).contains(&name.len())
+            && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+            && name.trim_matches('-') == name;
+        if !fits {
+            let most = limits::NAME_LENGTH;
+            self.add(
+                field,
+                format!("{name:?} must be 1 to {most} lower-case letters, digits and inner hyphens"),
+            );
+        }
+    }
+
+    fn unique<T: Display + Eq + Hash>(&mut self, field: &str, value: T, seen: &mut HashSet<T>) {
+        if let Some(value) = seen.replace(value) {
+            self.add(field, format!("{value} is listed twice: remove one"));
+        }
+    }
+
+    fn length(&mut self, field: &str, length: usize, most: usize) {
+        if length == 0 {
+            self.add(field, "needs at least one item");
+        }
+        self.at_most(field, length, most);
+    }
+
+    fn at_most(&mut self, field: &str, length: usize, most: usize) {
+        if length > most {
+            self.add(field, format!("has {length} items, and may have at most {most}"));
+        }
+    }
+}
