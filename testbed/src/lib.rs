@@ -1,1 +1,41 @@
+//! Test hosts in namespaces, and a real Kubernetes cluster made of them. All of it needs root.
+//!
+//! ```no_run
+//! use ulb_testbed::{Client, EchoServer, Lab};
+//!
+//! # fn main() -> anyhow::Result<()> {
+//! let lab = Lab::new()?;
+//! let (client, server) = (lab.host("client")?, lab.host("server")?);
+//! let lan = lab.switch("lan")?;
+//! lan.connect(&client, "eth0", &["10.0.0.1/24", "fd00::1/64"])?;
+//! lan.connect(&server, "eth0", &["10.0.0.2/24", "fd00::2/64"])?;
+//!
+//! let _echo = EchoServer::start(&server, "one", 5683)?;
+//! let answer = Client::connect(&client, "10.0.0.2:5683".parse()?)?.ask()?;
+//! assert_eq!(answer.server, "one");
+//! # Ok(()) }
+//! ```
+//!
+//! Nothing outlives the process that made it, however that process ends. Namespaces have no names,
+//! so labs can't collide, and each is held by a process that exits when a pipe from its owner closes.
 
+mod capture;
+mod client;
+pub mod echo;
+mod host;
+mod lab;
+mod link;
+mod process;
+mod tether;
+mod traffic;
+mod wait;
+
+pub use capture::{Capture, Datagram};
+pub use client::{Client, Clients};
+pub use echo::{Answer, EchoServer};
+pub use host::Host;
+pub use lab::Lab;
+pub use link::{Interface, Switch};
+pub use process::{Process, Signal};
+pub use traffic::{History, Traffic};
+pub use wait::{DEADLINE, wait_for, wait_for_within};

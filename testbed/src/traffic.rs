@@ -1,0 +1,133 @@
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+
+use crate::{Answer, Client, Clients, wait_for, wait_for_within};
+
+/// How long the last datagrams may take to be answered before they count as lost.
+const DRAIN: Duration = Duration::from_secs(3);
+
+/// Clients that keep sending in the background, until this is stopped or dropped.
+pub struct Traffic {
+    histories: Arc<Histories>,
+    stop: mpsc::Sender<()>,
+    thread: JoinHandle<Result<Clients>>,
+}
+
+/// What one client has seen.
+#[derive(Clone, Debug)]
+pub struct History {
+    pub client: SocketAddr,
+    pub sent: u64,
+    pub answered: u64,
+    /// Who answered, in order, without repeats. A client that never moved has one.
+    pub servers: Vec<String>,
+}
+
+impl History {
+    pub fn lost(&self) -> u64 {
+        self.sent - self.answered
+    }
+
+    pub fn moved(&self) -> bool {
+        self.servers.len() > 1
+    }
+}
+
+struct Histories(Mutex<Vec<History>>);
+
+impl Histories {
+    fn lock(&self) -> MutexGuard<'_, Vec<History>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Traffic {
+    /// Each client sends one datagram every `interval`.
+    pub fn start(clients: Clients, interval: Duration) -> Self {
+        let blank =
+            |client: &Client| History { client: client.address(), sent: 0, answered: 0, servers: vec![] };
+        let histories = Arc::new(Histories(Mutex::new(clients.iter().map(blank).collect())));
+        let (stop, stopped) = mpsc::channel();
+        let sender = Sender {
+            unanswered: vec![BTreeSet::new(); clients.len()],
+            clients,
+            histories: histories.clone(),
+        };
+        Self { histories, stop, thread: std::thread::spawn(move || sender.run(interval, &stopped)) }
+    }
+
+    /// What each client has seen so far.
+    pub fn histories(&self) -> Vec<History> {
+        self.histories.lock().clone()
+    }
+
+    /// Waits until every client has had `count` more answers.
+    pub fn wait_for_answers(&self, count: u64) -> Result<()> {
+        let before = self.histories();
+        wait_for(&format!("{count} more answers to every client"), || {
+            for (now, before) in self.histories().iter().zip(&before) {
+                ensure!(now.answered >= before.answered + count, "this one is stuck: {now:?}");
+            }
+            Ok(())
+        })
+    }
+
+    /// Stops sending, waits for the last answers, and gives the clients back.
+    pub fn stop(self) -> Result<(Clients, Vec<History>)> {
+        drop(self.stop);
+        let clients = self.thread.join().map_err(|_| anyhow!("the traffic thread panicked"))??;
+        Ok((clients, self.histories.lock().clone()))
+    }
+}
+
+struct Sender {
+    clients: Clients,
+    unanswered: Vec<BTreeSet<u64>>,
+    histories: Arc<Histories>,
+}
+
+impl Sender {
+    fn run(mut self, interval: Duration, stopped: &mpsc::Receiver<()>) -> Result<Clients> {
+        loop {
+            for (index, client) in self.clients.iter().enumerate() {
+                self.unanswered[index].insert(client.send_next()?);
+                self.histories.lock()[index].sent += 1;
+            }
+            let next = stopped.recv_timeout(interval);
+            self.collect()?;
+            if next != Err(RecvTimeoutError::Timeout) {
+                break;
+            }
+        }
+        // What is still missing after this shows in the histories as lost.
+        let _ = wait_for_within(DRAIN, "the last answers", || {
+            self.collect()?;
+            ensure!(self.unanswered.iter().all(BTreeSet::is_empty));
+            Ok(())
+        });
+        Ok(self.clients)
+    }
+
+    fn collect(&mut self) -> Result<()> {
+        for (index, client) in self.clients.iter().enumerate() {
+            while let Some(datagram) = client.receive(Duration::ZERO)? {
+                let answer = Answer::parse(&datagram)?;
+                if !self.unanswered[index].remove(&answer.text.parse()?) {
+                    continue;
+                }
+                let history = &mut self.histories.lock()[index];
+                history.answered += 1;
+                if history.servers.last() != Some(&answer.server) {
+                    history.servers.push(answer.server);
+                }
+            }
+        }
+        Ok(())
+    }
+}

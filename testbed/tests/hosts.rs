@@ -1,0 +1,109 @@
+//! The lab itself: other tests are only as good as it is.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ulb_testbed::{Capture, Client, Clients, EchoServer, Host, Lab, Signal, Switch, Traffic, wait_for};
+
+const SERVERS: [&str; 2] = ["10.0.0.2:7", "[fd00::2]:7"];
+
+fn client_and_server() -> Result<(Host, Host, Switch)> {
+    let lab = Lab::new()?;
+    let (client, server, lan) = (lab.host("client")?, lab.host("server")?, lab.switch("lan")?);
+    lan.connect(&client, "eth0", &["10.0.0.1/24", "fd00::1/64"])?;
+    lan.connect(&server, "eth0", &["10.0.0.2/24", "fd00::2/64"])?;
+    Ok((client, server, lan))
+}
+
+#[test]
+fn a_capture_tells_finished_checksums_from_unfinished_ones() -> Result<()> {
+    let (client, server, _lan) = client_and_server()?;
+    let _echo = EchoServer::start(&server, "one", 7)?;
+    for offload in [true, false] {
+        client.interface("eth0").set_checksum_offload(offload)?;
+        for target in SERVERS {
+            let (capture, client) = (Capture::start(&server)?, Client::connect(&client, target.parse()?)?);
+            assert_eq!(client.ask()?.seen_as, client.address());
+            let request = capture.take()?.into_iter().find(|seen| seen.source == client.address());
+            assert_eq!(request.context("nothing was captured")?.checksums_right, !offload);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn traffic_counts_a_replaced_server_as_a_move_and_the_gap_as_loss() -> Result<()> {
+    let (client, server, _lan) = client_and_server()?;
+    let first = EchoServer::start(&server, "first", 7)?;
+    let traffic =
+        Traffic::start(Clients::connect(&client, SERVERS[0].parse()?, 3)?, Duration::from_millis(5));
+    traffic.wait_for_answers(2)?;
+
+    drop(first);
+    let sent = traffic.histories()[2].sent;
+    wait_for("datagrams into the gap", || {
+        (traffic.histories()[2].sent > sent + 3).then_some(()).context("none")
+    })?;
+    let _second = EchoServer::start(&server, "second", 7)?;
+    traffic.wait_for_answers(2)?;
+
+    for history in traffic.stop()?.1 {
+        assert_eq!(history.servers, ["first", "second"]);
+        assert!(history.lost() > 0, "{history:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn each_host_has_a_bpffs_of_its_own_that_outlives_its_processes() -> Result<()> {
+    let lab = Lab::new()?;
+    let (one, other) = (lab.host("one")?, lab.host("other")?);
+    one.sh("mkdir /sys/fs/bpf/mine")?;
+    assert_eq!(one.sh("stat -fc %T /sys/fs/bpf/mine")?.trim(), "bpf_fs");
+    assert!(one.path("/sys/fs/bpf/mine").exists());
+    assert!(!other.path("/sys/fs/bpf/mine").exists());
+    Ok(())
+}
+
+#[test]
+fn the_echo_program_answers_and_ends_on_sigterm() -> Result<()> {
+    let host = Lab::new()?.host("server")?;
+    let mut echo = host.spawn(Command::new(env!("CARGO_BIN_EXE_ulb-echo")).args(["--name", "pod", "7"]))?;
+    assert_eq!(Client::connect(&host, "[::1]:7".parse()?)?.ask()?.server, "pod");
+    assert!(echo.stop(Signal::SIGTERM)?.success());
+    Ok(())
+}
+
+#[test]
+fn killing_the_owner_removes_its_hosts_processes_and_files() -> Result<()> {
+    const OWNER: &str = "ULB_TEST_OWNER";
+    if std::env::var_os(OWNER).is_some() {
+        let host = Lab::new()?.host("doomed")?;
+        let process = host.spawn(Command::new("sleep").arg("600"))?;
+        eprintln!("/proc/{}/ns/net\n/proc/{}/ns/net", host.pid(), process.pid());
+        eprintln!("{}", host.lab().dir().display());
+        std::io::stdin().read_line(&mut String::new())?;
+        return Ok(());
+    }
+
+    let mut owner = Command::new(std::env::current_exe()?)
+        .args(["--nocapture", "killing_the_owner"])
+        .env(OWNER, "1")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let lines = BufReader::new(owner.stderr.take().context("no pipe")?).lines();
+    let traces: Vec<PathBuf> = lines.take(3).map(|line| Ok(line?.into())).collect::<Result<_>>()?;
+    assert_eq!(traces.iter().filter(|trace| trace.exists()).count(), 3, "{traces:?}");
+
+    owner.kill()?;
+    owner.wait()?;
+    wait_for("the lab to go", || {
+        ensure!(!traces.iter().any(|trace| Path::exists(trace)), "some are left of {traces:?}");
+        Ok(())
+    })
+}
