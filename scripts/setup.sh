@@ -1,0 +1,164 @@
+#!/usr/bin/env bash
+# Installs what ulb's builds and tests need, and nothing that is already there.
+#
+#   scripts/setup.sh [build] [hosts] [cluster] [helm] [lint] [monitoring] [bench]
+#
+# System packages come from apt, which takes root on Debian; elsewhere they are only named.
+# All else goes into .tools/.
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+tools=$root/.tools
+PATH=$tools/bin:$PATH:/usr/sbin:/sbin
+
+LLVM=22
+BPF_LINKER=0.13.0
+KUBERNETES=1.34.3
+HELM=4.2
+RATTLER=0.30.0
+
+say() { echo "setup: $*" >&2; }
+die() { say "$@"; exit 1; }
+has() { command -v "$1" >/dev/null || [[ $1 == /* && -e $1 ]]; }
+
+# system PACKAGE:PROOF... installs each Debian package whose proof, a command or a path, is missing.
+system() {
+    local pair packages=() proofs=()
+    for pair in "$@"; do
+        has "${pair#*:}" || { packages+=("${pair%%:*}"); proofs+=("${pair#*:}"); }
+    done
+    ((${#packages[@]})) || return 0
+    if ! has apt-get || ((EUID != 0)); then
+        say "missing: ${proofs[*]}"
+        die "on Debian, run: sudo apt-get install ${packages[*]} (elsewhere, install their equivalents)"
+    fi
+    say "installing ${packages[*]}"
+    apt_install "${packages[@]}"
+}
+
+# Debian starts and enables a server when it installs one. The lab runs its own copies.
+apt_install() (
+    policy=/usr/sbin/policy-rc.d
+    if [[ ! -e $policy ]]; then
+        trap 'rm -f "$policy"' EXIT
+        printf '#!/bin/sh\nexit 101\n' >"$policy"
+        chmod +x "$policy"
+    fi
+    export DEBIAN_FRONTEND=noninteractive
+    apt=(apt-get -qq -o DPkg::Lock::Timeout=300)
+    "${apt[@]}" update || say "some package lists could not be updated; trying with the others"
+    "${apt[@]}" install -y --no-install-recommends "$@" </dev/null >/dev/null
+    has systemctl || return 0
+    for package in "$@"; do
+        case $package in
+            etcd-server) systemctl --quiet disable etcd || true ;;
+            nginx-light) systemctl --quiet disable nginx || true ;;
+            containerd | prometheus) systemctl --quiet disable "$package" || true ;;
+        esac
+    done
+)
+
+# pypi PROOF REQUIREMENT... installs into the virtual environment, unless PROOF matches a path in it.
+pypi() {
+    compgen -G "$tools/venv/$1" >/dev/null && return
+    shift
+    if [[ ! -x $tools/venv/bin/pip ]]; then
+        python3 -c 'import ensurepip' 2>/dev/null || system python3-venv:/usr/share/doc/python3-venv
+        python3 -m venv "$tools/venv"
+    fi
+    say "installing $*"
+    "$tools/venv/bin/pip" install --quiet "$@"
+}
+
+rattler() { pypi "lib/*/site-packages/py_rattler-$RATTLER.dist-info" "py-rattler==$RATTLER"; }
+
+# conda FOLDER SPEC... fills .tools/FOLDER from conda-forge, and links its programs into .tools/bin.
+conda() {
+    local prefix=$tools/$1 program
+    shift
+    [[ -f $prefix/.specs && $(<"$prefix/.specs") == "$*" ]] && return
+    rattler
+    say "installing $*"
+    rm -rf "$prefix"
+    "$tools/venv/bin/python" "$root/scripts/conda_install.py" "$prefix" "$@"
+    for program in "$prefix"/bin/*; do
+        [[ ! -x $program ]] || ln -sfr "$program" "$tools/bin/"
+    done
+    echo "$*" >"$prefix/.specs"
+}
+
+# The BPF target has no prebuilt `core`, and its source must be of exactly the compiler's version.
+rust_src() {
+    local sysroot version library=lib/rustlib/src/rust/library
+    sysroot=$(rustc --print sysroot)
+    version=$(rustc --version | cut -d' ' -f2)
+    if [[ ! -d $sysroot/$library ]]; then
+        compgen -G "$tools/rust-src/conda-meta/rust-src-$version-*.json" >/dev/null && return
+        if ! { has rustup && timeout 120 rustup component add rust-src >/dev/null 2>&1; }; then
+            conda rust-src "rust-src==$version"
+            return
+        fi
+    fi
+    [[ $(readlink "$tools/rust-src") == "$sysroot" ]] && return
+    rm -rf "$tools/rust-src"
+    ln -s "$sysroot" "$tools/rust-src"
+}
+
+bpf_linker() {
+    [[ $("$tools/bin/bpf-linker" --version 2>/dev/null) == *"$BPF_LINKER"* ]] && return
+    local prefix=${LLVM_PREFIX:-/usr/lib/llvm-$LLVM}
+    [[ -d $prefix ]] || has apt-get || say "if LLVM $LLVM is not in $prefix, set LLVM_PREFIX"
+    system "llvm-$LLVM-dev:$prefix/include/llvm-c"
+    say "building bpf-linker $BPF_LINKER (about a minute)"
+    PATH=$prefix/bin:$PATH LLVM_PREFIX=$prefix cargo install --quiet --force --root "$tools" \
+        bpf-linker --version "$BPF_LINKER" --locked --no-default-features --features "llvm-$LLVM"
+}
+
+group_build() {
+    has cargo || die "Rust is missing: install it with rustup, from https://rustup.rs"
+    system build-essential:cc
+    rust_src
+    bpf_linker
+}
+
+group_hosts() {
+    system iproute2:ip util-linux:unshare mount:mount procps:sysctl ethtool:ethtool bpftool:bpftool \
+        nftables:nft
+}
+
+group_helm() { conda helm "kubernetes-helm=$HELM"; }
+
+group_cluster() {
+    group_hosts
+    group_helm
+    system etcd-server:etcd containerd:containerd runc:runc containernetworking-plugins:/usr/lib/cni/bridge \
+        iptables:iptables conntrack:conntrack openssl:openssl
+    conda kubernetes kubernetes-{server,node,client}"==$KUBERNETES"
+}
+
+group_lint() {
+    group_helm
+    system shellcheck:shellcheck
+    rattler # mypy reads its types
+    pypi bin/ruff ruff
+    pypi bin/mypy mypy
+    ln -sf ../venv/bin/ruff ../venv/bin/mypy "$tools/bin/"
+    { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 ||
+        rustup component add rustfmt clippy || die "install Rust's rustfmt and clippy components"
+}
+
+group_monitoring() { system prometheus:prometheus prometheus:promtool; }
+
+group_bench() {
+    system hping3:hping3 nginx-light:nginx libnginx-mod-stream:/usr/lib/nginx/modules/ngx_stream_module.so
+}
+
+(($#)) || set -- build cluster lint
+for group in "$@"; do
+    declare -F "group_$group" >/dev/null ||
+        die "no group '$group'; choose from: $(compgen -A function group_ | sed 's/^group_//' | xargs)"
+done
+mkdir -p "$tools/bin"
+exec 9>"$tools/.lock"
+flock 9
+for group in "$@"; do "group_$group"; done
