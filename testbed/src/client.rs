@@ -30,7 +30,8 @@ impl Client {
         Self::on_socket(host.udp_socket(source)?, server)
     }
 
-    fn connect_here(server: SocketAddr) -> Result<Self> {
+    /// A client in the network namespace of the calling thread.
+    pub fn connect_here(server: SocketAddr) -> Result<Self> {
         let any: IpAddr =
             if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         Self::on_socket(UdpSocket::bind((any, 0))?, server)

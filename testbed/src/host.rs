@@ -79,11 +79,15 @@ impl Host {
 
     /// Starts a command in the background, with its output in a log.
     pub fn spawn(&self, command: &mut Command) -> Result<Process> {
+        self.spawn_with_input(command.stdin(Stdio::null()))
+    }
+
+    pub(crate) fn spawn_with_input(&self, command: &mut Command) -> Result<Process> {
         let program = Path::new(command.get_program()).file_name().unwrap_or(OsStr::new("process"));
         let prefix = format!("{}-{}-", self.name(), program.display());
         let log = tempfile::Builder::new().prefix(&prefix).suffix(".log").tempfile_in(self.lab().dir())?;
         let (log, log_path) = log.keep()?;
-        command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        command.stdout(log.try_clone()?).stderr(log);
         Ok(Process::new(self.clone(), self.launch(command, Command::spawn)?, log_path))
     }
 
@@ -146,7 +150,7 @@ impl Host {
 
 /// `PATH`, with what `scripts/setup.sh` installs in front.
 pub(crate) fn search_path() -> OsString {
-    let mut path = OsString::from(concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/bin:"));
+    let mut path = crate::checkout().join(".tools/bin:").into_os_string();
     path.push(std::env::var_os("PATH").unwrap_or_default());
     path.push(":/usr/sbin:/sbin");
     path

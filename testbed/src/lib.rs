@@ -21,14 +21,17 @@
 
 mod capture;
 mod client;
+pub mod cluster;
 pub mod echo;
 mod host;
+mod http;
 mod lab;
 mod link;
 mod process;
 mod tether;
 mod traffic;
 mod wait;
+mod workspace;
 
 pub use capture::{Capture, Datagram};
 pub use client::{Client, Clients};
@@ -39,3 +42,4 @@ pub use link::{Interface, Switch};
 pub use process::{Process, Signal};
 pub use traffic::{History, Traffic};
 pub use wait::{DEADLINE, wait_for, wait_for_within};
+pub use workspace::{checkout, program};

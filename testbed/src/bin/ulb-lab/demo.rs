@@ -1,0 +1,83 @@
+//! The main job, from start to end.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+use ulb_testbed::cluster::{Cluster, Outside, Pod, vips};
+use ulb_testbed::{Clients, wait_for};
+
+use crate::stage::{self, Options, step};
+
+const PORT: u16 = 5683;
+const CLIENTS_PER_FAMILY: usize = 100;
+/// How many of each family's clients are listed one by one.
+const SHOWN: usize = 6;
+
+pub fn run(options: &Options) -> Result<()> {
+    let (cluster, client) = stage::set(options)?;
+    balance(&cluster, &client).inspect_err(|_| eprintln!("{}", cluster.ulb_logs()))?;
+    step("Removing the cluster");
+    drop((client, cluster));
+    step("The demo passed");
+    Ok(())
+}
+
+fn balance(cluster: &Cluster, host: &Outside) -> Result<()> {
+    step("kubectl apply -f deploy/examples/balancer.yaml");
+    stage::apply_example(cluster, "balancer.yaml")?;
+    step("kubectl wait --for=condition=Ready udpbalancer/echo");
+    cluster.kubectl("wait --for=condition=Ready udpbalancer/echo --timeout 90s")?;
+    println!("\n{}", cluster.kubectl("get udpbalancers")?);
+
+    let [v4, v6] = vips(10).map(|vip| SocketAddr::new(vip, PORT));
+    step(&format!("Sending from {CLIENTS_PER_FAMILY} clients each to {v4} and {v6}, through node1"));
+    let clients: Clients = (Clients::connect(host, v4, CLIENTS_PER_FAMILY)?.into_iter())
+        .chain(Clients::connect(host, v6, CLIENTS_PER_FAMILY)?)
+        .collect();
+    let pods = cluster.wait_for_pods("default", "app=echo", 4)?;
+    let before = clients.servers()?;
+    show_shares(&pods, &before);
+    ensure!(Clients::shares(&before).len() == pods.len(), "a pod has no clients");
+    step("Every pod saw its clients' own addresses, and every answer came from the VIP");
+
+    let last = cluster.nodes.last().context("no node")?;
+    step(&format!("Sending from the same clients through {}", last.name()));
+    host.route_through(last)?;
+    ensure!(clients.servers()? == before, "a client changed pods along with its node");
+    host.route_through(&cluster.nodes[0])?;
+    step("Every client reached the same pod");
+
+    step("kubectl scale deployment/echo --replicas 2");
+    cluster.kubectl("scale deployment/echo --replicas 2")?;
+    let pods = cluster.wait_for_pods("default", "app=echo", 2)?;
+    let remains = |name: &String| pods.iter().any(|pod| pod.name == *name);
+    let after = wait_for("the remaining pods to serve everyone", || {
+        clients.servers().and_then(|after| after.iter().all(remains).then_some(after).context("not yet"))
+    })?;
+    show_shares(&pods, &after);
+    show_moves(&clients, &before, &after);
+
+    let kept: Vec<_> = before.iter().zip(&after).filter(|(before, _)| remains(before)).collect();
+    ensure!(kept.iter().all(|(before, after)| before == after), "a client of a remaining pod moved");
+    let moved = clients.len() - kept.len();
+    step(&format!("{} clients kept their pods; the {moved} whose pods went away got new ones", kept.len()));
+    Ok(())
+}
+
+fn show_shares(pods: &[Pod], servers: &[String]) {
+    let shares = Clients::shares(servers);
+    println!("\n{:<24} {:<8} CLIENTS", "POD", "NODE");
+    for pod in pods {
+        println!("{:<24} {:<8} {}", pod.name, pod.node, shares.get(pod.name.as_str()).unwrap_or(&0));
+    }
+    println!();
+}
+
+fn show_moves(clients: &Clients, before: &[String], after: &[String]) {
+    println!("{:<24} {:<24} AFTER", "CLIENT", "BEFORE");
+    for index in (0..clients.len()).filter(|index| index % CLIENTS_PER_FAMILY < SHOWN) {
+        let note = if before[index] == after[index] { "" } else { "  moved" };
+        println!("{:<24} {:<24} {}{note}", clients[index].address(), before[index], after[index]);
+    }
+    println!("... and {} more\n", clients.len() - 2 * SHOWN);
+}

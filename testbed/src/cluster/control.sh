@@ -1,0 +1,37 @@
+#!/bin/bash
+# Runs the control plane, until one of its programs ends. Takes LAB, ADDRESS and SERVICE_RANGES.
+set -euo pipefail
+cd "$LAB"
+
+mkdir etcd
+mount -t tmpfs tmpfs etcd
+etcd --data-dir etcd/data >etcd.log 2>&1 &
+
+kube-apiserver --etcd-servers http://127.0.0.1:2379 \
+    --advertise-address "$ADDRESS" --service-cluster-ip-range "$SERVICE_RANGES" \
+    --tls-cert-file server.crt --tls-private-key-file server.key \
+    --token-auth-file tokens.csv --authorization-mode Node,RBAC --allow-privileged \
+    --enable-admission-plugins NodeRestriction,OwnerReferencesPermissionEnforcement \
+    --service-account-issuer https://kubernetes.default.svc \
+    --service-account-key-file service-accounts.key \
+    --service-account-signing-key-file service-accounts.key \
+    --kubelet-client-certificate server.crt --kubelet-client-key server.key \
+    --kubelet-preferred-address-types InternalIP \
+    >kube-apiserver.log 2>&1 &
+
+# A way into the API that costs the tests no process and no TLS for each question.
+kubectl --kubeconfig admin.kubeconfig proxy --port 8001 >kubectl-proxy.log 2>&1 &
+
+# The others give up on an API server that is slow to start.
+until kubectl --kubeconfig admin.kubeconfig get --raw /readyz >/dev/null 2>&1; do sleep 0.5; done
+
+kube-controller-manager --kubeconfig controller-manager.kubeconfig --leader-elect=false --secure-port 0 \
+    --root-ca-file ca.crt --service-account-private-key-file service-accounts.key \
+    --use-service-account-credentials --flex-volume-plugin-dir "$LAB/volume-plugins" \
+    --kube-api-qps 200 --kube-api-burst 400 \
+    >kube-controller-manager.log 2>&1 &
+
+kube-scheduler --kubeconfig scheduler.kubeconfig --leader-elect=false --secure-port 0 \
+    >kube-scheduler.log 2>&1 &
+
+wait -n

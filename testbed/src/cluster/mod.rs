@@ -1,0 +1,149 @@
+//! A real, dual-stack Kubernetes cluster on the lab's hosts. `scripts/setup.sh cluster` installs
+//! its programs.
+
+mod addresses;
+mod api;
+mod node;
+mod outside;
+mod ulb;
+
+use std::fmt::Write;
+use std::process::Command;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+pub use self::addresses::{Addresses, vips};
+pub use self::api::{Pod, condition};
+pub use self::node::Node;
+pub use self::outside::Outside;
+pub use self::ulb::{AGENTS, ECHO_IMAGE, OPERATORS, ULB_NAMESPACE};
+use crate::host::search_path;
+use crate::{Host, Lab, Process, Switch, wait_for};
+
+pub struct Cluster {
+    pub nodes: Vec<Node>,
+    /// Runs the control plane, and commands that talk to it.
+    pub control: Host,
+    control_plane: Option<Process>,
+    switch: Switch,
+    next_outside: AtomicU16,
+}
+
+impl Cluster {
+    /// Returns once the nodes, `node1` and up, take pods.
+    pub fn start(nodes: u16) -> Result<Self> {
+        ensure!((1..=32).contains(&nodes), "a lab has 1 to 32 nodes, not {nodes}");
+        let mut cluster = Self::wire(nodes)?;
+        cluster.boot().with_context(|| format!("start the cluster\n{}", cluster.log_tails()))?;
+        Ok(cluster)
+    }
+
+    pub fn lab(&self) -> &Lab {
+        self.control.lab()
+    }
+
+    /// A new host outside the cluster. Checksums in what it receives are finished, so a
+    /// [`Capture`](crate::Capture) on it can judge them.
+    pub fn outside_host(&self, name: &str) -> Result<Outside> {
+        let host = self.lab().host(name)?;
+        let addresses = addresses::on_segment(self.next_outside.fetch_add(1, Ordering::Relaxed));
+        let port = addresses::plug_in(&self.switch, &host, addresses)?;
+        port.set_checksum_offload(false)?;
+        Ok(Outside { host, addresses, port })
+    }
+
+    fn wire(count: u16) -> Result<Self> {
+        let lab = Lab::new()?;
+        let (switch, control) = (lab.switch("switch")?, lab.host("control")?);
+        (control.sh("for program in etcd kube-apiserver kubelet kubectl helm containerd; do command -v $program; done"))
+            .context("a program is missing: run `scripts/setup.sh cluster`")?;
+        addresses::plug_in(&switch, &control, addresses::on_segment(addresses::CONTROL))?;
+        let nodes =
+            (0..count).map(|index| Node::plug_in(&lab, &switch, index)).collect::<Result<Vec<_>>>()?;
+        for node in &nodes {
+            // Native XDP can then send through the uplink.
+            node.port.set_gro(true)?;
+            for host in nodes.iter().map(|other| &other.host).chain([&control]) {
+                if host.name() != node.name() {
+                    addresses::route(host, node.pod_ranges.clone(), node.addresses)?;
+                }
+            }
+        }
+        Ok(Self {
+            nodes,
+            control,
+            control_plane: None,
+            switch,
+            next_outside: addresses::FIRST_OUTSIDE.into(),
+        })
+    }
+
+    fn boot(&mut self) -> Result<()> {
+        self.start_control_plane()?;
+        wait_for("the API server", || self.get_text("/readyz"))?;
+        let nodes: Vec<_> = self.nodes.iter().map(Node::manifest).collect();
+        self.apply("default", &json!({"apiVersion": "v1", "kind": "List", "items": nodes}).to_string())?;
+        self.nodes.iter_mut().try_for_each(Node::boot)?;
+        self.load_programs(ECHO_IMAGE, &["ulb-echo"])?;
+
+        wait_for("the nodes to take pods", || {
+            self.get("/api/v1/namespaces/default/serviceaccounts/default")?;
+            for node in self.list("/api/v1/nodes")? {
+                let (ready, taints) = (condition(&node, "Ready"), &node["spec"]["taints"]);
+                ensure!(ready["status"] == "True" && taints.is_null(), "{ready}, with the taints {taints}");
+            }
+            Ok(())
+        })
+    }
+
+    fn start_control_plane(&mut self) -> Result<()> {
+        let [address, _] = addresses::on_segment(addresses::CONTROL);
+        let names: Vec<_> = self.nodes.iter().map(|node| node.name()).collect();
+        self.control.run(
+            script(self.lab(), include_str!("credentials.sh"))
+                .env("API_SERVER", format!("https://{address}:6443"))
+                .env("NODES", names.join(" "))
+                .env("ADDRESSES", format!("{address} {}", addresses::API_SERVICE)),
+        )?;
+        self.control_plane = Some(
+            self.control.spawn(
+                script(self.lab(), include_str!("control.sh"))
+                    .env("ADDRESS", address.to_string())
+                    .env("SERVICE_RANGES", addresses::SERVICES.join(",")),
+            )?,
+        );
+        Ok(())
+    }
+
+    /// The end of each program's log, since the logs go away with the lab.
+    fn log_tails(&self) -> String {
+        let mut tails = String::new();
+        let files =
+            std::fs::read_dir(self.lab().dir()).into_iter().flatten().flatten().map(|file| file.path());
+        for file in files.filter(|file| file.extension().is_some_and(|extension| extension == "log")) {
+            let log = std::fs::read_to_string(&file).unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            let _ = writeln!(
+                tails,
+                "--- {}\n{}",
+                file.display(),
+                lines[lines.len().saturating_sub(8)..].join("\n")
+            );
+        }
+        tails
+    }
+}
+
+/// A bash script with a clean environment: a proxy setting would send the cluster's traffic astray.
+fn script(lab: &Lab, text: &str) -> Command {
+    let mut command = Command::new("bash");
+    command
+        .args(["-c", text])
+        .env_clear()
+        .env("PATH", search_path())
+        .env("LAB", lab.dir())
+        .env("HOME", lab.dir());
+    command
+}

@@ -1,0 +1,142 @@
+use std::fs::File;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns};
+use serde_json::{Value, json};
+
+use super::addresses::{self, Addresses, PODS};
+use super::{ECHO_IMAGE, Pod, script};
+use crate::tether::Tether;
+use crate::{Capture, Host, Interface, Lab, Process, Switch, wait_for};
+
+/// A host that runs containerd, kubelet and kube-proxy. Its uplink is `eth0`, and its pods are on
+/// the bridge `cni0`.
+pub struct Node {
+    programs: Option<Process>,
+    pub host: Host,
+    pub addresses: Addresses,
+    /// The switch's end of its uplink.
+    pub port: Interface,
+    pub(super) pod_ranges: [String; 2],
+    cgroup: Cgroup,
+}
+
+impl Node {
+    pub(super) fn plug_in(lab: &Lab, switch: &Switch, index: u16) -> Result<Self> {
+        let host = lab.host(&format!("node{}", index + 1))?;
+        let addresses = addresses::on_segment(addresses::FIRST_NODE + index);
+        let port = addresses::plug_in(switch, &host, addresses)?;
+        host.enable_forwarding()?;
+        addresses::route(&host, ["default"; 2], addresses::on_segment(addresses::CONTROL))?;
+        let (pod_ranges, cgroup) = (addresses::pod_ranges(index + 1), Cgroup::create(&host)?);
+        Ok(Self { programs: None, host, addresses, port, pod_ranges, cgroup })
+    }
+
+    /// The Node object. It is made ahead of kubelet, to fix its pod ranges.
+    pub(super) fn manifest(&self) -> Value {
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": self.name()},
+               "spec": {"podCIDR": self.pod_ranges[0], "podCIDRs": self.pod_ranges}})
+    }
+
+    pub(super) fn boot(&mut self) -> Result<()> {
+        // The host can't see the machine's cgroups, so it joins through a file opened here.
+        let members = File::options().write(true).open(self.cgroup.path.join("cgroup.procs"))?;
+        let join = r#"echo 0 >&0 && exec unshare --cgroup bash -c "$0" </dev/null"#;
+        let mut command = script(self.lab(), join);
+        command.arg(include_str!("node.sh")).stdin(members);
+        command.env("NODE", self.name()).env("SANDBOX_IMAGE", ECHO_IMAGE);
+        for (index, family) in ["4", "6"].into_iter().enumerate() {
+            command.env(format!("ADDRESS{family}"), self.addresses[index].to_string());
+            command.env(format!("PODS{family}"), &self.pod_ranges[index]);
+            command.env(format!("ALL_PODS{family}"), PODS[index]);
+        }
+        self.programs = Some(self.spawn_with_input(&mut command)?);
+        // Until its own /run is mounted, the host would see a containerd of the machine's.
+        wait_for(&format!("containerd on {}", self.name()), || {
+            Ok(std::fs::metadata(self.path("/run/node/kube-proxy.yaml"))
+                .and_then(|_| std::fs::metadata(self.path("/run/containerd/containerd.sock")))?)
+        })
+        .map(drop)
+    }
+
+    pub(super) fn load_image(&self, archive: &Path) -> Result<()> {
+        let mut import = Command::new("ctr");
+        import.args([
+            "--timeout=80s",
+            "--connect-timeout=60s",
+            "--namespace=k8s.io",
+            "images",
+            "import",
+            "-",
+        ]);
+        self.run(import.stdin(File::open(archive).with_context(|| format!("open {}", archive.display()))?))
+            .map(drop)
+    }
+
+    /// Records what one of this node's pods sends and receives. From now on the node finishes every
+    /// checksum on the way to that pod, as a real cable would have it, so that they can be judged.
+    pub fn capture(&self, pod: &Pod) -> Result<Capture> {
+        let (veth, _) = self.plumbing(pod)?;
+        self.interface(&veth).set_checksum_offload(false)?;
+        self.enter_pod(pod, Capture::start_here)
+    }
+
+    /// Calls `work` on a thread that has the network of one of this node's pods.
+    pub fn enter_pod<T: Send>(&self, pod: &Pod, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let (_, namespace) = self.plumbing(pod)?;
+        self.enter(|| {
+            setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET)?;
+            work()
+        })
+    }
+
+    /// The node's end of a pod's veth, and the pod's network namespace, from what CNI recorded.
+    fn plumbing(&self, pod: &Pod) -> Result<(String, String)> {
+        let of_this_pod = |file: PathBuf| {
+            let record: Value = serde_json::from_slice(&std::fs::read(file).ok()?).ok()?;
+            record["cniArgs"].as_array()?.contains(&json!(["K8S_POD_UID", pod.uid])).then_some(())?;
+            let interfaces = record["result"]["interfaces"].as_array()?;
+            let names = interfaces.iter().filter_map(|interface| interface["name"].as_str());
+            let veth = names.into_iter().find(|name| name.starts_with("veth"))?;
+            let namespace = interfaces.iter().find_map(|interface| interface["sandbox"].as_str())?;
+            Some((veth.to_owned(), namespace.to_owned()))
+        };
+        let records = std::fs::read_dir(self.path("/var/lib/cni/results"))?;
+        (records.flatten().find_map(|record| of_this_pod(record.path())))
+            .with_context(|| format!("{} has no network on {}", pod.name, self.name()))
+    }
+}
+
+impl Deref for Node {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+/// A node's subtree of the machine's cgroups.
+struct Cgroup {
+    path: PathBuf,
+    _remover: Tether,
+}
+
+impl Cgroup {
+    fn create(host: &Host) -> Result<Self> {
+        let mounts = std::fs::read_to_string("/proc/self/mounts")?;
+        let root = (mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>()))
+            .find_map(|fields| (fields.get(2) == Some(&"cgroup2")).then(|| PathBuf::from(fields[1])))
+            .context("the lab's nodes need cgroup2, and it is not mounted")?;
+        let lab = host.lab().dir().file_name().unwrap_or_default();
+        let path = root.join(format!("{}-{}", lab.display(), host.name()));
+        // A cgroup can be removed only once its processes are gone.
+        let remove = r#"echo 1 >"$1/cgroup.kill"
+            for _ in $(seq 300); do find "$1" -depth -type d -delete 2>/dev/null && break; sleep 0.1; done"#;
+        let remover = Tether::finally(remove, &path)?;
+        std::fs::create_dir(&path).with_context(|| format!("create {}", path.display()))?;
+        Ok(Self { path, _remover: remover })
+    }
+}
