@@ -1,1 +1,3 @@
+//! The agent: a source gives the desired state, and the engine puts it into the kernel.
 
+pub mod netlink;

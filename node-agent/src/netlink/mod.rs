@@ -1,0 +1,64 @@
+//! The host's network, through rtnetlink: following it, and the two things that the agent adds to it.
+
+mod follower;
+mod hand_off;
+mod mirror;
+mod neighbours;
+mod request;
+mod routes;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::sync::{OnceCell, watch};
+use ulb_core::network::Network;
+
+use follower::Following;
+
+/// Belongs to the network namespace of the thread that polls it.
+#[derive(Clone)]
+pub struct Netlink {
+    handle: rtnetlink::Handle,
+    following: Arc<OnceCell<Following>>,
+}
+
+impl Netlink {
+    /// Must be called within a Tokio runtime.
+    pub fn connect() -> Result<Self> {
+        let (connection, handle, _) = rtnetlink::new_connection().context("opening a netlink socket")?;
+        tokio::spawn(connection);
+        Ok(Self { handle, following: Arc::default() })
+    }
+
+    /// The network as it is, and then each change, for as long as a clone of `self` or a receiver lives.
+    ///
+    /// The kernel does not announce an XDP program attached by `bpf_link`: it shows at the next full dump.
+    pub async fn watch(&self) -> Result<watch::Receiver<Arc<Network>>> {
+        let mut network = self.following().await?.network.clone();
+        network.mark_unchanged();
+        Ok(network)
+    }
+
+    /// Has the kernel keep these next hops resolved, and releases those that ulb asked for earlier,
+    /// in this process or another. An entry that goes missing is put back without a further call.
+    pub async fn keep_neighbours(&self, wanted: &BTreeSet<(u32, IpAddr)>) -> Result<()> {
+        self.following().await?.keep_neighbours(wanted.clone()).await
+    }
+
+    /// The index of the VXLAN device that carries what XDP can't hand off itself.
+    pub async fn ensure_hand_off_device(&self, port: u16) -> Result<u32> {
+        hand_off::ensure(&self.handle, port).await
+    }
+
+    pub async fn remove_hand_off_device(&self) -> Result<()> {
+        hand_off::remove(&self.handle).await
+    }
+
+    async fn following(&self) -> Result<&Following> {
+        self.following.get_or_try_init(|| follower::start(self.handle.clone())).await
+    }
+}

@@ -1,0 +1,153 @@
+//! The main routing table.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric, RouteNextHopFlags,
+    RouteType, RouteVia,
+};
+use ulb_core::network::Route;
+
+/// Each prefix's routes, in the kernel's order.
+#[derive(Default)]
+pub struct Routes(BTreeMap<IpNet, Vec<Candidate>>);
+
+#[derive(PartialEq)]
+struct Candidate {
+    metric: u32,
+    /// Empty for a blackhole or the like.
+    hops: Vec<Hop>,
+}
+
+#[derive(PartialEq)]
+struct Hop {
+    route: Route,
+    dead: bool,
+}
+
+/// What an event did to the table.
+pub enum Effect {
+    None,
+    Changed,
+    /// Several routes share the prefix, and events don't say how the kernel ordered or joined them.
+    Unclear,
+}
+
+impl Routes {
+    pub fn push_dumped(&mut self, message: &RouteMessage) {
+        if let Some((prefix, candidate)) = parse(message) {
+            self.0.entry(prefix).or_insert_with(|| Vec::with_capacity(1)).push(candidate);
+        }
+    }
+
+    pub fn add(&mut self, message: &RouteMessage) -> Effect {
+        let Some((prefix, candidate)) = parse(message) else { return Effect::None };
+        match self.0.get(&prefix).map(Vec::as_slice) {
+            None => {
+                self.0.insert(prefix, vec![candidate]);
+                Effect::Changed
+            }
+            Some([only]) if *only == candidate => Effect::None,
+            Some(_) => Effect::Unclear,
+        }
+    }
+
+    pub fn remove(&mut self, message: &RouteMessage) -> Effect {
+        let Some((prefix, candidate)) = parse(message) else { return Effect::None };
+        match self.0.get(&prefix).map(Vec::as_slice) {
+            None => Effect::None,
+            Some([only]) if *only == candidate => {
+                self.0.remove(&prefix);
+                Effect::Changed
+            }
+            Some(_) => Effect::Unclear,
+        }
+    }
+
+    pub fn lead_through(&self, ifindex: u32) -> bool {
+        self.0
+            .values()
+            .flatten()
+            .flat_map(|candidate| &candidate.hops)
+            .any(|hop| hop.route.ifindex == ifindex)
+    }
+
+    /// For each prefix, the first usable hop of the usable route with the lowest metric.
+    pub fn best(&self, is_up: impl Fn(u32) -> bool) -> BTreeMap<IpNet, Option<Route>> {
+        let usable = |candidate: &Candidate| {
+            let hop = candidate.hops.iter().find(|hop| !hop.dead && is_up(hop.route.ifindex));
+            (hop.is_some() || candidate.hops.is_empty()).then(|| (candidate.metric, hop.map(|hop| hop.route)))
+        };
+        let best = self.0.iter().filter_map(|(&prefix, candidates)| {
+            let (_, route) = candidates.iter().filter_map(usable).min_by_key(|&(metric, _)| metric)?;
+            Some((prefix, route))
+        });
+        best.collect()
+    }
+}
+
+/// `None` unless it is a route of the main table that goes by the destination alone.
+fn parse(message: &RouteMessage) -> Option<(IpNet, Candidate)> {
+    let header = &message.header;
+    let conditional = header.tos != 0 || header.source_prefix_length != 0;
+    if header.table != RouteHeader::RT_TABLE_MAIN || conditional || header.flags.contains(RouteFlags::Cloned)
+    {
+        return None;
+    }
+    let mut destination: IpAddr = match header.address_family {
+        AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+        AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+        _ => return None,
+    };
+    let (mut metric, mut mtu, mut hops) = (0, None, Vec::with_capacity(1));
+    let hop = |ifindex, attributes, dead| Hop {
+        route: Route { ifindex, gateway: gateway(attributes), mtu: None },
+        dead,
+    };
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(address) => destination = ip(address)?,
+            RouteAttribute::Priority(priority) => metric = *priority,
+            RouteAttribute::Metrics(metrics) => mtu = metrics.iter().find_map(path_mtu),
+            RouteAttribute::Oif(ifindex) => {
+                hops.push(hop(*ifindex, &message.attributes, header.flags.contains(RouteFlags::Dead)));
+            }
+            RouteAttribute::MultiPath(paths) => hops.extend(paths.iter().map(|path| {
+                hop(path.interface_index, &path.attributes, path.flags.contains(RouteNextHopFlags::Dead))
+            })),
+            _ => {}
+        }
+    }
+    if header.kind != RouteType::Unicast {
+        hops.clear();
+    }
+    hops.iter_mut().for_each(|hop| hop.route.mtu = mtu);
+    Some((IpNet::new(destination, header.destination_prefix_length).ok()?, Candidate { metric, hops }))
+}
+
+fn path_mtu(metric: &RouteMetric) -> Option<u32> {
+    match metric {
+        RouteMetric::Mtu(mtu) if *mtu != 0 => Some(*mtu),
+        _ => None,
+    }
+}
+
+fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(address) => ip(address),
+        RouteAttribute::Via(RouteVia::Inet(address)) => Some((*address).into()),
+        RouteAttribute::Via(RouteVia::Inet6(address)) => Some((*address).into()),
+        _ => None,
+    })
+}
+
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(address) => Some((*address).into()),
+        RouteAddress::Inet6(address) => Some((*address).into()),
+        _ => None,
+    }
+}
