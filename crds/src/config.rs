@@ -64,6 +64,9 @@ pub struct BalancerConfig {
     /// for the address; the others just deliver its hand-offs.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub address_owners: BTreeMap<IpAddr, String>,
+    /// The Service that `addresses` came from, if any. It is for the operator's own use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address_service: Option<String>,
     pub ports: Vec<PortConfig>,
     pub backends: BackendsConfig,
     pub algorithm: Algorithm,
@@ -90,6 +93,13 @@ pub enum PortTarget {
     SlicePort(String),
     /// A static backend's port.
     Number(u16),
+}
+
+impl PortTarget {
+    /// For a port that the Service lacks: a name that no EndpointSlice can have.
+    pub fn missing() -> Self {
+        Self::SlicePort("<missing>".into())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -49,6 +49,7 @@ impl BalancerConfig {
             vni: identity.vni,
             addresses: spec.addresses.clone().unwrap_or_default(),
             address_owners: BTreeMap::new(),
+            address_service: None,
             ports: ports.collect(),
             backends,
             algorithm: spec.algorithm,

@@ -79,7 +79,8 @@ pub struct UdpBalancerSpec {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[schemars(transform = schema::addresses_from_rules)]
 pub struct AddressesFrom {
-    /// Each ingress node answers on its own addresses: the first internal one of each family.
+    /// Each ingress node answers on its own addresses: the first of each family, internal before
+    /// external.
     /// Write `nodes: {}`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nodes: Option<FromNodes>,

@@ -1,5 +1,9 @@
 //! The agent's decisions, free of I/O: desired state and the host's network in, map writes out.
 
 pub mod desired;
+pub mod hooks;
+pub mod image;
 pub mod network;
+pub mod picks;
+pub mod plan;
 pub mod programmed;

@@ -64,6 +64,11 @@ impl Network {
         self.hop_by(route, route.gateway.unwrap_or(address))
     }
 
+    /// Each with its interface. One that several routes use comes several times.
+    pub fn gateways(&self) -> impl Iterator<Item = (u32, IpAddr)> {
+        self.routes.values().flatten().filter_map(|route| Some((route.ifindex, route.gateway?)))
+    }
+
     pub(crate) fn hop_by(&self, route: Route, neighbour: IpAddr) -> Option<NextHop> {
         let link = self.links.get(&route.ifindex)?;
         Some(NextHop {

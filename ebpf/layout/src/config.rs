@@ -1,0 +1,176 @@
+//! What the agent writes and the programs read.
+//!
+//! A *pool* is one address family of a balancer, and a *frontend* one VIP and port of a pool.
+//! Pools, frontends and backends live in arrays, by id. Id 0 is never used, and an entry of zeroes
+//! is free.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Address, Port};
+
+pub type PoolId = u16;
+pub type FrontendId = u16;
+pub type BackendId = u16;
+
+/// The most ports that a balancer has.
+pub const MAX_PORTS: usize = 64;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Frontend {
+    pub address: Address,
+    pub port: Port,
+    pub pool: PoolId,
+    /// Applied to a client's port in its association's key: 0 ties all of an address's ports together.
+    pub client_port_mask: u16,
+    /// Where each backend keeps its port for this frontend.
+    pub port_slot: u8,
+    pub flags: u8,
+    pub vni: u32,
+    pub reserved: u32,
+}
+
+impl Frontend {
+    /// This host only delivers hand-offs: clients' own packets pass untouched.
+    pub const NOT_INGRESS: u8 = 1;
+    /// Clients must be in `SOURCE_RANGES`.
+    pub const RESTRICTED: u8 = 2;
+    /// The VIP is the host's own address, so answers to the host's own flows arrive here too.
+    pub const HOST_ADDRESS: u8 = 4;
+    /// An outside server's packet makes an association where there is none.
+    pub const SERVER_INITIATED: u8 = 8;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Pool {
+    /// A digest of the balancer's UID and the family, by which a restarted agent knows the pool.
+    /// It also seeds the hash of Maglev, which every node must compute alike.
+    pub identity: u64,
+    /// The length of the pool's sequence in `PICKS`. 0 while no backend takes new clients.
+    pub picks: u32,
+    /// 1 to take the sequence in turn, 0 to index it by a hash of the client.
+    pub round_robin: u32,
+}
+
+impl Pool {
+    /// Where Maglev looks for this client's backend. `picks` must not be 0.
+    #[inline(always)]
+    pub const fn hashed_pick(&self, client: Address, port: Port) -> u32 {
+        use crate::table::mix;
+        let hash = mix(mix(mix(self.identity ^ client.0[0]) ^ client.0[1]) ^ port.0 as u64);
+        (((hash >> 32) * self.picks as u64) >> 32) as u32
+    }
+}
+
+pub const PICKS_PER_PAGE: usize = 256;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct PageKey {
+    pub pool: PoolId,
+    pub page: u16,
+}
+
+/// A part of the sequence of backends that new clients are drawn from.
+pub type Page = [BackendId; PICKS_PER_PAGE];
+
+/// How a packet leaves the host.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Hop {
+    /// The destination's MAC address, then ours: the start of the frame.
+    pub macs: [u32; 3],
+    /// 0 if there is no route.
+    pub ifindex: u32,
+    pub mtu: u16,
+    /// The longest IP packet that XDP may send itself: 0 until `macs` is known.
+    pub xdp_limit: u16,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Backend {
+    pub address: Address,
+    /// Toward the outside server, or the backend node.
+    pub hop: Hop,
+    pub pool: PoolId,
+    pub path: u8,
+    /// 1 if its port alone does not tell which VIP and port a client used, as for every pod.
+    pub needs_reply_record: u8,
+    /// A digest of what its clients are tied to, the same on every node.
+    pub identity: u64,
+    /// The backend node, for [`Backend::REMOTE`].
+    pub node: Address,
+    /// By [`Frontend::port_slot`].
+    pub ports: [Port; MAX_PORTS],
+}
+
+impl Backend {
+    pub const OUTSIDE: u8 = 1;
+    pub const LOCAL: u8 = 2;
+    pub const REMOTE: u8 = 3;
+
+    #[inline(always)]
+    pub const fn port_for(&self, frontend: &Frontend) -> Port {
+        self.ports[frontend.port_slot as usize % MAX_PORTS]
+    }
+}
+
+/// The value in `SENDERS`, under the address and port of a local or outside backend.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Sender {
+    pub backend: BackendId,
+    /// What its packets leave from, when nothing says better.
+    pub frontend: FrontendId,
+}
+
+/// The key of the tries `SOURCE_RANGES` and `ROUTES`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct Prefix {
+    /// Counts `scope` too.
+    pub bits: u32,
+    /// The pool of a source range. For a route, 4 or 6, so that `::/0` holds no IPv4 address.
+    pub scope: u32,
+    pub address: Address,
+}
+
+impl Prefix {
+    /// `length` is within the address's own family.
+    pub const fn new(scope: u32, address: Address, v4: bool, length: u8) -> Self {
+        Self { bits: 32 + if v4 { 96 } else { 0 } + length as u32, scope, address }
+    }
+
+    #[inline(always)]
+    pub const fn host(scope: u32, address: Address) -> Self {
+        Self::new(scope, address, false, 128)
+    }
+
+    #[inline(always)]
+    pub const fn route_scope(v4: bool) -> u32 {
+        if v4 { 4 } else { 6 }
+    }
+}
+
+/// The value in `NODES`, under each address of each node.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Peer {
+    /// The interface that routes to it. 0 for this host's own addresses.
+    pub ifindex: u32,
+}
+
+/// The key in `OWN_FLOWS`, whose value is the tick of the flow's last packet out.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct OwnFlow {
+    pub remote: Address,
+    pub remote_port: Port,
+    pub frontend: FrontendId,
+    pub reserved: u32,
+}
+
+const _: () = assert!(size_of::<Backend>() == 192 && core::mem::offset_of!(Backend, ports) == 64);
+const _: () = assert!(size_of::<Frontend>() == 32);

@@ -1,0 +1,171 @@
+//! The maps, and safe ways to read them. The agent sets the sizes given as 1 here.
+
+use aya_ebpf::Global;
+use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::lpm_trie::Key as TrieKey;
+use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
+use ulb_layout::table::Bucket;
+use ulb_layout::{
+    Address, Backend, BackendCounters, BackendId, Endpoint, Frontend, FrontendId, Hop, OwnFlow, Page,
+    PageKey, Peer, Pool, PoolCounters, Port, Prefix, Sender, Uplink, hint_slot,
+};
+
+use crate::atomic::Word;
+
+#[map]
+static HOST: Array<ulb_layout::Host> = Array::pinned(1, BPF_F_MMAPABLE);
+
+#[map]
+pub static ASSOCIATIONS_V4: Array<Bucket<1>> = Array::pinned(1, BPF_F_MMAPABLE);
+#[map]
+pub static ASSOCIATIONS_V6: Array<Bucket<3>> = Array::pinned(1, BPF_F_MMAPABLE);
+#[map]
+pub static REPLY_RECORDS: Array<Bucket<3>> = Array::pinned(1, BPF_F_MMAPABLE);
+// Each table's `Geometry`. It is the program's own, so that a new program can bring a new table.
+#[unsafe(no_mangle)]
+pub static ASSOCIATIONS_V4_GEOMETRY: [Global<u32>; 2] = [Global::new(0), Global::new(0)];
+#[unsafe(no_mangle)]
+pub static ASSOCIATIONS_V6_GEOMETRY: [Global<u32>; 2] = [Global::new(0), Global::new(0)];
+#[unsafe(no_mangle)]
+pub static REPLY_RECORDS_GEOMETRY: [Global<u32>; 2] = [Global::new(0), Global::new(0)];
+
+#[map]
+pub static OWN_FLOWS: LruHashMap<OwnFlow, u32> = LruHashMap::pinned(4096, 0);
+
+// Being mappable also aligns an array's entries to cache lines.
+#[map]
+pub static FRONTENDS: Array<Frontend> = Array::pinned(1, BPF_F_MMAPABLE);
+#[map]
+pub static BACKENDS: Array<Backend> = Array::pinned(1, BPF_F_MMAPABLE);
+#[map]
+pub static POOLS: Array<Pool> = Array::pinned(1, BPF_F_MMAPABLE);
+/// By pool: how many clients round robin has placed.
+#[map]
+pub static TURNS: Array<u64> = Array::pinned(1, 0);
+#[map]
+pub static PICKS: HashMap<PageKey, Page> = HashMap::pinned(1, BPF_F_NO_PREALLOC);
+#[map]
+pub static FRONTEND_INDEX: HashMap<Endpoint, FrontendId> = HashMap::pinned(1, BPF_F_NO_PREALLOC);
+#[map]
+pub static SENDERS: HashMap<Endpoint, Sender> = HashMap::pinned(1, BPF_F_NO_PREALLOC);
+#[map]
+pub static TARGETS: HashMap<u64, BackendId> = HashMap::pinned(1, BPF_F_NO_PREALLOC);
+#[map]
+pub static NODES: HashMap<Address, Peer> = HashMap::pinned(1, BPF_F_NO_PREALLOC);
+#[map]
+pub static SOURCE_RANGES: Trie<u8> = Trie::pinned(1, 0);
+/// The host's routes, for when forwarding is off and the kernel won't tell them.
+#[map]
+pub static ROUTES: Trie<Hop> = Trie::pinned(1, 0);
+
+#[map]
+pub static BACKEND_COUNTERS: PerCpuArray<BackendCounters> = PerCpuArray::pinned(1, 0);
+#[map]
+pub static POOL_COUNTERS: PerCpuArray<PoolCounters> = PerCpuArray::pinned(1, 0);
+#[map]
+pub static TRACE: RingBuf = RingBuf::pinned(1 << 17, 0);
+
+/// Keyed by a [`Prefix`], less its length.
+type Trie<V> = LpmTrie<[u8; size_of::<Prefix>() - 4], V>;
+
+#[inline(always)]
+pub fn longest_match<V>(trie: &'static Trie<V>, prefix: &Prefix) -> Option<&'static V> {
+    // SAFETY: a `Prefix` is a length and then the data, as the trie's key is.
+    trie.get(unsafe { &*(&raw const *prefix).cast::<TrieKey<_>>() })
+}
+
+#[inline(always)]
+pub fn get<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static V> {
+    // SAFETY: a removed entry stays readable until this program ends. The kernel may reuse it for
+    // another meanwhile, so callers check the ids that they find.
+    unsafe { map.get(key) }
+}
+
+/// An entry of an array, with its id.
+pub struct Entry<T: 'static> {
+    pub id: u16,
+    entry: &'static T,
+}
+
+impl<T> Entry<T> {
+    #[inline(always)]
+    pub fn at(array: &'static Array<T>, id: u16) -> Option<Self> {
+        Some(Self { id, entry: array.get(id.into())? })
+    }
+}
+
+impl<T> Clone for Entry<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Entry<T> {}
+
+impl<T> core::ops::Deref for Entry<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        self.entry
+    }
+}
+
+/// The backend with this id, unless it is gone or serves another pool.
+#[inline(always)]
+pub fn live_backend(id: BackendId, frontend: &Frontend) -> Option<Entry<Backend>> {
+    Entry::at(&BACKENDS, id).filter(|backend| backend.pool == frontend.pool)
+}
+
+#[derive(Clone, Copy)]
+pub struct Host(*mut ulb_layout::Host);
+
+impl Host {
+    #[inline(always)]
+    pub fn get() -> Option<Self> {
+        HOST.get_ptr_mut(0).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn uplink(self, ifindex: u32) -> Option<&'static Uplink> {
+        // SAFETY: the map's value outlives the program.
+        let uplink = unsafe { &(*self.0).uplinks[Uplink::slot(ifindex)] };
+        (uplink.ifindex == ifindex).then_some(uplink)
+    }
+
+    #[inline(always)]
+    pub fn hint(self, vip: Address, port: Port) -> FrontendId {
+        // SAFETY: the map's value outlives the program.
+        unsafe { (&raw const (*self.0).hints[hint_slot(vip, port)]).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set_hint(self, vip: Address, port: Port, id: FrontendId) {
+        // SAFETY: the map's value outlives the program, and any id is a valid hint.
+        unsafe { (&raw mut (*self.0).hints[hint_slot(vip, port)]).write_volatile(id) }
+    }
+
+    #[inline(always)]
+    pub fn lock(self, hash: u64) -> Word {
+        // SAFETY: an aligned word of the map's value.
+        unsafe { Word::new(&raw mut (*self.0).locks[(hash >> 32) as usize % ulb_layout::Host::LOCKS]) }
+    }
+
+    #[inline(always)]
+    pub fn trace_budget(self) -> Word {
+        // SAFETY: an aligned word of the map's value.
+        unsafe { Word::new((&raw mut (*self.0).trace.budget).cast()) }
+    }
+}
+
+impl core::ops::Deref for Host {
+    type Target = ulb_layout::Host;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        // SAFETY: the map's value outlives the program. What programs write goes through the
+        // volatile accessors above.
+        unsafe { &*self.0 }
+    }
+}

@@ -1,0 +1,117 @@
+//! Where the programs must be attached, and which neighbours must stay resolved.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use ulb_layout::{Backend, Frontend};
+
+use crate::desired::Cluster;
+use crate::image::PoolImage;
+use crate::network::Network;
+
+/// What pools need of the host. Interfaces are named by index.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Needs {
+    /// Interfaces that route to a VIP that takes clients.
+    pub toward_vips: BTreeSet<u32>,
+    /// Interfaces that route to outside servers, whose answers arrive there.
+    pub toward_servers: BTreeSet<u32>,
+    /// Interfaces that route to local pods.
+    pub toward_pods: BTreeSet<u32>,
+    /// A VIP or a backend has the host's own address, so what the host sends must be looked at.
+    pub uplink_egress: bool,
+    /// XDP uses these neighbours without the kernel's knowing, which would let them go stale.
+    pub neighbours: BTreeSet<(u32, IpAddr)>,
+    /// Backends with no route, or whose next hop has no MAC address yet.
+    pub unresolved: usize,
+}
+
+impl Needs {
+    pub(crate) fn of(pool: &PoolImage, network: &Network) -> Self {
+        let mut needs = Self::default();
+        for frontend in pool.frontends.values().filter(|frontend| frontend.flags & Frontend::NOT_INGRESS == 0) {
+            let vip = frontend.address.into();
+            let own = network.addresses.get(&vip).copied();
+            needs.uplink_egress |= own.is_some();
+            needs.toward_vips.extend(own.or_else(|| network.route(vip).map(|(_, route)| route.ifindex)));
+        }
+        for backend in pool.backends.values() {
+            needs.unresolved += usize::from(!needs.add_backend(backend, network));
+        }
+        needs
+    }
+
+    /// Whether the backend can be reached at once.
+    fn add_backend(&mut self, backend: &Backend, network: &Network) -> bool {
+        let address = IpAddr::from(backend.address);
+        if backend.path == Backend::LOCAL {
+            if network.addresses.contains_key(&address) {
+                self.uplink_egress = true;
+                return true;
+            }
+            // A route by a gateway is the default one: the pod's own is not there yet.
+            let route = network.route(address).filter(|(_, route)| route.gateway.is_none());
+            self.toward_pods.extend(route.map(|(_, route)| route.ifindex));
+            return route.is_some();
+        }
+        let outside = backend.path == Backend::OUTSIDE;
+        let Some(hop) = network.next_hop(if outside { address } else { backend.node.into() }) else {
+            return false;
+        };
+        if outside {
+            self.toward_servers.insert(hop.ifindex);
+        }
+        self.neighbours.insert((hop.ifindex, hop.neighbour));
+        hop.macs.is_some()
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.toward_vips.extend(&other.toward_vips);
+        self.toward_servers.extend(&other.toward_servers);
+        self.toward_pods.extend(&other.toward_pods);
+        self.uplink_egress |= other.uplink_egress;
+        self.neighbours.extend(&other.neighbours);
+        self.unresolved += other.unresolved;
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Uplinks {
+    pub ifindexes: BTreeSet<u32>,
+    pub problem: Option<String>,
+}
+
+/// Clients arrive by the `named` interfaces, or with none named, by those that the routes suggest.
+/// Hand-offs and outside servers' answers arrive where the routes to their senders lead.
+pub fn uplinks(named: &[String], needs: &Needs, cluster: Option<&Cluster>, network: &Network) -> Uplinks {
+    let mut ifindexes = needs.toward_servers.clone();
+    let mut problem = None;
+    for (name, addresses) in cluster.iter().flat_map(|cluster| &cluster.nodes) {
+        if cluster.is_some_and(|cluster| cluster.this_node != *name) {
+            ifindexes.extend(addresses.iter().filter_map(|node| Some(network.route(*node)?.1.ifindex)));
+        } else if named.is_empty() {
+            ifindexes.extend(addresses.iter().filter_map(|own| network.addresses.get(own)));
+        }
+    }
+    if named.is_empty() {
+        let defaults = network.routes.iter().filter(|(prefix, _)| prefix.prefix_len() == 0);
+        ifindexes.extend(defaults.filter_map(|(_, route)| Some(route.as_ref()?.ifindex)));
+        ifindexes.extend(&needs.toward_vips);
+    }
+    // Nothing arrives by loopback or a dummy, where an address is merely parked.
+    ifindexes.retain(|ifindex| {
+        let link = network.links.get(ifindex);
+        link.is_some_and(|link| link.mac.is_some() && link.kind.as_deref() != Some("dummy"))
+    });
+    for name in named {
+        match network.links.iter().find(|(_, link)| link.name == *name) {
+            Some((ifindex, link)) if link.mac.is_some() => drop(ifindexes.insert(*ifindex)),
+            Some(_) => problem = Some(format!("interface {name:?} is not Ethernet: name one that is")),
+            None => problem = Some(format!("there is no interface {name:?}: `ip link` lists those there are")),
+        }
+    }
+    if ifindexes.is_empty() {
+        problem.get_or_insert("no Ethernet interface has a default route: name one with --interface".into());
+    }
+    Uplinks { ifindexes, problem }
+}

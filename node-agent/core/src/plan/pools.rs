@@ -1,0 +1,171 @@
+//! Gives drafts their ids, and turns them into writes.
+
+use std::collections::BTreeMap;
+
+use ulb_layout::{
+    Backend, BackendId, Endpoint, Frontend, PICKS_PER_PAGE, PageKey, PoolId, Prefix,
+};
+
+use super::draft::{Draft, Family};
+use super::ids::{Ids, Retired};
+use super::{Capacity, PlacedBackend, PlacedPool, Refusal};
+use crate::desired::Algorithm;
+use crate::image::{PoolImage, Write};
+use crate::picks::{self, Taker};
+
+pub(super) struct Pools {
+    pub images: BTreeMap<PoolId, PoolImage>,
+    by_identity: BTreeMap<u64, PoolId>,
+    /// What each pool's pages were made from. Unknown after a start, so they are written anew.
+    sequences: BTreeMap<PoolId, (Algorithm, Vec<Taker>)>,
+    pool_ids: Ids,
+    frontend_ids: Ids,
+    backend_ids: Ids,
+    sender_limit: usize,
+    senders: usize,
+}
+
+static NO_POOL: std::sync::LazyLock<PoolImage> = std::sync::LazyLock::new(PoolImage::default);
+
+fn frontend_key(frontend: &Frontend) -> Endpoint {
+    Endpoint::new(frontend.address, frontend.port)
+}
+
+/// At most how many entries of `SENDERS` these take.
+fn senders<'a>(backends: impl Iterator<Item = &'a Backend>) -> usize {
+    let ports = backends.filter(|backend| backend.path != Backend::REMOTE).flat_map(|backend| backend.ports);
+    ports.filter(|port| port.number() != 0).count()
+}
+
+impl Pools {
+    pub fn new(images: BTreeMap<PoolId, PoolImage>, capacity: Capacity) -> Self {
+        let all = || images.values();
+        Self {
+            by_identity: images.iter().map(|(id, image)| (image.pool.identity, *id)).collect(),
+            sequences: BTreeMap::new(),
+            pool_ids: Ids::new(capacity.pools, images.keys().copied()),
+            frontend_ids: Ids::new(capacity.frontends, all().flat_map(|image| image.frontends.keys().copied())),
+            backend_ids: Ids::new(capacity.backends, all().flat_map(|image| image.backends.keys().copied())),
+            sender_limit: capacity.senders as usize,
+            senders: senders(all().flat_map(|image| image.backends.values())),
+            images,
+        }
+    }
+
+    pub fn id(&self, uid: &str, family: Family) -> Option<PoolId> {
+        self.by_identity.get(&family.identity(uid)).copied()
+    }
+
+    /// An empty image if there is none.
+    pub fn image(&self, uid: &str, family: Family) -> &PoolImage {
+        self.id(uid, family).map_or(&NO_POOL, |id| &self.images[&id])
+    }
+
+    /// Whether all of a balancer's drafts fit, so that it is never half made.
+    pub fn check_room(&self, uid: &str, drafts: &[Draft]) -> Result<(), Refusal> {
+        let (mut pools, mut frontends, mut backends, mut more_senders) = (0, 0, 0, 0);
+        for draft in drafts {
+            let old = self.image(uid, draft.family);
+            let (known_frontends, known_backends) = known(old);
+            pools += usize::from(self.id(uid, draft.family).is_none());
+            frontends += draft.frontends.iter().filter(|new| !known_frontends.contains_key(&frontend_key(new))).count();
+            backends += draft.backends.iter().filter(|new| !known_backends.contains_key(&new.entry.identity)).count();
+            let new_senders = senders(draft.backends.iter().map(|backend| &backend.entry));
+            more_senders += new_senders.saturating_sub(senders(old.backends.values()));
+        }
+        let of = |ids: &Ids| (ids.available(), ids.limit);
+        let wants = [
+            ("balancers, counting each address family", pools, of(&self.pool_ids)),
+            ("pairs of address and port", frontends, of(&self.frontend_ids)),
+            ("backends", backends, of(&self.backend_ids)),
+            (
+                "ports of local and outside backends",
+                more_senders,
+                (self.sender_limit.saturating_sub(self.senders), self.sender_limit),
+            ),
+        ];
+        let lacking = wants.into_iter().find(|(_, wanted, (available, _))| wanted > available);
+        lacking.map_or(Ok(()), |(what, _, (_, limit))| Err(Refusal::NoRoom { what, limit }))
+    }
+
+    pub fn put(&mut self, draft: Draft, algorithm: Algorithm, writes: &mut Vec<Write>) -> PlacedPool {
+        let id = *self.by_identity.entry(draft.pool.identity).or_insert_with(|| {
+            let id = self.pool_ids.take();
+            writes.push(Write::ResetPoolCounters(id));
+            id
+        });
+        let (known_frontends, known_backends) = known(self.images.get(&id).unwrap_or(&NO_POOL));
+        let mut new = PoolImage {
+            pool: draft.pool,
+            source_ranges: draft.source_ranges.iter().map(|range| Prefix { scope: id.into(), ..*range }).collect(),
+            pages: (0..(draft.pool.picks as usize).div_ceil(PICKS_PER_PAGE) as u16).collect(),
+            ..PoolImage::default()
+        };
+        for frontend in draft.frontends {
+            let known = known_frontends.get(&frontend_key(&frontend)).copied();
+            new.frontends.insert(known.unwrap_or_else(|| self.frontend_ids.take()), Frontend { pool: id, ..frontend });
+        }
+        let (mut backends, mut takers) = (Vec::with_capacity(draft.backends.len()), Vec::new());
+        for backend in draft.backends {
+            let identity = backend.entry.identity;
+            let backend_id = known_backends.get(&identity).copied().unwrap_or_else(|| {
+                let id = self.backend_ids.take();
+                writes.push(Write::ResetBackendCounters(id));
+                id
+            });
+            new.backends.insert(backend_id, Backend { pool: id, ..backend.entry });
+            let takes_new_clients = backend.takes_new_clients;
+            backends.push(PlacedBackend { id: backend_id, index: backend.index, takes_new_clients });
+            takers.extend(takes_new_clients.then_some(Taker { identity, id: backend_id }));
+        }
+
+        let source = (algorithm, takers);
+        if self.sequences.get(&id) != Some(&source) {
+            let sequence = picks::sequence(algorithm, &source.1);
+            let pages = (0..).zip(picks::pages(&sequence));
+            writes.extend(pages.map(|(page, ids)| Write::Page(PageKey { pool: id, page }, Some(Box::new(ids)))));
+            self.sequences.insert(id, source);
+        }
+        self.replace(id, new, writes);
+        PlacedPool { id, family: draft.family, backends }
+    }
+
+    pub fn remove(&mut self, id: PoolId, writes: &mut Vec<Write>) {
+        self.by_identity.remove(&self.images[&id].pool.identity);
+        self.replace(id, PoolImage::default(), writes);
+        self.images.remove(&id);
+        self.sequences.remove(&id);
+        self.pool_ids.retire(id);
+    }
+
+    fn replace(&mut self, id: PoolId, new: PoolImage, writes: &mut Vec<Write>) {
+        let old = self.images.entry(id).or_default();
+        old.writes_to(&new, id, writes);
+        old.frontends.keys().filter(|id| !new.frontends.contains_key(id)).for_each(|id| self.frontend_ids.retire(*id));
+        old.backends.keys().filter(|id| !new.backends.contains_key(id)).for_each(|id| self.backend_ids.retire(*id));
+        self.senders = self.senders - senders(old.backends.values()) + senders(new.backends.values());
+        *old = new;
+    }
+
+    pub fn take_retired(&mut self) -> Retired {
+        Retired {
+            pools: self.pool_ids.take_retired(),
+            frontends: self.frontend_ids.take_retired(),
+            backends: self.backend_ids.take_retired(),
+        }
+    }
+
+    pub fn release(&mut self, swept: &Retired) {
+        self.pool_ids.release(&swept.pools);
+        self.frontend_ids.release(&swept.frontends);
+        self.backend_ids.release(&swept.backends);
+    }
+}
+
+/// The ids that a pool's frontends and backends already have.
+fn known(image: &PoolImage) -> (BTreeMap<Endpoint, u16>, BTreeMap<u64, BackendId>) {
+    (
+        image.frontends.iter().map(|(id, frontend)| (frontend_key(frontend), *id)).collect(),
+        image.backends.iter().map(|(id, backend)| (backend.identity, *id)).collect(),
+    )
+}
