@@ -1,0 +1,8 @@
+{{- if .Values.crds.enabled }}
+{{- $crd := .Files.Get "files/udpbalancers.yaml" | fromYaml }}
+{{- $_ := set $crd.metadata "labels" (include "ulb.labels" . | fromYaml) }}
+{{- if .Values.crds.keep }}
+{{- $_ := set $crd.metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
+{{- end }}
+{{- toYaml $crd }}
+{{- end }}

@@ -1,0 +1,27 @@
+{{ include "ulb.account" (list . "ulb-agent") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: ulb-agent
+  labels: {{- include "ulb.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "ulb.metadata" (list . "ulb-agent") | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [ulb-hand-off]
+    verbs: [get, list, watch]
+  # Its report.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create, patch]

@@ -1,0 +1,69 @@
+{{ include "ulb.account" (list . "ulb-operator") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: ulb-operator
+  labels: {{- include "ulb.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [ulb.dev]
+    resources: [udpbalancers]
+    verbs: [list, watch]
+  - apiGroups: [ulb.dev]
+    resources: [udpbalancers/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes, services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "ulb.metadata" (list . "ulb-operator") | nindent 2 }}
+rules:
+  # The agents' config.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch, create, patch, delete]
+  # The hand-off key. RBAC can't limit `create` to a name.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [ulb-hand-off]
+    verbs: [list, watch, patch]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [ulb-agent]
+    verbs: [list, watch, create, patch, delete]
+  # It owns all that the operator makes, so that an uninstall leaves none of it.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [ulb-agent]
+    verbs: [list, watch]
+  # The pods that clean a node.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, create, delete]
+  # The agents' reports, and the leader's lease.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, watch, create, delete]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [ulb-operator]
+    verbs: [get, patch]
+  # An uninstall first stops the operator, which would bring the agents back.
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: [ulb-operator]
+    verbs: [delete]

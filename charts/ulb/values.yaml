@@ -1,0 +1,129 @@
+image:
+  # The name in the archive that `make dist` builds. Push it to a registry of yours, and name that here.
+  repository: localhost/ulb
+  # Empty is the chart's appVersion.
+  tag: ""
+  # Such as sha256:…; it overrides the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+# Such as [{name: my-registry}].
+imagePullSecrets: []
+
+# error, warn, info, debug or trace.
+logLevel: info
+# text or json.
+logFormat: text
+
+crds:
+  # Install and upgrade the UdpBalancer definition with the chart.
+  enabled: true
+  # Leave the definition, and so every balancer, in place at an uninstall.
+  keep: true
+
+# What each namespace may use. While this is empty, only administrators can make balancers. Once it is
+# set, what it does not grant is refused, and the `edit` and `admin` roles can make balancers.
+grants: {}
+#  team-a:
+#    addresses: [203.0.113.0/28]       # VIPs
+#    staticBackends: [10.20.0.0/24]    # static backends, and endpoints that are no pod
+
+reserved:
+  # Ranges that may hold no VIP, beside the nodes' podCIDRs and the Service ranges, which the operator
+  # finds itself. List the pod ranges of a CNI with its own address management here.
+  ranges: []
+  # UDP ports that no balancer may take on a node's own address, beside agent.handOffPort.
+  nodePorts:
+    - 68            # DHCP
+    - 546           # DHCPv6
+    - 4789          # VXLAN
+    - 6081          # Geneve
+    - 8472          # VXLAN, on Linux's port
+    - 30000-32767   # NodePort Services
+    - 32768-60999   # ephemeral ports, and the CNIs' WireGuard
+
+agent:
+  # The interfaces that clients' packets arrive on. Empty chooses them from the routes.
+  interfaces: []
+  # auto, native or generic.
+  xdpMode: auto
+  # The table's capacity on each node, for each address family.
+  maxAssociations: 1048576
+  # The UDP port on which nodes hand packets to each other. Host firewalls must admit it.
+  handOffPort: 4799
+  # The TCP port of each node that serves health checks and metrics.
+  httpPort: 9478
+  # How long a backend that has stopped serving keeps its clients.
+  notServingGraceSeconds: 10
+  # Series for each backend.
+  backendMetrics: true
+  # Mount bpffs on nodes that lack it, from a privileged init container.
+  mountBpffs: true
+  # Backends must run on nodes with an agent. To limit where clients enter, use a balancer's
+  # ingressNodeSelector instead.
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  priorityClassName: system-node-critical
+  # Forwarding goes on while an agent restarts.
+  maxUnavailable: 25%
+  podAnnotations: {}
+  podLabels: {}
+  # The kernel charges the tables to the pod, so a memory limit must leave room for them.
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+  securityContext:
+    runAsUser: 0
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities:
+      drop: [ALL]
+      add: [BPF, NET_ADMIN, PERFMON]
+    seccompProfile: {type: RuntimeDefault}
+    # The runtimes' default AppArmor and SELinux policies forbid pinning under /sys/fs/bpf.
+    appArmorProfile: {type: Unconfined}
+    seLinuxOptions: {type: spc_t}
+
+operator:
+  # One leads, and the others stand by. Traffic does not depend on any of them.
+  replicas: 1
+  # Made only when there are several replicas.
+  podDisruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+  # Empty spreads the replicas over nodes where it can.
+  affinity: {}
+  priorityClassName: system-cluster-critical
+  podAnnotations: {}
+  podLabels: {}
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities:
+      drop: [ALL]
+    seccompProfile: {type: RuntimeDefault}
+
+uninstall:
+  # Clean every node before `helm uninstall` removes the release.
+  hook: true
+  # Render the same Job as a plain manifest, for installs made with `helm template`. Applying it
+  # uninstalls ulb, so render it alone: --show-only templates/uninstall.yaml.
+  renderJob: false
+  # How long to wait for nodes that don't answer.
+  timeoutSeconds: 60
+
+serviceMonitor:
+  # Needs the Prometheus Operator's definitions.
+  enabled: false
+  # What your Prometheus selects monitors by.
+  labels: {}
+  # Empty is Prometheus's own interval.
+  interval: ""

@@ -1,0 +1,52 @@
+//! The manual's reference page, from the resource's schema.
+
+use serde_json::Value;
+
+pub fn page(schema: &Value) -> String {
+    include_str!("reference.md")
+        .replace("{spec}\n", &table(&schema["properties"]["spec"]))
+        .replace("{status}\n", &table(&schema["properties"]["status"]))
+}
+
+fn table(object: &Value) -> String {
+    format!("| field | type | meaning |\n| --- | --- | --- |\n{}", rows("", object))
+}
+
+fn rows(prefix: &str, object: &Value) -> String {
+    let mut text = String::new();
+    for (name, field) in object["properties"].as_object().into_iter().flatten() {
+        let required = object["required"].as_array().is_some_and(|names| names.iter().any(|n| n == name));
+        let path = format!("{prefix}{name}");
+        let traits: Vec<_> = [Some(kind(field)), required.then(|| "required".into()), default(field)]
+            .into_iter()
+            .flatten()
+            .collect();
+        let meaning = field["description"].as_str().unwrap_or_default().replace('\n', " ");
+        text += &format!("| `{path}` | {} | {meaning} |\n", traits.join("; "));
+        text += &rows(&format!("{path}."), field);
+        // Conditions have Kubernetes's usual fields, and a section of their own.
+        if name != "conditions" {
+            text += &rows(&format!("{path}[]."), &field["items"]);
+        }
+    }
+    text
+}
+
+fn kind(field: &Value) -> String {
+    if let Some(choices) = field["enum"].as_array() {
+        let choices: Vec<_> = choices.iter().filter_map(Value::as_str).map(|name| format!("`{name}`")).collect();
+        return choices.join(", ");
+    }
+    match (field["type"].as_str(), field["maxItems"].as_u64(), field["maximum"].as_f64()) {
+        (Some("array"), Some(most), _) => format!("list of up to {most} {}s", kind(&field["items"])),
+        (Some("array"), None, _) => format!("list of {}s", kind(&field["items"])),
+        (Some("object"), ..) if field["additionalProperties"].is_object() => "map of strings".into(),
+        (Some("integer"), _, Some(most)) => format!("{} to {most}", field["minimum"].as_f64().unwrap_or(0.0)),
+        (Some(name), ..) => name.into(),
+        (None, ..) => "number or name".into(),
+    }
+}
+
+fn default(field: &Value) -> Option<String> {
+    field["default"].as_str().map(|value| format!("default `{value}`"))
+}

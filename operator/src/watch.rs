@@ -1,0 +1,161 @@
+//! From the API server's watches to updates of the world.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use kube::api::Api;
+use kube::core::DeserializeGuard;
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Config, Event};
+use kube::{Client, Resource};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tracing::warn;
+use ulb_crds::{config, endpoints, report};
+
+use crate::metrics::Metrics;
+use crate::settings::{AGENT, NAME_LABEL};
+use crate::world::{Cached, Delta, Key, Update, version};
+use crate::writer::Writer;
+
+/// Whole objects are held only while their page is read.
+const PAGE_SIZE: u32 = 100;
+const QUEUE: usize = 1024;
+
+/// Dropping it ends the watches.
+pub struct Watches {
+    client: Client,
+    metrics: Arc<Metrics>,
+    tasks: JoinSet<()>,
+    sender: mpsc::Sender<Update>,
+    pub updates: mpsc::Receiver<Update>,
+}
+
+impl Watches {
+    /// The nodes, and ulb's pods and reports.
+    pub fn of_fleet(writer: &Writer) -> Self {
+        let (sender, updates) = mpsc::channel(QUEUE);
+        let (client, metrics) = (writer.client.clone(), Arc::clone(&writer.metrics));
+        let mut watches = Self { client, metrics, tasks: JoinSet::new(), sender, updates };
+        let own = writer.namespace.as_str();
+        watches.cluster(Update::Nodes, Config::default());
+        watches.namespace(Update::Pods, own, labelled(&format!("{NAME_LABEL}=ulb")));
+        watches.namespace(Update::Reports, own, labelled(report::LABEL));
+        watches
+    }
+
+    pub fn of_everything(writer: &Writer) -> Self {
+        let mut watches = Self::of_fleet(writer);
+        let own = writer.namespace.as_str();
+        watches.cluster(Update::Balancers, Config::default());
+        watches.cluster(Update::Services, Config::default());
+        watches.cluster(Update::ServiceRanges, Config::default());
+        watches.cluster(Update::Slices, labelled(endpoints::SERVICE_LABEL));
+        watches.namespace(Update::Owner, own, named(AGENT));
+        watches.namespace(Update::DaemonSet, own, named(AGENT));
+        watches.namespace(Update::KeySecret, own, named(config::KEY_SECRET));
+        watches.namespace(Update::ConfigFiles, own, labelled(config::KIND_LABEL));
+        watches
+    }
+
+    fn cluster<T: Cached>(&mut self, wrap: fn(Delta<T>) -> Update, config: Config) {
+        self.start(wrap, Api::all(self.client.clone()), config);
+    }
+
+    fn namespace<T>(&mut self, wrap: fn(Delta<T>) -> Update, namespace: &str, config: Config)
+    where
+        T: Cached<Object: Resource<Scope = k8s_openapi::NamespaceResourceScope>>,
+    {
+        self.start(wrap, Api::namespaced(self.client.clone(), namespace), config);
+    }
+
+    fn start<T: Cached>(&mut self, wrap: fn(Delta<T>) -> Update, api: Api<Guarded<T>>, config: Config) {
+        let (sender, metrics) = (self.sender.clone(), Arc::clone(&self.metrics));
+        self.tasks.spawn(async move {
+            let resource = T::Object::plural(&());
+            let mut events = pin!(watcher::watcher(api, config.page_size(PAGE_SIZE)).default_backoff());
+            let mut listed = BTreeMap::new();
+            while let Some(event) = events.next().await {
+                let delta = match event {
+                    Ok(event) => delta(event, &mut listed),
+                    // Kubernetes has these from 1.33 on.
+                    Err(error) if resource == "servicecidrs" && is_unserved(&error) => {
+                        Some(Delta::Listed(BTreeMap::new()))
+                    }
+                    Err(error) => {
+                        warn!(%resource, %error, "a watch failed; retrying");
+                        metrics.watch_failed(&resource);
+                        None
+                    }
+                };
+                if let Some(delta) = delta
+                    && sender.send(wrap(delta)).await.is_err()
+                {
+                    return;
+                }
+            }
+        });
+    }
+}
+
+/// One object that does not decode must not end the watch of all.
+type Guarded<T> = DeserializeGuard<<T as Cached>::Object>;
+
+fn delta<T: Cached>(event: Event<Guarded<T>>, listed: &mut BTreeMap<Key, T>) -> Option<Delta<T>> {
+    match event {
+        Event::Init => listed.clear(),
+        Event::InitApply(object) => {
+            let key = Key::of(&object);
+            listed.extend(decoded(object).map(|value| (key, value)));
+        }
+        Event::InitDone => return Some(Delta::Listed(std::mem::take(listed))),
+        Event::Apply(object) => {
+            return Some(Delta::Seen { key: Key::of(&object), version: version(&object), value: decoded(object) });
+        }
+        Event::Delete(object) => {
+            return Some(Delta::Seen { key: Key::of(&object), version: version(&object), value: None });
+        }
+    }
+    None
+}
+
+fn decoded<T: Cached>(object: Guarded<T>) -> Option<T> {
+    let key = Key::of(&object);
+    let kind = T::Object::kind(&());
+    T::new(object.0.inspect_err(|error| warn!(%kind, %key, %error, "ignoring what does not decode")).ok()?)
+}
+
+fn is_unserved(error: &watcher::Error) -> bool {
+    matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404)
+}
+
+fn labelled(selector: &str) -> Config {
+    Config::default().labels(selector)
+}
+
+fn named(name: &str) -> Config {
+    Config::default().fields(&format!("metadata.name={name}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::world::Service;
+
+    #[test]
+    fn an_object_that_does_not_decode_leaves_the_others_listed() {
+        let service = |name, ports| {
+            let object = json!({"metadata": {"namespace": "a", "name": name}, "spec": {"ports": ports}});
+            Event::InitApply(serde_json::from_value(object).unwrap())
+        };
+        let mut listed = BTreeMap::new();
+        let events = [Event::Init, service("bad", json!("none")), service("good", json!([])), Event::InitDone];
+        let deltas: Vec<_> = events.into_iter().filter_map(|event| delta::<Service>(event, &mut listed)).collect();
+        let [Delta::Listed(services)] = deltas.as_slice() else { panic!("expected one list") };
+        assert_eq!(Vec::from_iter(services.keys()), [&Key::new("a", "good")]);
+    }
+}

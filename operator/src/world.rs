@@ -1,0 +1,173 @@
+//! All that the operator knows of the cluster, and what each change to it calls for.
+
+mod cache;
+mod cluster;
+mod own;
+
+use std::collections::{BTreeSet, HashMap};
+
+use ulb_crds::endpoints::{ServiceRef, Slice};
+use ulb_crds::report::NodeReport;
+
+pub use self::cache::{Cache, Cached, Delta, Key, version};
+pub use self::cluster::{Balancer, Node, RawBalancer, Service, ServiceRanges};
+pub use self::own::{Component, ConfigFile, DaemonSetMark, KeySecret, Owner, Phase, Pod, Report};
+
+#[derive(Default)]
+pub struct World {
+    pub balancers: Cache<Balancer>,
+    pub services: Cache<Service>,
+    pub service_ranges: Cache<ServiceRanges>,
+    pub nodes: Cache<Node>,
+    pub owner: Cache<Owner>,
+    pub daemon_set: Cache<DaemonSetMark>,
+    pub config_files: Cache<ConfigFile>,
+    pub key_secret: Cache<KeySecret>,
+    pub reports: Cache<Report>,
+    pub pods: Cache<Pod>,
+    slices: Cache<Slice>,
+    slices_by_service: HashMap<ServiceRef, BTreeSet<Key>>,
+}
+
+pub enum Update {
+    Balancers(Delta<Balancer>),
+    Services(Delta<Service>),
+    ServiceRanges(Delta<ServiceRanges>),
+    Slices(Delta<Slice>),
+    Nodes(Delta<Node>),
+    Owner(Delta<Owner>),
+    DaemonSet(Delta<DaemonSetMark>),
+    ConfigFiles(Delta<ConfigFile>),
+    KeySecret(Delta<KeySecret>),
+    Reports(Delta<Report>),
+    Pods(Delta<Pod>),
+}
+
+/// What must be looked at again. The frequent changes, to endpoints and reports, reach only the
+/// statuses that they bear on.
+#[derive(Debug, Default, PartialEq)]
+pub struct Stale {
+    /// The DaemonSet and the hand-off key.
+    pub install: bool,
+    /// Which nodes run an agent, and which need cleaning.
+    pub fleet: bool,
+    pub plan: bool,
+    pub config_files: bool,
+    pub every_status: bool,
+    pub statuses: BTreeSet<Key>,
+    /// The statuses of the balancers that use these Services.
+    pub services: BTreeSet<ServiceRef>,
+    /// The statuses of the balancers with these VNIs.
+    pub vnis: BTreeSet<u32>,
+}
+
+impl Stale {
+    pub fn mark_everything(&mut self) {
+        for flag in [&mut self.install, &mut self.fleet, &mut self.plan, &mut self.every_status] {
+            *flag = true;
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl World {
+    /// The kinds that have not been listed yet.
+    pub fn awaited(&self) -> Vec<&'static str> {
+        let kinds = [
+            ("udpbalancers", self.balancers.is_listed()),
+            ("services", self.services.is_listed()),
+            ("servicecidrs", self.service_ranges.is_listed()),
+            ("endpointslices", self.slices.is_listed()),
+            ("nodes", self.nodes.is_listed()),
+            ("the ServiceAccount ulb-agent", self.owner.only().is_some()),
+            ("daemonsets", self.daemon_set.is_listed()),
+            ("configmaps", self.config_files.is_listed()),
+            ("secrets", self.key_secret.is_listed()),
+            ("leases", self.reports.is_listed()),
+            ("pods", self.pods.is_listed()),
+        ];
+        kinds.into_iter().filter(|(_, listed)| !listed).map(|(kind, _)| kind).collect()
+    }
+
+    pub fn slices_of(&self, service: &ServiceRef) -> impl Iterator<Item = &Slice> {
+        self.slices_by_service.get(service).into_iter().flatten().filter_map(|key| self.slices.get(key))
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(&Key::new("", name))
+    }
+
+    pub fn update(&mut self, update: Update, stale: &mut Stale) {
+        match update {
+            Update::Balancers(delta) => self.update_balancers(delta, stale),
+            Update::Slices(delta) => self.update_slices(delta, stale),
+            Update::Reports(delta) => self.update_reports(delta, stale),
+            Update::Services(delta) => stale.plan |= changes(&mut self.services, delta),
+            Update::ServiceRanges(delta) => stale.plan |= changes(&mut self.service_ranges, delta),
+            Update::DaemonSet(delta) => stale.install |= changes(&mut self.daemon_set, delta),
+            Update::KeySecret(delta) => stale.install |= changes(&mut self.key_secret, delta),
+            Update::ConfigFiles(delta) => stale.config_files |= changes(&mut self.config_files, delta),
+            Update::Pods(delta) => stale.fleet |= changes(&mut self.pods, delta),
+            Update::Nodes(delta) => {
+                let changed = changes(&mut self.nodes, delta);
+                stale.fleet |= changed;
+                stale.plan |= changed;
+            }
+            Update::Owner(delta) => {
+                let changed = changes(&mut self.owner, delta);
+                stale.install |= changed;
+                stale.config_files |= changed;
+            }
+        }
+    }
+
+    fn update_balancers(&mut self, delta: Delta<Balancer>, stale: &mut Stale) {
+        for (key, old) in self.balancers.apply(delta) {
+            let spec = |balancer: &Balancer| (balancer.uid.clone(), balancer.generation);
+            stale.plan |= old.as_ref().map(spec) != self.balancers.get(&key).map(spec);
+            stale.statuses.insert(key);
+        }
+    }
+
+    fn update_slices(&mut self, delta: Delta<Slice>, stale: &mut Stale) {
+        for (key, old) in self.slices.apply(delta) {
+            if let Some(Slice { service, .. }) = old {
+                let keys = self.slices_by_service.entry(service.clone()).or_default();
+                keys.remove(&key);
+                if keys.is_empty() {
+                    self.slices_by_service.remove(&service);
+                }
+                stale.services.insert(service);
+            }
+            if let Some(Slice { service, .. }) = self.slices.get(&key) {
+                self.slices_by_service.entry(service.clone()).or_default().insert(key);
+                stale.services.insert(service.clone());
+            }
+        }
+    }
+
+    fn update_reports(&mut self, delta: Delta<Report>, stale: &mut Stale) {
+        for (key, old) in self.reports.apply(delta) {
+            let new = self.reports.get(&key);
+            stale.fleet |= old.is_some() != new.is_some();
+            match (old.and_then(|old| old.body), new.and_then(|new| new.body.as_ref())) {
+                (Some(old), Some(new)) if old.problem == new.problem => stale.vnis.extend(differences(&old, new)),
+                _ => stale.every_status = true,
+            }
+        }
+    }
+}
+
+fn changes<T: PartialEq>(cache: &mut Cache<T>, delta: Delta<T>) -> bool {
+    !cache.apply(delta).is_empty()
+}
+
+/// The VNIs of which two reports say different things.
+fn differences<'a>(a: &'a NodeReport, b: &'a NodeReport) -> impl Iterator<Item = u32> + 'a {
+    let vnis = [a, b].into_iter().flat_map(|report| report.programmed.keys().chain(report.failed.keys()));
+    vnis.filter(|vni| a.programmed.get(vni) != b.programmed.get(vni) || a.failed.get(vni) != b.failed.get(vni))
+        .copied()
+}
