@@ -1,0 +1,68 @@
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use ulb_core::programmed::Outcome;
+
+use super::*;
+use crate::source::file::VirtualServer;
+
+const BALANCER: &str = "/balancers/default/sbulb/healthz";
+
+fn desired(ingress: bool) -> Desired {
+    let server = VirtualServer::new("10.0.0.1".parse().unwrap(), &[5683]).unwrap();
+    let mut desired = server.with_real_servers(&["10.0.0.2".parse().unwrap()]).unwrap();
+    desired.balancers.values_mut().for_each(|balancer| Arc::make_mut(balancer).vips[0].ingress = ingress);
+    desired
+}
+
+fn programmed(result: Result<&str, &str>) -> Programmed {
+    let outcome = Outcome { vni: 0, result: result.map(str::to_owned).map_err(str::to_owned) };
+    Programmed { balancers: [("default/sbulb".to_owned(), outcome)].into(), ..Programmed::default() }
+}
+
+/// The status and the body, on one line.
+async fn ask(state: Option<(Desired, Programmed)>, path: &str) -> String {
+    let (desired, programmed) = state.unzip();
+    let health = Health {
+        awaited: watch::channel(if desired.is_some() { vec![] } else { vec!["a list"] }).1,
+        desired: watch::channel(desired.map(Arc::new)).1,
+        programmed: watch::channel(programmed.map(Arc::new)).1,
+    };
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let mut stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    tokio::spawn(serve(listener, health));
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).await.unwrap();
+    let (head, body) = answer.split_once("\r\n\r\n").unwrap();
+    format!("{} {}", head.split(' ').nth(1).unwrap(), body.trim().replace('\n', "; "))
+}
+
+#[tokio::test]
+async fn a_starting_agent_is_alive_and_lists_what_it_awaits() {
+    assert_eq!(ask(None, "/healthz").await, "200 ok");
+    for path in ["/readyz", BALANCER] {
+        let awaited = "503 waiting for a list; waiting for the first programming of the data plane";
+        assert_eq!(ask(None, path).await, awaited);
+    }
+}
+
+#[tokio::test]
+async fn a_problem_of_the_node_makes_it_unready_but_one_of_a_balancer_does_not() {
+    let broken = Programmed { problem: Some("no uplink".to_owned()), ..programmed(Ok("r1")) };
+    assert_eq!(ask(Some((desired(true), broken)), "/readyz").await, "503 no uplink");
+    assert_eq!(ask(Some((desired(true), programmed(Err("full")))), "/readyz").await, "200 ok");
+}
+
+#[tokio::test]
+async fn a_balancer_is_healthy_only_where_it_is_programmed_and_takes_clients() {
+    for (desired, programmed, expected) in [
+        (desired(true), programmed(Ok("r1")), "200 ok"),
+        (desired(false), programmed(Ok("r1")), "503 not an ingress node of this balancer"),
+        (desired(true), programmed(Err("full")), "503 full"),
+        (desired(true), Programmed::default(), "503 not programmed yet"),
+        (desired(true), Programmed { problem: Some("no uplink".into()), ..programmed(Ok("r1")) }, "503 no uplink"),
+        (Desired::default(), programmed(Ok("r1")), "404 this node has no such balancer"),
+    ] {
+        assert_eq!(ask(Some((desired, programmed)), BALANCER).await, expected);
+    }
+}

@@ -1,0 +1,69 @@
+//! The one balancer that sbulb's flags describe.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, anyhow, ensure};
+use ulb_core::desired::{Balancer, Desired};
+use ulb_crds::{Algorithm, Backends, Port, StaticBackend, UdpBalancerSpec, is_unicast, limits};
+
+const NAME: &str = "sbulb";
+
+pub struct VirtualServer {
+    address: IpAddr,
+    ports: Vec<u16>,
+}
+
+impl VirtualServer {
+    pub fn new(address: IpAddr, ports: &[u16]) -> Result<Self> {
+        ensure!(is_unicast(address), "--virtual_server: {}", not_unicast(address));
+        let mut ports = ports.to_vec();
+        ports.sort_unstable();
+        ports.dedup();
+        ensure!(ports.len() <= limits::PORTS, "--port: a balancer may have at most {} ports", limits::PORTS);
+        Ok(Self { address, ports })
+    }
+
+    /// The desired state for real servers that were given on the command line.
+    pub fn with_real_servers(&self, servers: &[IpAddr]) -> Result<Desired> {
+        for (i, &server) in servers.iter().enumerate() {
+            self.admit(server, &servers[..i]).map_err(|problem| anyhow!("--real_server: {problem}"))?;
+        }
+        Ok(self.desired(servers))
+    }
+
+    /// Checks the next server of a list.
+    pub(super) fn admit(&self, server: IpAddr, earlier: &[IpAddr]) -> Result<(), String> {
+        let family = |address: IpAddr| if address.is_ipv4() { "IPv4" } else { "IPv6" };
+        let vip = self.address;
+        Err(if family(server) != family(vip) {
+            format!("{server} is {}, and the virtual server {vip} needs {} servers", family(server), family(vip))
+        } else if !is_unicast(server) {
+            not_unicast(server)
+        } else if server == vip {
+            format!("{server} is the virtual server itself: list the servers behind it")
+        } else if earlier.contains(&server) {
+            format!("{server} is listed twice: remove one")
+        } else if earlier.len() == limits::STATIC_BACKENDS {
+            format!("a balancer may have at most {} servers", limits::STATIC_BACKENDS)
+        } else {
+            return Ok(());
+        })
+    }
+
+    pub(super) fn desired(&self, servers: &[IpAddr]) -> Desired {
+        let servers = servers.iter().map(|&address| StaticBackend { address });
+        let spec = UdpBalancerSpec {
+            addresses: Some(vec![self.address]),
+            ports: self.ports.iter().map(|&port| Port { port, ..Port::default() }).collect(),
+            backends: Backends { statics: Some(servers.collect()), ..Backends::default() },
+            algorithm: Algorithm::RoundRobin,
+            ..UdpBalancerSpec::default()
+        };
+        let balancer = super::balancer(super::DEFAULT_NAMESPACE, NAME, &spec);
+        super::desired([Balancer { server_initiated: true, ..balancer }])
+    }
+}
+
+fn not_unicast(address: IpAddr) -> String {
+    format!("{address} must be a unicast address, and neither loopback nor link-local")
+}

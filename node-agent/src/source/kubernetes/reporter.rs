@@ -1,0 +1,129 @@
+//! Tells the operator what this node has programmed, in an annotation on a Lease.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use backon::BackoffBuilder;
+use futures::{FutureExt, StreamExt};
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use kube::api::{ObjectMeta, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+use ulb_core::programmed::Programmed;
+use ulb_crds::report::{self, NodeReport, UplinkReport};
+
+use super::Settings;
+use super::watches::{BACKOFF, named, updates};
+
+/// The pause after a write, in which further changes gather.
+const PACE: Duration = Duration::from_millis(100);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
+/// What all failures' messages may take of the 256 KiB that an object's annotations may have.
+const MESSAGES_BUDGET: usize = 64 * 1024;
+
+/// Writes whenever the Lease differs from `programmed`, whichever of the two has changed.
+pub async fn report(client: &Client, settings: &Settings, mut programmed: watch::Receiver<Option<Arc<Programmed>>>) {
+    let leases = Api::<Lease>::namespaced(client.clone(), &settings.namespace);
+    let name = report::lease_name(&settings.node);
+    let mut sightings = pin!(updates(leases.clone(), named(&name), stored_report));
+    let mut stored = None;
+    let mut pauses = BACKOFF.build();
+    loop {
+        while let Some(Some(update)) = sightings.next().now_or_never() {
+            stored = update.into_only();
+        }
+        let wanted = programmed.borrow_and_update().as_deref().map(|now| node_report(&settings.node, now));
+        let Some(wanted) = wanted.filter(|wanted| stored.as_ref() != Some(wanted)) else {
+            tokio::select! {
+                Some(update) = sightings.next() => stored = update.into_only(),
+                Ok(()) = programmed.changed() => {}
+                else => return,
+            }
+            continue;
+        };
+        match write(&leases, &name, &wanted).await {
+            Ok(()) => {
+                (stored, pauses) = (Some(wanted), BACKOFF.build());
+                sleep(PACE).await;
+            }
+            Err(error) => {
+                warn!("can't write the report to Lease {name}, and will try again: {error}");
+                // It may have been written all the same.
+                stored = None;
+                sleep(pauses.next().unwrap_or(PACE)).await;
+            }
+        }
+    }
+}
+
+fn stored_report(lease: &Lease) -> Option<NodeReport> {
+    lease.labels().get(report::LABEL).filter(|value| *value == "true")?;
+    serde_json::from_str(lease.annotations().get(report::ANNOTATION)?).ok()
+}
+
+async fn write(leases: &Api<Lease>, name: &str, node_report: &NodeReport) -> anyhow::Result<()> {
+    let lease = Lease {
+        metadata: ObjectMeta {
+            name: Some(name.to_owned()),
+            labels: Some([(report::LABEL.to_owned(), "true".to_owned())].into()),
+            annotations: Some([(report::ANNOTATION.to_owned(), serde_json::to_string(node_report)?)].into()),
+            ..ObjectMeta::default()
+        },
+        spec: Some(LeaseSpec { holder_identity: Some(node_report.node.clone()), ..LeaseSpec::default() }),
+    };
+    let params = PatchParams::apply("ulb-agent").force();
+    timeout(WRITE_TIMEOUT, leases.patch(name, &params, &Patch::Apply(lease))).await??;
+    Ok(())
+}
+
+fn node_report(node: &str, programmed: &Programmed) -> NodeReport {
+    let outcomes = programmed.balancers.values();
+    let room = MESSAGES_BUDGET / outcomes.clone().filter(|outcome| outcome.result.is_err()).count().max(1);
+    let (mut revisions, mut failed) = (BTreeMap::new(), BTreeMap::new());
+    for outcome in outcomes {
+        match &outcome.result {
+            Ok(revision) => revisions.insert(outcome.vni, revision.clone()),
+            Err(why) => failed.insert(outcome.vni, why[..why.floor_char_boundary(room)].to_owned()),
+        };
+    }
+    let uplinks = programmed.uplinks.iter().map(|uplink| UplinkReport {
+        name: uplink.name.clone(),
+        xdp_mode: uplink.mode.to_string(),
+        reason: uplink.reason.clone(),
+    });
+    NodeReport {
+        version: report::VERSION,
+        node: node.to_owned(),
+        uplinks: uplinks.collect(),
+        problem: programmed.problem.clone(),
+        programmed: revisions,
+        failed,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ulb_core::programmed::Outcome;
+
+    use super::*;
+
+    #[test]
+    fn the_report_fits_an_annotation_however_many_balancers_fail() {
+        let most = u32::try_from(ulb_crds::limits::BALANCERS).unwrap();
+        for failures in [0, 1, 100, most] {
+            let outcome = |n| Outcome {
+                vni: 0xff_ffff - n,
+                result: if n < failures { Err("é".repeat(500)) } else { Ok("0123456789abcdef".to_owned()) },
+            };
+            let balancers = (0..most).map(|n| (n.to_string(), outcome(n))).collect();
+            let report = node_report("node-1", &Programmed { balancers, ..Programmed::default() });
+            assert_eq!(report.failed.len(), failures as usize);
+            assert_eq!(report.programmed.len(), (most - failures) as usize);
+            assert!(serde_json::to_string(&report).unwrap().len() < 250 * 1024);
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! From what the watches have seen, and the time, to the desired state. No I/O, and no clock.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ulb_core::desired::{Cluster, Desired, HandOffKeys};
+use ulb_crds::config::{BackendsConfig, BalancerConfig, ClusterConfig};
+use ulb_crds::endpoints::{ServiceRef, Slice, merge};
+
+use super::roster::Roster;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub namespace: String,
+    pub name: String,
+}
+
+pub enum Update<T> {
+    /// `None` if it is gone.
+    One(Key, Option<T>),
+    /// A complete list: what it lacks is gone.
+    All(BTreeMap<Key, T>),
+}
+
+impl<T> Update<T> {
+    /// The value, for a watch of a single object.
+    pub fn into_only(self) -> Option<T> {
+        match self {
+            Self::One(_, value) => value,
+            Self::All(all) => all.into_values().next(),
+        }
+    }
+
+    /// As updates of single objects, given the keys that were there before.
+    fn split<'a>(self, known: impl Iterator<Item = &'a Key>) -> Vec<(Key, Option<T>)> {
+        match self {
+            Self::One(key, value) => vec![(key, value)],
+            Self::All(all) => {
+                let gone: Vec<_> = known.filter(|key| !all.contains_key(key)).map(|key| (key.clone(), None)).collect();
+                gone.into_iter().chain(all.into_iter().map(|(key, value)| (key, Some(value)))).collect()
+            }
+        }
+    }
+}
+
+pub enum Config {
+    Cluster(ClusterConfig),
+    Balancer(Box<BalancerConfig>),
+}
+
+pub enum Change {
+    Configs(Update<Config>),
+    Keys(Update<HandOffKeys>),
+    Slices(Update<Slice>),
+}
+
+#[derive(Default)]
+pub struct State {
+    node: String,
+    not_serving_grace: Duration,
+    configs_listed: bool,
+    slices_listed: bool,
+
+    /// These three are the last good ones, which outlast their objects.
+    cluster: Option<ClusterConfig>,
+    keys: Option<HandOffKeys>,
+    configs: BTreeMap<String, Box<BalancerConfig>>,
+    /// The UID in each balancer's ConfigMap that exists now.
+    config_maps: BTreeMap<Key, String>,
+    slice_owners: BTreeMap<Key, ServiceRef>,
+    slices: BTreeMap<ServiceRef, Vec<(String, Slice)>>,
+    /// The Services that running balancers use.
+    services: BTreeMap<ServiceRef, Service>,
+
+    stale: Stale,
+    desired: Desired,
+}
+
+#[derive(Default)]
+struct Service {
+    roster: Roster,
+    /// By UID.
+    users: Vec<String>,
+}
+
+/// What `desired` does not reflect yet.
+#[derive(Default)]
+struct Stale {
+    /// The cluster, or which balancers run on which Services.
+    structure: bool,
+    services: BTreeSet<ServiceRef>,
+    balancers: BTreeSet<String>,
+}
+
+impl State {
+    pub fn new(node: String, not_serving_grace: Duration) -> Self {
+        Self { node, not_serving_grace, ..Self::default() }
+    }
+
+    pub fn apply(&mut self, change: Change) {
+        match change {
+            Change::Configs(update) => {
+                self.configs_listed |= matches!(update, Update::All(_));
+                for (key, config) in update.split(self.config_maps.keys()) {
+                    self.set_config(key, config);
+                }
+                self.stale.structure = true;
+            }
+            Change::Keys(update) => {
+                self.keys = update.into_only().or(self.keys);
+                self.stale.structure = true;
+            }
+            Change::Slices(update) => {
+                self.slices_listed |= matches!(update, Update::All(_));
+                for (key, slice) in update.split(self.slice_owners.keys()) {
+                    self.set_slice(key, slice);
+                }
+            }
+        }
+    }
+
+    fn set_config(&mut self, key: Key, config: Option<Config>) {
+        match config {
+            Some(Config::Cluster(cluster)) => self.cluster = Some(cluster),
+            Some(Config::Balancer(config)) => {
+                self.config_maps.insert(key, config.uid.clone());
+                self.stale.balancers.insert(config.uid.clone());
+                self.configs.insert(config.uid.clone(), config);
+            }
+            None => drop(self.config_maps.remove(&key)),
+        }
+    }
+
+    fn set_slice(&mut self, key: Key, slice: Option<Slice>) {
+        if let Some(service) = self.slice_owners.remove(&key) {
+            let siblings = self.slices.entry(service.clone()).or_default();
+            siblings.retain(|(name, _)| *name != key.name);
+            if siblings.is_empty() {
+                self.slices.remove(&service);
+            }
+            self.stale.services.insert(service);
+        }
+        if let Some(slice) = slice {
+            let service = slice.service.clone();
+            self.slices.entry(service.clone()).or_default().push((key.name.clone(), slice));
+            self.slice_owners.insert(key, service.clone());
+            self.stale.services.insert(service);
+        }
+    }
+
+    /// What is missing for a first desired state. Once empty, it stays so.
+    pub fn awaited(&self) -> Vec<&'static str> {
+        let needs = [
+            (self.configs_listed, "the list of ConfigMaps"),
+            (self.slices_listed, "the list of EndpointSlices"),
+            (self.cluster.is_some(), "the operator's cluster config"),
+            (self.keys.is_some(), "the operator's hand-off key"),
+        ];
+        needs.into_iter().filter(|(met, _)| !met).map(|(_, need)| need).collect()
+    }
+
+    /// When `advance` has work even without a change.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.services.values().filter_map(|service| service.roster.deadline()).min()
+    }
+
+    /// The desired state, if it is known and differs from the last one.
+    pub fn advance(&mut self, now: Instant) -> Option<Desired> {
+        if !self.awaited().is_empty() {
+            return None;
+        }
+        let mut changed = take(&mut self.stale.structure) && self.restructure()?;
+        let stale_services = take(&mut self.stale.services);
+        for (name, service) in &mut self.services {
+            if stale_services.contains(name) || service.roster.deadline().is_some_and(|at| at <= now) {
+                let slices = self.slices.get(name).into_iter().flatten().map(|(_, slice)| slice);
+                service.roster.update(merge(slices), now, self.not_serving_grace);
+                self.stale.balancers.extend(service.users.iter().cloned());
+            }
+        }
+        for uid in take(&mut self.stale.balancers) {
+            changed |= self.rebuild(uid);
+        }
+        changed.then(|| self.desired.clone())
+    }
+
+    /// Settles which balancers run and which Services they use. Says whether `desired` changed.
+    fn restructure(&mut self) -> Option<bool> {
+        let (config, keys) = (self.cluster.as_ref()?, self.keys?);
+        let present: BTreeSet<_> = self.config_maps.values().collect();
+        self.configs.retain(|uid, _| config.balancers.contains(uid) || present.contains(uid));
+
+        let mut frozen = BTreeSet::new();
+        self.services.values_mut().for_each(|service| service.users.clear());
+        for uid in &config.balancers {
+            let Some(balancer) = self.configs.get(uid) else {
+                frozen.insert(uid.clone());
+                continue;
+            };
+            if !self.desired.balancers.contains_key(uid) {
+                self.stale.balancers.insert(uid.clone());
+            }
+            if let Some(name) = service_of(balancer) {
+                let service = self.services.entry(name).or_insert_with_key(|name| {
+                    self.stale.services.insert(name.clone());
+                    Service::default()
+                });
+                service.users.push(uid.clone());
+            }
+        }
+        self.services.retain(|_, service| !service.users.is_empty());
+
+        let running = self.desired.balancers.len();
+        self.desired.balancers.retain(|uid, _| config.balancers.contains(uid));
+        let mut changed = self.desired.balancers.len() != running || self.desired.frozen != frozen;
+        self.desired.frozen = frozen;
+        let cluster = Cluster { this_node: self.node.clone(), nodes: config.nodes.clone(), keys };
+        if self.desired.cluster.as_deref() != Some(&cluster) {
+            self.desired.cluster = Some(Arc::new(cluster));
+            changed = true;
+        }
+        Some(changed)
+    }
+
+    /// Says whether the balancer changed. If not, it keeps its `Arc`.
+    fn rebuild(&mut self, uid: String) -> bool {
+        let runs = self.cluster.as_ref().is_some_and(|cluster| cluster.balancers.contains(&uid));
+        let Some(config) = self.configs.get(&uid).filter(|_| runs) else { return false };
+        let mut balancer = crate::source::balancer(config, Some(&self.node));
+        if let BackendsConfig::Service { outside_ranges, .. } = &config.backends
+            && let Some(service) = service_of(config).and_then(|name| self.services.get(&name))
+        {
+            balancer.backends = service.roster.backends(&config.ports, outside_ranges.as_deref());
+        }
+        let changed = self.desired.balancers.get(&uid).is_none_or(|old| **old != balancer);
+        if changed {
+            self.desired.balancers.insert(uid, Arc::new(balancer));
+        }
+        changed
+    }
+}
+
+fn service_of(config: &BalancerConfig) -> Option<ServiceRef> {
+    match &config.backends {
+        BackendsConfig::Service { name, .. } => {
+            Some(ServiceRef { namespace: config.namespace.clone(), name: name.clone() })
+        }
+        BackendsConfig::Static(_) => None,
+    }
+}
