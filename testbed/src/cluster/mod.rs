@@ -1,10 +1,42 @@
 //! A real, dual-stack Kubernetes cluster on the lab's hosts. `scripts/setup.sh cluster` installs
 //! its programs.
+//!
+//! # Writing a cluster test
+//!
+//! A cluster takes half a minute to start, so tests share them. Add a module to one of two test
+//! programs, and not a new program:
+//!
+//! | folder | calls | for a test that |
+//! | --- | --- | --- |
+//! | `tests/cluster/` | [`shared`] | keeps to its own namespace, VIPs and outside hosts; these run at once |
+//! | `tests/disruptive/` | [`alone`] | kills, upgrades or removes ulb, changes a node, or counts all that a node does; these take turns |
+//!
+//! Either way the test gets a [`Tenant`], and a failure prints its objects and ulb's logs.
+//! [`alone`] starts a new cluster whenever the [`Layout`] changes, and tests run in the order of
+//! their names: use [`Layout::THREE_NODES`] where it will do, and keep another layout's tests in one module.
+//!
+//! ```no_run
+//! # use {serde_json::json, ulb_testbed::cluster::shared};
+//! # fn main() -> anyhow::Result<()> {
+//! shared(|tenant| {
+//!     tenant.balance_echo(2, json!({"algorithm": "RoundRobin"}))?;
+//!     let clients = tenant.clients(10)?;
+//!     assert_eq!(clients.servers()?, clients.servers()?);
+//!     Ok(())
+//! })
+//! # }
+//! ```
+//!
+//! `make test ONLY=name` runs the tests with that in their name.
 
 mod addresses;
 mod api;
+mod layout;
+pub mod manifests;
 mod node;
 mod outside;
+mod sharing;
+mod tenant;
 mod ulb;
 
 use std::fmt::Write;
@@ -16,8 +48,11 @@ use serde_json::json;
 
 pub use self::addresses::{Addresses, vips};
 pub use self::api::{Pod, condition};
+pub use self::layout::{Layout, PodNetwork, ProxyMode};
 pub use self::node::Node;
 pub use self::outside::Outside;
+pub use self::sharing::{alone, shared};
+pub use self::tenant::{PORT, Tenant};
 pub use self::ulb::{AGENTS, ECHO_IMAGE, OPERATORS, ULB_NAMESPACE};
 use crate::host::search_path;
 use crate::{Host, Lab, Process, Switch, wait_for};
@@ -27,15 +62,21 @@ pub struct Cluster {
     /// Runs the control plane, and commands that talk to it.
     pub control: Host,
     control_plane: Option<Process>,
+    layout: Layout,
     switch: Switch,
     next_outside: AtomicU16,
 }
 
 impl Cluster {
-    /// Returns once the nodes, `node1` and up, take pods.
+    /// Returns once the nodes, `node1` and up, take pods. ulb is not installed.
     pub fn start(nodes: u16) -> Result<Self> {
+        Self::start_with(&Layout { nodes, ..Layout::TWO_NODES })
+    }
+
+    pub fn start_with(layout: &Layout) -> Result<Self> {
+        let nodes = layout.nodes;
         ensure!((1..=32).contains(&nodes), "a lab has 1 to 32 nodes, not {nodes}");
-        let mut cluster = Self::wire(nodes)?;
+        let mut cluster = Self::wire(layout)?;
         cluster.boot().with_context(|| format!("start the cluster\n{}", cluster.log_tails()))?;
         Ok(cluster)
     }
@@ -54,14 +95,14 @@ impl Cluster {
         Ok(Outside { host, addresses, port })
     }
 
-    fn wire(count: u16) -> Result<Self> {
+    fn wire(layout: &Layout) -> Result<Self> {
         let lab = Lab::new()?;
         let (switch, control) = (lab.switch("switch")?, lab.host("control")?);
         (control.sh("for program in etcd kube-apiserver kubelet kubectl helm containerd; do command -v $program; done"))
             .context("a program is missing: run `scripts/setup.sh cluster`")?;
         addresses::plug_in(&switch, &control, addresses::on_segment(addresses::CONTROL))?;
         let nodes =
-            (0..count).map(|index| Node::plug_in(&lab, &switch, index)).collect::<Result<Vec<_>>>()?;
+            (0..layout.nodes).map(|index| Node::plug_in(&lab, &switch, index)).collect::<Result<Vec<_>>>()?;
         for node in &nodes {
             // Native XDP can then send through the uplink.
             node.port.set_gro(true)?;
@@ -75,6 +116,7 @@ impl Cluster {
             nodes,
             control,
             control_plane: None,
+            layout: layout.clone(),
             switch,
             next_outside: addresses::FIRST_OUTSIDE.into(),
         })

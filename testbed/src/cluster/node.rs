@@ -76,6 +76,19 @@ impl Node {
             .map(drop)
     }
 
+    /// Sends SIGKILL to the containers of one of this node's pods.
+    pub fn kill(&self, pod: &Pod) -> Result<()> {
+        let containers = r#"labels."io.cri-containerd.kind"==container"#;
+        self.sh(&format!(
+            r#"export CONTAINERD_NAMESPACE=k8s.io
+            ctr containers list --quiet '{containers},labels."io.kubernetes.pod.uid"=={}' >/run/node/of-pod
+            running=$(ctr tasks list --quiet | grep -Ff /run/node/of-pod)
+            for id in $running; do ctr tasks kill --signal SIGKILL "$id"; done"#,
+            pod.uid
+        ))
+        .map(drop)
+    }
+
     /// Records what one of this node's pods sends and receives. From now on the node finishes every
     /// checksum on the way to that pod, as a real cable would have it, so that they can be judged.
     pub fn capture(&self, pod: &Pod) -> Result<Capture> {

@@ -1,0 +1,46 @@
+# Each target first installs the tools that it lacks: see scripts/setup.sh.
+# The lab makes namespaces, so demo, test, test-dist, lab-up and lab-down need root.
+
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+LAB := $(TARGET)/debug/ulb-lab
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+# Most tests wait for a cluster far longer than they compute.
+export RUST_TEST_THREADS ?= 6
+
+.PHONY: help demo test build lint lab-up lab-down dist test-dist echo-image programs
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' 'NF == 2 {printf "  make %-11s %s\n", $$1, $$2}' Makefile
+
+demo: programs ## Balance some clients on a cluster in namespaces, and remove it
+	@scripts/setup.sh cluster
+	@$(LAB) demo
+
+test: programs ## Run all tests, or with ONLY=text those with that in their name
+	@scripts/setup.sh cluster monitoring
+	cargo test --workspace --locked --no-fail-fast -- $(ONLY)
+
+build: ## Build the programs into target/release
+	@scripts/setup.sh build
+	cargo build --release --locked --workspace --exclude ulb-testbed
+
+lint: ## Check format, lints and generated files
+	@scripts/setup.sh build lint
+	scripts/lint.sh
+
+lab-up: programs ## Leave a cluster running; LAB_OPTIONS='--nodes 3' changes it
+	@scripts/setup.sh cluster
+	@$(LAB) up $(LAB_OPTIONS)
+
+lab-down: ## Remove that cluster
+	@if [ -x $(LAB) ]; then $(LAB) down; else echo 'No lab is up.'; fi
+
+echo-image: programs ## Pack the examples' backend into target/ulb-echo.tar
+	deploy/image.sh localhost/ulb-echo:$(VERSION) $(TARGET)/ulb-echo.tar $(TARGET)/debug/ulb-echo
+
+# With the tests' features, so that the demo, the lab and the tests share one build of the dependencies.
+programs:
+	@scripts/setup.sh build
+	cargo build --workspace --locked --bins --examples

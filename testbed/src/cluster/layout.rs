@@ -1,0 +1,33 @@
+/// What a cluster is made of.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub nodes: u16,
+    pub pod_network: PodNetwork,
+    pub proxy_mode: ProxyMode,
+    /// The chart values, such as `agent.xdpMode=native`, that [`alone`](super::alone) installs with.
+    pub values: &'static [&'static str],
+}
+
+impl Layout {
+    pub const TWO_NODES: Self =
+        Self { nodes: 2, pod_network: PodNetwork::Bridge, proxy_mode: ProxyMode::Nftables, values: &[] };
+    pub const THREE_NODES: Self = Self { nodes: 3, ..Self::TWO_NODES };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PodNetwork {
+    /// Pods on the bridge `cni0`, and plain routes between the nodes.
+    Bridge,
+    /// A routed veth for each pod, as Calico has it.
+    RoutedVeths,
+    /// Pods on `cni0` with a smaller MTU, and the VXLAN device `overlay` between the nodes, as
+    /// Flannel has it.
+    Overlay,
+}
+
+/// How kube-proxy programs Services.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProxyMode {
+    Nftables,
+    Iptables,
+}

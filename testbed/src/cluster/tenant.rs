@@ -1,0 +1,175 @@
+//! One test's part of a cluster.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::{Addresses, Cluster, Outside, Pod, condition, manifests, vips};
+use crate::{Client, Clients, wait_for};
+
+/// The port of the echo pods, of their Service and of the balancer.
+pub const PORT: u16 = 5683;
+
+/// A namespace, a VIP of each family and a client host that no other test uses.
+pub struct Tenant {
+    pub namespace: String,
+    pub vips: Addresses,
+    /// Reaches the VIPs and the ClusterIPs through node1, until it is told otherwise.
+    pub client: Outside,
+    pub cluster: Arc<Cluster>,
+    spoilt: bool,
+}
+
+impl Tenant {
+    pub(super) fn move_in(cluster: Arc<Cluster>) -> Result<Self> {
+        let number = next_number();
+        let namespace = format!("test-{number}");
+        cluster.apply("default", &manifests::namespace(&namespace).to_string())?;
+        wait_for("the namespace to take pods", || {
+            cluster.get(&format!("/api/v1/namespaces/{namespace}/serviceaccounts/default"))
+        })?;
+        let client = cluster.outside_host(&format!("client{number}"))?;
+        client.route_through(&cluster.nodes[0])?;
+        Ok(Self { namespace, vips: vips(number), client, cluster, spoilt: false })
+    }
+
+    /// Runs a test, shows the cluster's state if it fails or panics, and starts to empty the namespace.
+    pub(super) fn run(&mut self, test: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| test(self)));
+        if !matches!(outcome, Ok(Ok(()))) {
+            for arguments in ["get pods --output wide", "describe udpbalancers"] {
+                eprintln!("{}", self.kubectl(arguments).unwrap_or_else(|error| format!("{error:#}")));
+            }
+            eprintln!("{}", self.cluster.ulb_logs());
+        }
+        let deleted = self.kubectl(&format!("delete namespace {} --wait=false", self.namespace));
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        if self.spoilt { Ok(()) } else { deleted.map(drop) }
+    }
+
+    /// The cluster, if it is fit for another test.
+    pub(super) fn move_out(self) -> Result<Option<Arc<Cluster>>> {
+        if self.spoilt {
+            return Ok(None);
+        }
+        wait_for("the test's balancers to go", || {
+            let left = self.cluster.list(&self.balancer_path(""))?;
+            ensure!(left.is_empty(), "there are {left:?}");
+            Ok(())
+        })?;
+        self.cluster.wait_for_agents().context("the test left ulb broken: mend it, or call `spoil`")?;
+        Ok(Some(self.cluster))
+    }
+
+    /// Says that no later test may use this cluster. It costs the start of another.
+    pub fn spoil(&mut self) {
+        self.spoilt = true;
+    }
+
+    /// For cutting a node's power, in a test that runs [`alone`](super::alone).
+    pub fn cluster_mut(&mut self) -> Result<&mut Cluster> {
+        Arc::get_mut(&mut self.cluster).context("the cluster is shared")
+    }
+
+    /// Another VIP of each family, which no other test uses.
+    pub fn more_vips(&self) -> Addresses {
+        vips(next_number())
+    }
+
+    /// The VIPs, with [`PORT`].
+    pub fn frontends(&self) -> [SocketAddr; 2] {
+        self.vips.map(|vip| SocketAddr::new(vip, PORT))
+    }
+
+    /// New clients of the [`frontends`](Self::frontends): `each` of IPv4, then as many of IPv6.
+    pub fn clients(&self, each: usize) -> Result<Clients> {
+        let [v4, v6] = self.frontends().map(|frontend| Clients::connect(&self.client, frontend, each));
+        Ok(v4?.into_iter().chain(v6?).collect())
+    }
+
+    /// Runs kubectl in the namespace, with arguments split at white space.
+    pub fn kubectl(&self, arguments: &str) -> Result<String> {
+        self.cluster.kubectl(&format!("--namespace {} {arguments}", self.namespace))
+    }
+
+    pub fn apply(&self, objects: &[Value]) -> Result<()> {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        self.cluster.apply(&self.namespace, &list.to_string())
+    }
+
+    /// The balancer `echo`, from the VIPs to the Service `echo`. `fields` replace those of its spec.
+    pub fn balancer(&self, fields: Value) -> Value {
+        manifests::balancer("echo", &self.vips, fields)
+    }
+
+    /// Makes a Deployment, a Service and a [`balancer`](Self::balancer), all named `echo`, and
+    /// returns the pods once new clients reach all of them.
+    pub fn balance_echo(&self, replicas: usize, fields: Value) -> Result<Vec<Pod>> {
+        self.apply(&[manifests::deployment(replicas), manifests::service("echo"), self.balancer(fields)])?;
+        let pods = self.wait_for_pods(replicas)?;
+        self.wait_until_ready("echo")?;
+        self.wait_until_picked(&pods)?;
+        Ok(pods)
+    }
+
+    /// Waits until there are exactly `count` echo pods, all ready.
+    pub fn wait_for_pods(&self, count: usize) -> Result<Vec<Pod>> {
+        self.cluster.wait_for_pods(&self.namespace, "app=echo", count)
+    }
+
+    pub fn wait_until_ready(&self, balancer: &str) -> Result<()> {
+        self.wait_for_condition(balancer, "Ready", "True").map(drop)
+    }
+
+    /// Waits until a condition of the balancer's current generation has this status or this reason.
+    pub fn wait_for_condition(&self, balancer: &str, kind: &str, wanted: &str) -> Result<Value> {
+        wait_for(&format!("{kind} of {balancer} to be {wanted}"), || {
+            let object = self.cluster.get(&self.balancer_path(balancer))?;
+            let found = condition(&object, kind);
+            let current = found["observedGeneration"] == object["metadata"]["generation"];
+            ensure!(current && (found["status"] == wanted || found["reason"] == wanted), "it is {found}");
+            Ok(found.clone())
+        })
+    }
+
+    /// Waits until new clients of both families are spread over exactly these pods, through every
+    /// node. `Ready` does not say so: it speaks of the spec, and agents follow endpoints themselves.
+    pub fn wait_until_picked(&self, pods: &[Pod]) -> Result<()> {
+        let wanted: BTreeSet<_> = pods.iter().map(|pod| pod.name.clone()).collect();
+        // Its own host, so that no later client gets a probe's port and with it an association.
+        let prober = self.cluster.outside_host("prober")?;
+        for node in &self.cluster.nodes {
+            prober.route_through(node)?;
+            for frontend in self.frontends() {
+                let server_of = |client: &Client| {
+                    Ok(client.ask_once(Duration::from_secs(1))?.context("a client got no answer")?.server)
+                };
+                wait_for(&format!("{frontend} on {} to pick {wanted:?}", node.name()), || {
+                    let probes = Clients::connect(&prober, frontend, 12 * pods.len())?;
+                    let picked = probes.iter().map(server_of).collect::<Result<BTreeSet<_>>>()?;
+                    ensure!(picked == wanted, "it picks {picked:?}");
+                    Ok(())
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn balancer_path(&self, name: &str) -> String {
+        let path = format!("/apis/ulb.dev/v1alpha1/namespaces/{}/udpbalancers/{name}", self.namespace);
+        path.trim_end_matches('/').to_owned()
+    }
+}
+
+/// The numbers below 32 are left to the examples.
+fn next_number() -> u8 {
+    static NEXT: AtomicU8 = AtomicU8::new(32);
+    let number = NEXT.fetch_add(1, Ordering::Relaxed);
+    assert!((32..255).contains(&number), "this test program has used up the lab's VIPs");
+    number
+}

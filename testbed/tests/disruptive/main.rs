@@ -1,0 +1,3 @@
+//! Tests that need a cluster to themselves. `ulb_testbed::cluster` says how to write one.
+
+mod crashes;
