@@ -65,6 +65,8 @@ pub struct Uplink {
 impl Uplink {
     pub const NATIVE: u32 = 1;
     pub const GENERIC: u32 = 2;
+    /// TC does all the work.
+    pub const NO_XDP: u32 = 3;
 
     #[inline(always)]
     pub const fn slot(ifindex: u32) -> usize {

@@ -22,6 +22,11 @@ pub struct Slot<const W: usize> {
     pub value: Value,
 }
 
+// SAFETY: nothing but `u64`s, so there is no padding and any bits will do.
+unsafe impl<const W: usize> Zeroable for Slot<W> {}
+// SAFETY: as above.
+unsafe impl<const W: usize> Pod for Slot<W> {}
+
 pub type Bucket<const W: usize> = [Slot<W>; SLOTS];
 
 const _: () = assert!(size_of::<Bucket<1>>() == 64 && size_of::<Bucket<3>>() == 128);

@@ -41,7 +41,9 @@ impl Word {
     #[inline(always)]
     pub fn publish(self, value: u64) {
         // SAFETY: valid by `new`.
-        unsafe { asm!("{0} = xchg_64({1} + 0, {0})", inout(reg) value => _, in(reg) self.0, options(nostack)) }
+        unsafe {
+            asm!("{0} = xchg_64({1} + 0, {0})", inout(reg) value => _, in(reg) self.0, options(nostack))
+        }
     }
 
     /// Whether the word was `old`, and is now `new`.

@@ -27,7 +27,11 @@ impl From<DropReason> for Refusal {
 
 #[inline(always)]
 pub fn key<const F: usize>(frontend: &Frontend, packet: Packet<F>, client: End) -> Key<F> {
-    Key::association(frontend.pool, packet.address(client), Port(packet.port(client).0 & frontend.client_port_mask))
+    Key::association(
+        frontend.pool,
+        packet.address(client),
+        Port(packet.port(client).0 & frontend.client_port_mask),
+    )
 }
 
 /// Finds or makes the association of a packet to `frontend`, of which `received` bytes came.
@@ -59,7 +63,12 @@ pub fn steer<const F: usize>(
 }
 
 #[inline(never)]
-fn admit<const F: usize>(host: Host, packet: Packet<F>, frontend: &Frontend, id: FrontendId) -> Result<(), Refusal> {
+fn admit<const F: usize>(
+    host: Host,
+    packet: Packet<F>,
+    frontend: &Frontend,
+    id: FrontendId,
+) -> Result<(), Refusal> {
     if frontend.flags & Frontend::NOT_INGRESS != 0 {
         return Err(Refusal::NotOurs);
     }
@@ -151,7 +160,8 @@ fn pick<const F: usize>(key: &Key<F>, frontend: &Frontend) -> BackendId {
         }
     };
     let backend = index().and_then(|index| {
-        let page = maps::get(&maps::PICKS, &PageKey { pool: frontend.pool, page: (index / PICKS_PER_PAGE) as u16 })?;
+        let page =
+            maps::get(&maps::PICKS, &PageKey { pool: frontend.pool, page: (index / PICKS_PER_PAGE) as u16 })?;
         maps::live_backend(page[index % PICKS_PER_PAGE], frontend)
     });
     backend.map_or(0, |backend| backend.id)
@@ -178,7 +188,13 @@ pub fn prepare_delivery<const F: usize>(
 }
 
 #[inline(never)]
-fn record_reply<const F: usize>(host: Host, packet: Packet<F>, backend: &Backend, port: Port, first: Value) -> bool {
+fn record_reply<const F: usize>(
+    host: Host,
+    packet: Packet<F>,
+    backend: &Backend,
+    port: Port,
+    first: Value,
+) -> bool {
     let key = Key::reply_record(backend.address, port, packet.address(End::Source), packet.port(End::Source));
     if let Some((slot, old)) = ReplyRecords::find(host, &key) {
         // If this fails, another packet of the same client has just written the record.

@@ -17,7 +17,12 @@ pub struct Envelope {
 
 impl Envelope {
     #[inline(always)]
-    pub fn sign<const F: usize>(host: Host, packet: Packet<F>, frontend: &Frontend, backend: &Backend) -> Self {
+    pub fn sign<const F: usize>(
+        host: Host,
+        packet: Packet<F>,
+        frontend: &Frontend,
+        backend: &Backend,
+    ) -> Self {
         let (vni, backend_name) = (frontend.vni, hand_off::backend_name(backend.identity));
         Self { vni, backend_name, digest: digest(packet, vni, backend_name, &host.hand_off.keys[0]) }
     }
@@ -59,7 +64,12 @@ impl Envelope {
     }
 
     #[inline(never)]
-    fn check<const F: usize>(&self, host: Host, packet: Packet<F>, received: u32) -> Result<BackendId, DropReason> {
+    fn check<const F: usize>(
+        &self,
+        host: Host,
+        packet: Packet<F>,
+        received: u32,
+    ) -> Result<BackendId, DropReason> {
         let signed_by = |key| digest(packet, self.vni, self.backend_name, key) & MAC_MASK == self.digest;
         if self.backend_name as u8 != hand_off::VERSION {
             Err(DropReason::HandOffUnknownTarget)

@@ -66,7 +66,12 @@ pub fn trace<const F: usize>(
 }
 
 #[inline(never)]
-pub fn dropped<const F: usize>(packet: Packet<F>, reason: DropReason, frontend: FrontendId, backend: BackendId) {
+pub fn dropped<const F: usize>(
+    packet: Packet<F>,
+    reason: DropReason,
+    frontend: FrontendId,
+    backend: BackendId,
+) {
     count_pool(pool_of(frontend), |pool| {
         // The mask shows the verifier a bound that the compiler knows and would leave out.
         pool.drops[core::hint::black_box(reason as usize) & 15] += 1;

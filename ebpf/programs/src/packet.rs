@@ -207,7 +207,10 @@ impl<const F: usize> Packet<F> {
             self.write(12, from | to << 32);
         } else {
             self.write(0, (6 << 28 | u32::from(class) << 20).to_be());
-            self.write(4, u32::from(udp_length.to_be()) | u32::from(PROTOCOL_UDP) << 16 | u32::from(TTL) << 24);
+            self.write(
+                4,
+                u32::from(udp_length.to_be()) | u32::from(PROTOCOL_UDP) << 16 | u32::from(TTL) << 24,
+            );
             self.write(8, source.address.0[0]);
             self.write(16, source.address.0[1]);
             self.write(24, destination.address.0[0]);

@@ -28,7 +28,8 @@ pub fn fate<const F: usize>(host: Host, packet: Packet<F>, path: u8, received: u
         return Fate::Dropped;
     }
     let entries = || {
-        let frontend = Entry::at(&maps::FRONTENDS, (ids >> 16) as u16).filter(|frontend| frontend.pool != 0)?;
+        let frontend =
+            Entry::at(&maps::FRONTENDS, (ids >> 16) as u16).filter(|frontend| frontend.pool != 0)?;
         Some(Fate::Rewritten(frontend, maps::live_backend(ids as u16, &frontend)?))
     };
     if ids == LEFT_ALONE { Fate::LeftAlone } else { entries().unwrap_or(Fate::LeftAlone) }
@@ -49,7 +50,11 @@ fn decide<const F: usize>(host: Host, packet: Packet<F>, path: u8, received: u32
         DROPPED
     };
     let rewrite = |frontend: u16, backend: u16| {
-        if packet.fits(received) { u32::from(frontend) << 16 | u32::from(backend) } else { drop(DropReason::Malformed) }
+        if packet.fits(received) {
+            u32::from(frontend) << 16 | u32::from(backend)
+        } else {
+            drop(DropReason::Malformed)
+        }
     };
 
     if backend.needs_reply_record != 0 {
@@ -90,8 +95,9 @@ fn answering<const F: usize>(
 ) -> Option<(Entry<Frontend>, Entry<Backend>)> {
     let frontend = Entry::at(&maps::FRONTENDS, frontend).filter(|frontend| frontend.pool != 0)?;
     let backend = maps::live_backend(backend, &frontend)?;
-    (backend.address == packet.address(End::Source) && backend.port_for(&frontend) == packet.port(End::Source))
-        .then_some((frontend, backend))
+    (backend.address == packet.address(End::Source)
+        && backend.port_for(&frontend) == packet.port(End::Source))
+    .then_some((frontend, backend))
 }
 
 #[inline(always)]

@@ -69,7 +69,8 @@ impl Route {
     pub fn resolve<const F: usize>(&mut self, context: *mut c_void, packet: Packet<F>) -> Way {
         let length = self.length;
         // SAFETY: `Route` has the layout that the helper takes.
-        let result = unsafe { helpers::bpf_fib_lookup(context, (&raw mut *self).cast(), size_of::<Self>() as _, 0) };
+        let result =
+            unsafe { helpers::bpf_fib_lookup(context, (&raw mut *self).cast(), size_of::<Self>() as _, 0) };
         match result as u32 {
             BPF_FIB_LKUP_RET_SUCCESS => Way::Ready,
             BPF_FIB_LKUP_RET_NO_NEIGH => Way::Unresolved,
@@ -111,7 +112,12 @@ impl Route {
     #[inline(always)]
     pub fn neighbour(&self) -> Option<[u32; 5]> {
         let [high, low] = self.destination;
-        (self.family != 0)
-            .then_some([self.family.into(), high as u32, (high >> 32) as u32, low as u32, (low >> 32) as u32])
+        (self.family != 0).then_some([
+            self.family.into(),
+            high as u32,
+            (high >> 32) as u32,
+            low as u32,
+            (low >> 32) as u32,
+        ])
     }
 }

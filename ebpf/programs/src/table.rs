@@ -41,7 +41,8 @@ impl<const W: usize> Slot<W> {
     pub fn read(self, key: &Key<W>) -> Option<Value> {
         let value = self.word(W).load();
         let same = self.word(W - 1).load_after(value) == key.0[W - 1]
-            && (W == 1 || self.word(1).load_after(value) == key.0[1] && self.word(0).load_after(value) == key.0[0]);
+            && (W == 1
+                || self.word(1).load_after(value) == key.0[1] && self.word(0).load_after(value) == key.0[0]);
         same.then_some(Value(value))
     }
 

@@ -29,7 +29,8 @@ pub struct Needs {
 impl Needs {
     pub(crate) fn of(pool: &PoolImage, network: &Network) -> Self {
         let mut needs = Self::default();
-        for frontend in pool.frontends.values().filter(|frontend| frontend.flags & Frontend::NOT_INGRESS == 0) {
+        for frontend in pool.frontends.values().filter(|frontend| frontend.flags & Frontend::NOT_INGRESS == 0)
+        {
             let vip = frontend.address.into();
             let own = network.addresses.get(&vip).copied();
             needs.uplink_egress |= own.is_some();
@@ -107,7 +108,9 @@ pub fn uplinks(named: &[String], needs: &Needs, cluster: Option<&Cluster>, netwo
         match network.links.iter().find(|(_, link)| link.name == *name) {
             Some((ifindex, link)) if link.mac.is_some() => drop(ifindexes.insert(*ifindex)),
             Some(_) => problem = Some(format!("interface {name:?} is not Ethernet: name one that is")),
-            None => problem = Some(format!("there is no interface {name:?}: `ip link` lists those there are")),
+            None => {
+                problem = Some(format!("there is no interface {name:?}: `ip link` lists those there are"))
+            }
         }
     }
     if ifindexes.is_empty() {

@@ -98,7 +98,9 @@ impl PoolImage {
         for range in self.source_ranges.symmetric_difference(&new.source_ranges) {
             writes.push(Write::SourceRange(*range, new.source_ranges.contains(range).then_some(())));
         }
-        writes.extend(self.pages.difference(&new.pages).map(|&page| Write::Page(PageKey { pool: id, page }, None)));
+        writes.extend(
+            self.pages.difference(&new.pages).map(|&page| Write::Page(PageKey { pool: id, page }, None)),
+        );
         if self.pool != new.pool {
             writes.push(Write::Pool(id, (new.pool != Pool::zeroed()).then_some(new.pool)));
         }
@@ -107,7 +109,8 @@ impl PoolImage {
 
 impl Indexes {
     pub(crate) fn writes_to(&self, new: &Self, writes: &mut Vec<Write>) {
-        writes.extend(changes(&self.frontends, &new.frontends).map(|(key, id)| Write::FrontendIndex(key, id)));
+        writes
+            .extend(changes(&self.frontends, &new.frontends).map(|(key, id)| Write::FrontendIndex(key, id)));
         writes.extend(changes(&self.senders, &new.senders).map(|(key, sender)| Write::Sender(key, sender)));
         writes.extend(changes(&self.targets, &new.targets).map(|(key, id)| Write::Target(key, id)));
     }

@@ -21,7 +21,8 @@ pub struct Taker {
 /// or ones that lack a port, are used only when there is nothing better.
 pub(crate) fn rank(backend: &Backend) -> Option<(BackendState, usize)> {
     let lacking = backend.ports.iter().filter(|port| port.is_none()).count();
-    (backend.state != BackendState::Lingering && lacking < backend.ports.len()).then_some((backend.state, lacking))
+    (backend.state != BackendState::Lingering && lacking < backend.ports.len())
+        .then_some((backend.state, lacking))
 }
 
 /// The most pages that this many pools and backends can need.
@@ -108,7 +109,8 @@ mod tests {
 
     #[test]
     fn removing_a_backend_leaves_nearly_all_other_places_alone() {
-        let (before, after) = (sequence(Algorithm::Maglev, &takers(10)), sequence(Algorithm::Maglev, &takers(9)));
+        let (before, after) =
+            (sequence(Algorithm::Maglev, &takers(10)), sequence(Algorithm::Maglev, &takers(9)));
         let moved = before.iter().zip(&after).filter(|(old, new)| **old != 10 && old != new).count();
         assert!(moved < before.len() / 50, "{moved} of {} moved", before.len());
     }

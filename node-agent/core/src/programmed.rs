@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use crate::desired::HandOffKeys;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Programmed {
     pub uplinks: Vec<Uplink>,
     /// Why the host as a whole does not forward, if so.
     pub problem: Option<String>,
+    /// The hand-off keys that are in the maps. A rotation waits for every node to report them.
+    pub keys: Option<HandOffKeys>,
     /// By UID.
     pub balancers: BTreeMap<String, Outcome>,
     /// Backends whose next hop has no route or no MAC address yet. The kernel resolves those, slowly.
@@ -34,6 +38,8 @@ pub struct Uplink {
 pub enum XdpMode {
     Native,
     Generic,
+    /// TC does all the work.
+    Off,
 }
 
 impl fmt::Display for XdpMode {
@@ -41,6 +47,7 @@ impl fmt::Display for XdpMode {
         f.write_str(match self {
             Self::Native => "native",
             Self::Generic => "generic",
+            Self::Off => "off",
         })
     }
 }

@@ -74,7 +74,8 @@ pub fn hand_off<const F: usize>(
     let local = if backend.node.is_v4() { settings.address_v4 } else { settings.address_v6 };
     if skb.store_ip(packet)
         && skb.store_macs(&macs, size_of_val(&macs))
-        && let Some(action) = skb.tunnel(settings.ifindex, frontend.vni, local, backend.node, packet.traffic_class() & !0b11)
+        && let Some(action) =
+            skb.tunnel(settings.ifindex, frontend.vni, local, backend.node, packet.traffic_class() & !0b11)
     {
         return action;
     }

@@ -4,7 +4,7 @@ mod actions;
 mod skb;
 
 use aya_ebpf::programs::TcContext;
-use ulb_layout::{Backend, Decision, DropReason};
+use ulb_layout::{Backend, Decision, DropReason, Uplink};
 
 use self::skb::Skb;
 use crate::client::{self, Refusal};
@@ -59,7 +59,8 @@ impl Hook for UplinkIngress {
         if !skb.is_for_this_host() {
             return NEXT;
         }
-        let seen_by_xdp = !packet.checksum_may_be_unfinished();
+        let has_xdp = host.uplink(skb.ifindex()).is_some_and(|uplink| uplink.mode != Uplink::NO_XDP);
+        let seen_by_xdp = has_xdp && !packet.checksum_may_be_unfinished();
         let Some(frontend) = frontend::at(host, packet, End::Destination) else {
             return match reply::fate(host, packet, Backend::OUTSIDE, skb.received()) {
                 Fate::LeftAlone if seen_by_xdp => NEXT,
@@ -68,7 +69,9 @@ impl Hook for UplinkIngress {
                     NEXT
                 }
                 Fate::Dropped => DROP,
-                Fate::Rewritten(frontend, backend) => actions::to_client(skb, host, packet, frontend, backend),
+                Fate::Rewritten(frontend, backend) => {
+                    actions::to_client(skb, host, packet, frontend, backend)
+                }
             };
         };
         let backend = if seen_by_xdp {
@@ -145,10 +148,13 @@ impl Hook for HandOffIngress {
         let Some(uplink) = node.and_then(|node| host.uplink(node.ifindex)) else {
             return actions::drop(packet, DropReason::HandOffNotFromNode, 0, 0);
         };
-        let Some((frontend, backend)) = Envelope::from_macs(vni, macs).open(host, packet, skb.received()) else {
+        let Some((frontend, backend)) = Envelope::from_macs(vni, macs).open(host, packet, skb.received())
+        else {
             return DROP;
         };
-        if actions::deliver(skb, host, packet, frontend, backend, false) == DROP || !skb.store_macs(&uplink.mac, 6) {
+        if actions::deliver(skb, host, packet, frontend, backend, false) == DROP
+            || !skb.store_macs(&uplink.mac, 6)
+        {
             return DROP;
         }
         // `rp_filter` would drop a client's packet that seems to come from this device.

@@ -82,13 +82,18 @@ impl Skb {
     #[inline(always)]
     pub fn load<T>(self, offset: usize, into: &mut T, length: usize) -> bool {
         // SAFETY: the verifier checks that `into` has the room. Only integers are loaded.
-        unsafe { helpers::bpf_skb_load_bytes(self.context(), offset as u32, (&raw mut *into).cast(), length as u32) == 0 }
+        unsafe {
+            helpers::bpf_skb_load_bytes(self.context(), offset as u32, (&raw mut *into).cast(), length as u32)
+                == 0
+        }
     }
 
     #[inline(always)]
     fn store(self, offset: usize, from: *const u8, length: usize, flags: u32) -> bool {
         // SAFETY: the verifier checks `from`, and the helper the offset.
-        unsafe { helpers::bpf_skb_store_bytes(self.0, offset as u32, from.cast(), length as u32, flags.into()) == 0 }
+        unsafe {
+            helpers::bpf_skb_store_bytes(self.0, offset as u32, from.cast(), length as u32, flags.into()) == 0
+        }
     }
 
     #[inline(always)]
@@ -104,7 +109,14 @@ impl Skb {
 
     /// As [`Packet::rewrite`].
     #[inline(always)]
-    pub fn rewrite<const F: usize>(self, packet: Packet<F>, end: End, address: Address, port: Port, hops: u8) -> bool {
+    pub fn rewrite<const F: usize>(
+        self,
+        packet: Packet<F>,
+        end: End,
+        address: Address,
+        port: Port,
+        hops: u8,
+    ) -> bool {
         let gained = !fold(packet.rewrite_ip(end, address, hops));
         let mend = |from: u16, to: u16, flags: u32| {
             let offset = (ETHERNET + Packet::<F>::UDP_CHECKSUM) as u32;
@@ -126,9 +138,12 @@ impl Skb {
         // SAFETY: the array has the layout of `bpf_redir_neigh`.
         unsafe {
             match neighbour {
-                Some(mut neighbour) => {
-                    helpers::bpf_redirect_neigh(ifindex, (&raw mut neighbour).cast(), size_of_val(&neighbour) as _, 0)
-                }
+                Some(mut neighbour) => helpers::bpf_redirect_neigh(
+                    ifindex,
+                    (&raw mut neighbour).cast(),
+                    size_of_val(&neighbour) as _,
+                    0,
+                ),
                 None => helpers::bpf_redirect_neigh(ifindex, core::ptr::null_mut(), 0, 0),
             }
         }
@@ -149,8 +164,15 @@ impl Skb {
             _ if remote.is_v4() => [address.v4_word(), 0, 0, 0],
             [high, low] => [high as u32, (high >> 32) as u32, low as u32, (low >> 32) as u32],
         };
-        let mut key =
-            TunnelKey { vni, remote: words(remote), local: words(local), traffic_class: dscp, ttl: 64, flags: 0, label: 0 };
+        let mut key = TunnelKey {
+            vni,
+            remote: words(remote),
+            local: words(local),
+            traffic_class: dscp,
+            ttl: 64,
+            flags: 0,
+            label: 0,
+        };
         let flags = if remote.is_v4() {
             // The helper takes IPv4 addresses in the host's byte order.
             key.remote[0] = u32::from_be(key.remote[0]);

@@ -37,7 +37,9 @@ pub fn send<const F: usize>(frame: Frame, host: Host, frontend: FrontendId, back
     };
     let over_v4 = backend.node.is_v4();
     let overhead = if over_v4 { overhead::<V4>() } else { overhead::<V6>() } as u32;
-    if packet.length() + overhead > backend.hop.xdp_limit.into() || !frame.can_leave_by(host, backend.hop.ifindex) {
+    if packet.length() + overhead > backend.hop.xdp_limit.into()
+        || !frame.can_leave_by(host, backend.hop.ifindex)
+    {
         return XDP_PASS;
     }
     let envelope = Envelope::sign(host, packet, &frontend, &backend);
@@ -102,7 +104,8 @@ pub fn receive<const O: usize>(frame: Frame, host: Host) -> u32 {
 fn unwrap<const O: usize, const F: usize>(frame: Frame, host: Host) -> Option<u32> {
     let (inner_ethernet, packet) = frame.headers::<F>(overhead::<O>())?;
     let vxlan = frame.bytes::<VXLAN_HEADER>(overhead::<O>() - VXLAN_HEADER)?;
-    if vxlan.read::<u32, 0>() != VXLAN_FLAGS || !packet.is_plain_udp() || packet.checksum_may_be_unfinished() {
+    if vxlan.read::<u32, 0>() != VXLAN_FLAGS || !packet.is_plain_udp() || packet.checksum_may_be_unfinished()
+    {
         return None;
     }
     let envelope = Envelope::from_macs(u32::from_be(vxlan.read::<u32, 4>()) >> 8, inner_ethernet.macs());

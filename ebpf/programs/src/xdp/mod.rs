@@ -107,7 +107,9 @@ fn from_outside_server<const F: usize>(frame: Frame, host: Host) -> u32 {
         }
         Fate::Rewritten(frontend, backend) => {
             let mut route = Route::to_client(packet, &frontend, frame.ifindex(), packet.length());
-            if route.resolve(frame.context(), packet) != Way::Ready || !frame.can_leave_by(host, route.ifindex) {
+            if route.resolve(frame.context(), packet) != Way::Ready
+                || !frame.can_leave_by(host, route.ifindex)
+            {
                 return XDP_PASS;
             }
             observe::carried(host, packet, Decision::Replied, frontend.id, backend.id);

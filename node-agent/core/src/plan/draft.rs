@@ -74,7 +74,8 @@ impl Draft {
             return None;
         }
 
-        let of_family = || balancer.backends.iter().enumerate().filter(|(_, b)| Family::of(b.address) == family);
+        let of_family =
+            || balancer.backends.iter().enumerate().filter(|(_, b)| Family::of(b.address) == family);
         let best = of_family().filter_map(|(_, backend)| picks::rank(backend)).min();
         let mut seen = BTreeSet::new();
         let backends: Vec<_> = of_family()
@@ -92,8 +93,15 @@ impl Draft {
             picks: picks::length(balancer.algorithm, takers) as u32,
             round_robin: (balancer.algorithm == Algorithm::RoundRobin).into(),
         };
-        let ranges = balancer.source_ranges.iter().flatten().filter(|range| Family::of(range.addr()) == family);
-        Some(Self { family, pool, frontends, backends, source_ranges: ranges.map(|range| prefix(0, *range)).collect() })
+        let ranges =
+            balancer.source_ranges.iter().flatten().filter(|range| Family::of(range.addr()) == family);
+        Some(Self {
+            family,
+            pool,
+            frontends,
+            backends,
+            source_ranges: ranges.map(|range| prefix(0, *range)).collect(),
+        })
     }
 }
 
@@ -104,16 +112,26 @@ pub(super) fn prefix(scope: u32, range: IpNet) -> Prefix {
 /// Frontends and backends change one after another, so a port keeps its slot, and a new port takes
 /// one that no frontend still reads.
 fn port_slots(ports: &[u16], old: &PoolImage) -> Vec<u8> {
-    let held: BTreeMap<u16, u8> = old.frontends.values().map(|old| (old.port.number(), old.port_slot)).collect();
+    let held: BTreeMap<u16, u8> =
+        old.frontends.values().map(|old| (old.port.number(), old.port_slot)).collect();
     let mut taken = BTreeSet::new();
     // After a half-written plan, two ports may hold one slot.
-    let kept: Vec<_> = ports.iter().map(|port| held.get(port).copied().filter(|slot| taken.insert(*slot))).collect();
+    let kept: Vec<_> =
+        ports.iter().map(|port| held.get(port).copied().filter(|slot| taken.insert(*slot))).collect();
     let mut spare: Vec<u8> = (0..MAX_PORTS as u8).rev().filter(|slot| !taken.contains(slot)).collect();
     spare.sort_by_key(|slot| !held.values().any(|held| held == slot));
-    kept.into_iter().map(|slot| slot.or_else(|| spare.pop()).expect("there is a slot for each port")).collect()
+    kept.into_iter()
+        .map(|slot| slot.or_else(|| spare.pop()).expect("there is a slot for each port"))
+        .collect()
 }
 
-fn frontend(balancer: &Balancer, vip: &desired::Vip, port: u16, port_slot: u8, network: &Network) -> Frontend {
+fn frontend(
+    balancer: &Balancer,
+    vip: &desired::Vip,
+    port: u16,
+    port_slot: u8,
+    network: &Network,
+) -> Frontend {
     let flags = [
         (!vip.ingress, Frontend::NOT_INGRESS),
         (balancer.source_ranges.is_some(), Frontend::RESTRICTED),
@@ -151,7 +169,8 @@ fn backend_entry(backend: &desired::Backend, slots: &[u8], around: &Surroundings
             }
         }
         (Place::Outside, _) if !around.network.addresses.contains_key(&backend.address) => {
-            let shared = |port: &u16| around.shared_senders.contains(&SocketAddr::new(backend.address, *port));
+            let shared =
+                |port: &u16| around.shared_senders.contains(&SocketAddr::new(backend.address, *port));
             entry.path = Backend::OUTSIDE;
             entry.hop = host::hop(around.network.next_hop(backend.address));
             entry.needs_reply_record = backend.ports.iter().flatten().any(shared).into();
@@ -165,9 +184,12 @@ pub(super) fn shared_senders<'a>(balancers: impl Iterator<Item = &'a Balancer>) 
     let mut claims = Vec::new();
     for balancer in balancers {
         for backend in balancer.backends.iter().filter(|backend| backend.place == Place::Outside) {
-            let vips = balancer.vips.iter().filter(|vip| Family::of(vip.address) == Family::of(backend.address));
+            let vips =
+                balancer.vips.iter().filter(|vip| Family::of(vip.address) == Family::of(backend.address));
             for _ in vips.take(2) {
-                claims.extend(backend.ports.iter().flatten().map(|port| SocketAddr::new(backend.address, *port)));
+                claims.extend(
+                    backend.ports.iter().flatten().map(|port| SocketAddr::new(backend.address, *port)),
+                );
             }
         }
     }

@@ -35,7 +35,9 @@ pub(super) fn hand_off_address(cluster: &Cluster, node: &str) -> Option<IpAddr> 
 
 pub(super) fn hand_off_settings(cluster: Option<&Cluster>, device: Option<HandOffDevice>) -> HandOffSettings {
     let Some((cluster, device)) = cluster.zip(device) else { return HandOffSettings::default() };
-    let own = |family| preferred_address(cluster, &cluster.this_node, family).map_or(Address::default(), Into::into);
+    let own = |family| {
+        preferred_address(cluster, &cluster.this_node, family).map_or(Address::default(), Into::into)
+    };
     let keys = cluster.keys;
     HandOffSettings {
         keys: [keys.current, keys.other.unwrap_or(keys.current)].map(bytemuck::cast),
@@ -49,11 +51,17 @@ pub(super) fn hand_off_settings(cluster: Option<&Cluster>, device: Option<HandOf
 
 /// `all_own` adds each of the host's addresses, to which a server's packet makes no association.
 pub(super) fn nodes(cluster: Option<&Cluster>, network: &Network, all_own: bool) -> BTreeMap<Address, Peer> {
-    let own = network.addresses.keys().filter(|_| all_own).map(|address| ((*address).into(), Peer::default()));
+    let own =
+        network.addresses.keys().filter(|_| all_own).map(|address| ((*address).into(), Peer::default()));
     let others = cluster.into_iter().flat_map(|cluster| {
-        cluster.nodes.iter().filter(|(name, _)| **name != cluster.this_node).flat_map(|(_, addresses)| addresses)
+        cluster
+            .nodes
+            .iter()
+            .filter(|(name, _)| **name != cluster.this_node)
+            .flat_map(|(_, addresses)| addresses)
     });
-    let peer = |address: &IpAddr| Peer { ifindex: network.route(*address).map_or(0, |(_, route)| route.ifindex) };
+    let peer =
+        |address: &IpAddr| Peer { ifindex: network.route(*address).map_or(0, |(_, route)| route.ifindex) };
     others.map(|address| ((*address).into(), peer(address))).chain(own).collect()
 }
 

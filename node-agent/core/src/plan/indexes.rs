@@ -10,7 +10,8 @@ use crate::image::{Indexes, PoolImage};
 pub(super) fn of(pools: &BTreeMap<PoolId, PoolImage>, old: &Indexes) -> Indexes {
     let (mut frontends, mut senders, mut targets) = (Vec::new(), Vec::new(), Vec::new());
     for pool in pools.values() {
-        frontends.extend(pool.frontends.iter().map(|(id, entry)| (Endpoint::new(entry.address, entry.port), *id)));
+        frontends
+            .extend(pool.frontends.iter().map(|(id, entry)| (Endpoint::new(entry.address, entry.port), *id)));
         let vni = pool.frontends.values().next().map_or(0, |frontend| frontend.vni);
         for (&backend, entry) in pool.backends.iter().filter(|(_, entry)| entry.path != Backend::REMOTE) {
             if entry.path == Backend::LOCAL && vni != 0 {
@@ -25,7 +26,8 @@ pub(super) fn of(pools: &BTreeMap<PoolId, PoolImage>, old: &Indexes) -> Indexes 
             }
         }
     }
-    let incumbents: Vec<_> = senders.iter().filter(|(key, new)| old.senders.get(key) == Some(new)).copied().collect();
+    let incumbents: Vec<_> =
+        senders.iter().filter(|(key, new)| old.senders.get(key) == Some(new)).copied().collect();
     Indexes {
         frontends: frontends.into_iter().collect(),
         senders: senders.into_iter().chain(incumbents).collect(),

@@ -156,8 +156,10 @@ impl Planner {
     fn remove_unwanted(&mut self, desired: &Desired, writes: &mut Vec<Write>) {
         let uids = desired.balancers.keys().chain(&desired.frozen);
         let pools = &self.pools;
-        let wanted: BTreeSet<_> = uids.flat_map(|uid| Family::BOTH.map(|family| pools.id(uid, family))).collect();
-        let unwanted: Vec<_> = pools.images.keys().copied().filter(|id| !wanted.contains(&Some(*id))).collect();
+        let wanted: BTreeSet<_> =
+            uids.flat_map(|uid| Family::BOTH.map(|family| pools.id(uid, family))).collect();
+        let unwanted: Vec<_> =
+            pools.images.keys().copied().filter(|id| !wanted.contains(&Some(*id))).collect();
         for id in unwanted {
             self.pools.remove(id, writes);
             self.needs.remove(&id);
@@ -169,7 +171,10 @@ impl Planner {
         let pools = &self.pools;
         let gate = Gate::new(desired, &inputs.network, |uid| {
             let frontends = Family::BOTH.map(|family| pools.image(uid, family).frontends.values());
-            frontends.into_iter().flatten().map(|frontend| Endpoint::new(frontend.address, frontend.port).into())
+            frontends
+                .into_iter()
+                .flatten()
+                .map(|frontend| Endpoint::new(frontend.address, frontend.port).into())
         });
         let around = Surroundings {
             network: &inputs.network,
@@ -193,7 +198,12 @@ impl Planner {
         }
     }
 
-    fn place(&mut self, balancer: &Arc<Balancer>, around: &Surroundings, writes: &mut Vec<Write>) -> Result<(), Refusal> {
+    fn place(
+        &mut self,
+        balancer: &Arc<Balancer>,
+        around: &Surroundings,
+        writes: &mut Vec<Write>,
+    ) -> Result<(), Refusal> {
         let uid = &balancer.uid;
         let draft = |family| Draft::new(balancer, family, self.pools.image(uid, family), around);
         let drafts: Vec<_> = Family::BOTH.into_iter().filter_map(draft).collect();
@@ -205,7 +215,8 @@ impl Planner {
                 self.pools.remove(id, writes);
             }
         }
-        let pools = drafts.into_iter().map(|draft| self.pools.put(draft, balancer.algorithm, writes)).collect();
+        let pools =
+            drafts.into_iter().map(|draft| self.pools.put(draft, balancer.algorithm, writes)).collect();
         self.placed.insert(uid.clone(), Arc::new(Placed { balancer: Arc::clone(balancer), pools }));
         Ok(())
     }

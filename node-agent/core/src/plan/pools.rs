@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ulb_layout::{
-    Backend, BackendId, Endpoint, Frontend, PICKS_PER_PAGE, PageKey, PoolId, Prefix,
-};
+use ulb_layout::{Backend, BackendId, Endpoint, Frontend, PICKS_PER_PAGE, PageKey, PoolId, Prefix};
 
 use super::draft::{Draft, Family};
 use super::ids::{Ids, Retired};
@@ -44,7 +42,10 @@ impl Pools {
             by_identity: images.iter().map(|(id, image)| (image.pool.identity, *id)).collect(),
             sequences: BTreeMap::new(),
             pool_ids: Ids::new(capacity.pools, images.keys().copied()),
-            frontend_ids: Ids::new(capacity.frontends, all().flat_map(|image| image.frontends.keys().copied())),
+            frontend_ids: Ids::new(
+                capacity.frontends,
+                all().flat_map(|image| image.frontends.keys().copied()),
+            ),
             backend_ids: Ids::new(capacity.backends, all().flat_map(|image| image.backends.keys().copied())),
             sender_limit: capacity.senders as usize,
             senders: senders(all().flat_map(|image| image.backends.values())),
@@ -68,8 +69,13 @@ impl Pools {
             let old = self.image(uid, draft.family);
             let (known_frontends, known_backends) = known(old);
             pools += usize::from(self.id(uid, draft.family).is_none());
-            frontends += draft.frontends.iter().filter(|new| !known_frontends.contains_key(&frontend_key(new))).count();
-            backends += draft.backends.iter().filter(|new| !known_backends.contains_key(&new.entry.identity)).count();
+            frontends += draft
+                .frontends
+                .iter()
+                .filter(|new| !known_frontends.contains_key(&frontend_key(new)))
+                .count();
+            backends +=
+                draft.backends.iter().filter(|new| !known_backends.contains_key(&new.entry.identity)).count();
             let new_senders = senders(draft.backends.iter().map(|backend| &backend.entry));
             more_senders += new_senders.saturating_sub(senders(old.backends.values()));
         }
@@ -97,13 +103,18 @@ impl Pools {
         let (known_frontends, known_backends) = known(self.images.get(&id).unwrap_or(&NO_POOL));
         let mut new = PoolImage {
             pool: draft.pool,
-            source_ranges: draft.source_ranges.iter().map(|range| Prefix { scope: id.into(), ..*range }).collect(),
+            source_ranges: draft
+                .source_ranges
+                .iter()
+                .map(|range| Prefix { scope: id.into(), ..*range })
+                .collect(),
             pages: (0..(draft.pool.picks as usize).div_ceil(PICKS_PER_PAGE) as u16).collect(),
             ..PoolImage::default()
         };
         for frontend in draft.frontends {
             let known = known_frontends.get(&frontend_key(&frontend)).copied();
-            new.frontends.insert(known.unwrap_or_else(|| self.frontend_ids.take()), Frontend { pool: id, ..frontend });
+            new.frontends
+                .insert(known.unwrap_or_else(|| self.frontend_ids.take()), Frontend { pool: id, ..frontend });
         }
         let (mut backends, mut takers) = (Vec::with_capacity(draft.backends.len()), Vec::new());
         for backend in draft.backends {
@@ -123,7 +134,9 @@ impl Pools {
         if self.sequences.get(&id) != Some(&source) {
             let sequence = picks::sequence(algorithm, &source.1);
             let pages = (0..).zip(picks::pages(&sequence));
-            writes.extend(pages.map(|(page, ids)| Write::Page(PageKey { pool: id, page }, Some(Box::new(ids)))));
+            writes.extend(
+                pages.map(|(page, ids)| Write::Page(PageKey { pool: id, page }, Some(Box::new(ids)))),
+            );
             self.sequences.insert(id, source);
         }
         self.replace(id, new, writes);
@@ -141,8 +154,14 @@ impl Pools {
     fn replace(&mut self, id: PoolId, new: PoolImage, writes: &mut Vec<Write>) {
         let old = self.images.entry(id).or_default();
         old.writes_to(&new, id, writes);
-        old.frontends.keys().filter(|id| !new.frontends.contains_key(id)).for_each(|id| self.frontend_ids.retire(*id));
-        old.backends.keys().filter(|id| !new.backends.contains_key(id)).for_each(|id| self.backend_ids.retire(*id));
+        old.frontends
+            .keys()
+            .filter(|id| !new.frontends.contains_key(id))
+            .for_each(|id| self.frontend_ids.retire(*id));
+        old.backends
+            .keys()
+            .filter(|id| !new.backends.contains_key(id))
+            .for_each(|id| self.backend_ids.retire(*id));
         self.senders = self.senders - senders(old.backends.values()) + senders(new.backends.values());
         *old = new;
     }

@@ -44,7 +44,8 @@ impl<'a> Gate<'a> {
         }
         for (uid, balancer) in &desired.balancers {
             let wanted = |held: &SocketAddr| {
-                balancer.ports.contains(&held.port()) && balancer.vips.iter().any(|vip| vip.address == held.ip())
+                balancer.ports.contains(&held.port())
+                    && balancer.vips.iter().any(|vip| vip.address == held.ip())
             };
             claims.extend(held(uid).filter(wanted).map(|frontend| (frontend, uid.as_str())));
         }
@@ -52,17 +53,23 @@ impl<'a> Gate<'a> {
             claims.extend(held(uid).map(|frontend| (frontend, uid.as_str())));
         }
         // The last claim to a frontend wins.
-        Self { owners: claims.into_iter().collect(), gateways: network.gateways().map(|(_, gateway)| gateway).collect() }
+        Self {
+            owners: claims.into_iter().collect(),
+            gateways: network.gateways().map(|(_, gateway)| gateway).collect(),
+        }
     }
 
     pub fn check(&self, balancer: &Balancer) -> Result<(), Refusal> {
         if balancer.ports.len() > MAX_PORTS {
             return Err(Refusal::TooManyPorts(balancer.ports.len()));
         }
-        if let Some(vip) = balancer.vips.iter().find(|vip| self.gateways.contains(&vip.address) && vip.ingress) {
+        if let Some(vip) =
+            balancer.vips.iter().find(|vip| self.gateways.contains(&vip.address) && vip.ingress)
+        {
             return Err(Refusal::Gateway(vip.address));
         }
-        let taken = frontends(balancer).find(|frontend| self.owners.get(frontend) != Some(&balancer.uid.as_str()));
+        let taken =
+            frontends(balancer).find(|frontend| self.owners.get(frontend) != Some(&balancer.uid.as_str()));
         taken.map_or(Ok(()), |frontend| Err(Refusal::Taken(frontend)))
     }
 }

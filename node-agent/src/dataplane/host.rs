@@ -1,0 +1,90 @@
+//! The `HOST` map's one entry. The programs write parts of it too, so it is changed word by word.
+
+use std::collections::BTreeMap;
+use std::mem::offset_of;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use anyhow::{Result, anyhow};
+use bytemuck::Pod;
+use ulb_layout::table::Secret;
+use ulb_layout::{HandOffSettings, Host, PoolId, Trace, UPLINK_SLOTS, Uplink};
+
+use super::map::{Map, Mapping};
+
+pub struct HostEntry(Mapping);
+
+impl HostEntry {
+    pub(super) fn open(map: &Map<u32, Host>) -> Result<Self> {
+        let host = Self(map.map_all()?);
+        if host.secret() == Secret::default() {
+            let mut random = [0; 4];
+            getrandom::fill(bytemuck::cast_slice_mut(&mut random))
+                .map_err(|error| anyhow!("no random numbers: {error}"))?;
+            host.write(offset_of!(Host, secret), &Secret::new(random));
+        }
+        Ok(host)
+    }
+
+    pub fn secret(&self) -> Secret {
+        self.read(offset_of!(Host, secret))
+    }
+
+    pub fn tick(&self) -> u32 {
+        self.read::<[u32; 2]>(offset_of!(Host, tick))[0]
+    }
+
+    pub fn set_tick(&self, tick: u32) {
+        self.write_half(offset_of!(Host, tick), tick);
+    }
+
+    pub fn hand_off(&self) -> HandOffSettings {
+        self.read(offset_of!(Host, hand_off))
+    }
+
+    /// The second key is written first: in a rotation it takes over the key that the first had.
+    pub fn set_hand_off(&self, settings: &HandOffSettings) {
+        let offset = offset_of!(Host, hand_off);
+        self.write(offset + offset_of!(HandOffSettings, keys) + size_of::<[u64; 2]>(), &settings.keys[1]);
+        self.write(offset, settings);
+    }
+
+    /// By [`Uplink::slot`].
+    pub fn set_uplinks(&self, uplinks: &BTreeMap<usize, Uplink>) {
+        for slot in 0..UPLINK_SLOTS {
+            let uplink = uplinks.get(&slot).copied().unwrap_or_default();
+            self.write(offset_of!(Host, uplinks) + slot * size_of::<Uplink>(), &uplink);
+        }
+    }
+
+    pub fn set_trace(&self, mask: u32, pools: [PoolId; 2], budget: u32) {
+        self.write(offset_of!(Host, trace), &Trace { budget: budget.into(), pools, reserved: 0 });
+        self.write_half(offset_of!(Host, trace_mask), mask);
+    }
+
+    fn words(&self, offset: usize, bytes: usize) -> &[AtomicU64] {
+        &self.0.words()[offset / 8..][..bytes / 8]
+    }
+
+    fn read<T: Pod>(&self, offset: usize) -> T {
+        let words: Vec<_> =
+            self.words(offset, size_of::<T>()).iter().map(|word| word.load(Acquire)).collect();
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words))
+    }
+
+    /// Leaves alone the words that are right, whose cache lines every CPU reads.
+    fn write<T: Pod>(&self, offset: usize, value: &T) {
+        let (new, _) = bytemuck::bytes_of(value).as_chunks();
+        for (word, new) in self.words(offset, size_of::<T>()).iter().zip(new) {
+            if word.load(Acquire) != u64::from_ne_bytes(*new) {
+                word.store(u64::from_ne_bytes(*new), Release);
+            }
+        }
+    }
+
+    fn write_half(&self, offset: usize, value: u32) {
+        let shift = offset % 8 * 8;
+        let change = |word| word & !(u64::from(u32::MAX) << shift) | u64::from(value) << shift;
+        self.0.words()[offset / 8].update(Release, Acquire, change);
+    }
+}

@@ -1,0 +1,145 @@
+//! Attaching programs by pinned links, which outlive the agent and are updated in place.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+
+use super::load::{Program, Programs};
+use super::sys;
+
+const ATTACH_XDP: u32 = 37;
+const ATTACH_TCX_INGRESS: u32 = 46;
+const ATTACH_TCX_EGRESS: u32 = 47;
+const XDP_GENERIC: u32 = 1 << 1;
+const XDP_NATIVE: u32 = 1 << 2;
+/// With no program named, before all of them.
+const TCX_FIRST: u32 = 1 << 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hook {
+    XdpNative,
+    XdpGeneric,
+    UplinkIn,
+    UplinkOut,
+    Reply,
+    HandOff,
+}
+
+impl Hook {
+    const ALL: [Self; 6] =
+        [Self::XdpNative, Self::XdpGeneric, Self::UplinkIn, Self::UplinkOut, Self::Reply, Self::HandOff];
+
+    /// Its pin is this, a dash, and the interface's index.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::XdpNative => "xdp-native",
+            Self::XdpGeneric => "xdp-generic",
+            Self::UplinkIn => "uplink-in",
+            Self::UplinkOut => "uplink-out",
+            Self::Reply => "reply",
+            Self::HandOff => "hand-off",
+        }
+    }
+
+    fn program(self, programs: &Programs) -> &Program {
+        match self {
+            Self::XdpNative | Self::XdpGeneric => &programs.xdp,
+            Self::UplinkIn => &programs.uplink_in,
+            Self::UplinkOut => &programs.uplink_out,
+            Self::Reply => &programs.reply,
+            Self::HandOff => &programs.hand_off,
+        }
+    }
+
+    fn attach_type_and_flags(self) -> (u32, u32) {
+        match self {
+            Self::XdpNative => (ATTACH_XDP, XDP_NATIVE),
+            Self::XdpGeneric => (ATTACH_XDP, XDP_GENERIC),
+            Self::UplinkOut => (ATTACH_TCX_EGRESS, TCX_FIRST),
+            Self::UplinkIn | Self::Reply | Self::HandOff => (ATTACH_TCX_INGRESS, TCX_FIRST),
+        }
+    }
+}
+
+/// A hook, and the index of the interface that it is on.
+pub type Place = (Hook, u32);
+
+pub struct Links {
+    folder: PathBuf,
+    open: BTreeMap<Place, OwnedFd>,
+}
+
+impl Links {
+    /// Takes over the links that an earlier agent pinned.
+    pub fn open(folder: PathBuf) -> Result<Self> {
+        let mut open = BTreeMap::new();
+        for entry in fs::read_dir(&folder)? {
+            let path = entry?.path();
+            if let Some(place) = path.file_name().and_then(|name| parse_pin(name.to_str()?)) {
+                open.insert(
+                    place,
+                    sys::open_pin(&path).with_context(|| format!("opening {}", path.display()))?,
+                );
+            }
+        }
+        Ok(Self { folder, open })
+    }
+
+    pub fn places(&self) -> impl Iterator<Item = Place> {
+        self.open.keys().copied()
+    }
+
+    pub fn is_attached(&self, place: Place) -> bool {
+        self.attached_program(place).is_some()
+    }
+
+    /// `None` if there is no link, someone detached it, or its interface is gone.
+    fn attached_program(&self, place: Place) -> Option<u32> {
+        let [_kind, _id, program, _, ifindex]: [u32; 5] = sys::info(self.open.get(&place)?.as_fd()).ok()?;
+        (ifindex == place.1).then_some(program)
+    }
+
+    /// Never replaces another owner's program. Returns whether the link is new.
+    pub fn ensure(&mut self, place: Place, programs: &Programs) -> io::Result<bool> {
+        let (program, pin) = (place.0.program(programs), self.pin(place));
+        if let Some(attached) = self.attached_program(place) {
+            let link = self.open[&place].as_fd();
+            if attached != program.id {
+                sys::link_update(link, program.as_fd())?;
+            }
+            if !pin.exists() {
+                fs::create_dir_all(&self.folder)?;
+                sys::pin(link, &pin)?;
+            }
+            return Ok(false);
+        }
+        self.remove(place)?;
+        let (attach_type, flags) = place.0.attach_type_and_flags();
+        let link = sys::link_create(program.as_fd(), place.1, attach_type, flags)?;
+        sys::pin(link.as_fd(), &pin)?;
+        self.open.insert(place, link);
+        Ok(true)
+    }
+
+    pub fn remove(&mut self, place: Place) -> io::Result<()> {
+        // Closing the last reference would detach it too, but only some time later.
+        if let Some(link) = self.open.get(&place) {
+            sys::link_detach(link.as_fd())?;
+        }
+        sys::found(fs::remove_file(self.pin(place)))?;
+        self.open.remove(&place);
+        Ok(())
+    }
+
+    fn pin(&self, (hook, ifindex): Place) -> PathBuf {
+        self.folder.join(format!("{}-{ifindex}", hook.name()))
+    }
+}
+
+fn parse_pin(name: &str) -> Option<Place> {
+    let (name, ifindex) = name.rsplit_once('-')?;
+    Some((Hook::ALL.into_iter().find(|hook| hook.name() == name)?, ifindex.parse().ok()?))
+}

@@ -1,0 +1,130 @@
+//! Loading the embedded programs. All use of aya is here.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use aya::maps::{MapData, RingBuf};
+use aya::programs::{SchedClassifier, Xdp};
+use aya::{Ebpf, EbpfLoader};
+use ulb_layout::TraceEvent;
+use ulb_layout::table::Geometry;
+
+use super::map::pinned_length;
+use super::{Sizes, sys};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
+
+const TABLES: [(&str, &str); 3] = [
+    ("ASSOCIATIONS_V4", "ASSOCIATIONS_V4_GEOMETRY"),
+    ("ASSOCIATIONS_V6", "ASSOCIATIONS_V6_GEOMETRY"),
+    ("REPLY_RECORDS", "REPLY_RECORDS_GEOMETRY"),
+];
+
+pub struct Program {
+    fd: OwnedFd,
+    pub id: u32,
+}
+
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+pub struct Programs {
+    pub xdp: Program,
+    pub uplink_in: Program,
+    pub uplink_out: Program,
+    pub reply: Program,
+    pub hand_off: Program,
+}
+
+impl Programs {
+    pub(super) fn by_name(&self) -> [(&'static str, &Program); 5] {
+        [
+            ("ulb_xdp", &self.xdp),
+            ("ulb_uplink_in", &self.uplink_in),
+            ("ulb_uplink_out", &self.uplink_out),
+            ("ulb_reply", &self.reply),
+            ("ulb_hand_off", &self.hand_off),
+        ]
+    }
+}
+
+/// Uses the maps that are pinned in `folder`, whatever their size, and pins the missing ones there.
+pub(super) fn load(folder: &Path, sizes: &Sizes) -> Result<Programs> {
+    let lengths = sizes.lengths();
+    let mut geometries = Vec::new();
+    for (table, global) in TABLES {
+        let wanted = lengths.iter().find(|(name, _)| *name == table).map(|(_, length)| *length);
+        let geometry = Geometry::of_table(pinned_length(&folder.join(table))?.or(wanted).context(table)?);
+        geometries.push((global, [geometry.main, geometry.overflow]));
+    }
+
+    let mut loader = EbpfLoader::new();
+    loader.btf(None).default_map_pin_directory(folder);
+    for (name, length) in lengths {
+        loader.map_max_entries(name, length);
+    }
+    for (global, geometry) in &geometries {
+        loader.override_global(global, geometry, true);
+    }
+    let mut object = loader.load(OBJECT).context(
+        "can't make the BPF maps: the agent needs root with CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON, \
+         and memory for --max-associations",
+    )?;
+    Ok(Programs {
+        xdp: verify(&mut object, "ulb_xdp")?,
+        uplink_in: verify(&mut object, "ulb_uplink_in")?,
+        uplink_out: verify(&mut object, "ulb_uplink_out")?,
+        reply: verify(&mut object, "ulb_reply")?,
+        hand_off: verify(&mut object, "ulb_hand_off")?,
+    })
+}
+
+fn verify(object: &mut Ebpf, name: &str) -> Result<Program> {
+    let program = object.program_mut(name).with_context(|| format!("this build lacks the program {name}"))?;
+    let loaded = match <&mut Xdp>::try_from(&mut *program) {
+        Ok(xdp) => xdp.load(),
+        Err(_) => <&mut SchedClassifier>::try_from(&mut *program)?.load(),
+    };
+    loaded.map_err(|error| {
+        anyhow!("the kernel refused the program {name}: {}", last_lines(&error.to_string()))
+    })?;
+    let fd = program.fd()?.as_fd().try_clone_to_owned()?;
+    let [_kind, id]: [u32; 2] = sys::info(fd.as_fd())?;
+    Ok(Program { fd, id })
+}
+
+/// A verifier's log can run to megabytes, and its reason comes last.
+fn last_lines(log: &str) -> &str {
+    log.rmatch_indices('\n').nth(40).map_or(log, |(start, _)| &log[start..])
+}
+
+pub(super) fn possible_cpus() -> Result<usize> {
+    aya::util::nr_cpus().map_err(|(path, error)| anyhow!("reading {path}: {error}"))
+}
+
+/// The ring that the programs trace into. It is readable while it holds events.
+pub struct TraceRing(RingBuf<MapData>);
+
+impl TraceRing {
+    pub(super) fn open(folder: &Path) -> Result<Self> {
+        Ok(Self(aya::maps::Map::RingBuf(MapData::from_pin(folder.join("TRACE"))?).try_into()?))
+    }
+
+    pub fn pop(&mut self) -> Option<TraceEvent> {
+        loop {
+            if let Ok(event) = bytemuck::try_pod_read_unaligned(&self.0.next()?) {
+                return Some(event);
+            }
+        }
+    }
+}
+
+impl AsRawFd for TraceRing {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}

@@ -1,0 +1,69 @@
+//! How much room the maps have.
+
+use std::net::IpAddr;
+
+use ulb_core::picks::most_pages;
+use ulb_core::plan::Capacity;
+use ulb_layout::table::Geometry;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sizes {
+    pub associations_v4: u32,
+    pub associations_v6: u32,
+    pub reply_records: u32,
+    pub config: Capacity,
+}
+
+/// Tries take memory only for what they hold, so their limit may be far off.
+const TRIE_ENTRIES: u32 = 1 << 23;
+/// Both addresses of each node in the largest cluster that Kubernetes supports, with room to spare.
+const NODE_ADDRESSES: u32 = 1 << 14;
+
+impl Sizes {
+    pub fn cluster(associations: u32) -> Self {
+        Self {
+            associations_v4: associations,
+            associations_v6: associations,
+            reply_records: associations,
+            config: Capacity { pools: 2 * 4096 + 1, frontends: 1 << 16, backends: 1 << 16, senders: 1 << 18 },
+        }
+    }
+
+    pub fn single_host(associations: u32) -> Self {
+        Self::cluster(associations)
+    }
+
+    /// For one VIP, whose servers' ports are the VIP's. Only a server on this host needs reply records.
+    pub fn one_balancer(associations: u32, vip: IpAddr) -> Self {
+        Self {
+            associations_v4: if vip.is_ipv4() { associations } else { 1 },
+            associations_v6: if vip.is_ipv6() { associations } else { 1 },
+            reply_records: associations.min(8192),
+            config: Capacity { pools: 8, frontends: 256, backends: 3072, senders: 1 << 16 },
+        }
+    }
+
+    /// Each map that the programs declare with one entry, and its real length.
+    pub(super) fn lengths(&self) -> [(&'static str, u32); 16] {
+        let buckets = |capacity| Geometry::for_capacity(capacity).buckets();
+        let Capacity { pools, frontends, backends, senders } = self.config;
+        [
+            ("ASSOCIATIONS_V4", buckets(self.associations_v4)),
+            ("ASSOCIATIONS_V6", buckets(self.associations_v6)),
+            ("REPLY_RECORDS", buckets(self.reply_records)),
+            ("FRONTENDS", frontends),
+            ("FRONTEND_INDEX", frontends),
+            ("BACKENDS", backends),
+            ("BACKEND_COUNTERS", backends),
+            ("TARGETS", backends),
+            ("SENDERS", senders),
+            ("POOLS", pools),
+            ("POOL_COUNTERS", pools),
+            ("TURNS", pools),
+            ("PICKS", most_pages(pools, backends)),
+            ("NODES", NODE_ADDRESSES),
+            ("SOURCE_RANGES", TRIE_ENTRIES),
+            ("ROUTES", TRIE_ENTRIES),
+        ]
+    }
+}

@@ -1,0 +1,88 @@
+//! The agent's side of a table of associations or reply records, which programs change meanwhile.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use anyhow::Result;
+use ulb_layout::table::{Bucket, CANDIDATES, Geometry, Key, Secret, Value};
+
+use super::map::Map;
+
+/// What becomes of an entry that a walk comes by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Keep,
+    Remove,
+}
+
+pub struct Table<const W: usize>(pub(super) Map<u32, Bucket<W>>);
+
+impl<const W: usize> Table<W> {
+    pub fn geometry(&self) -> Geometry {
+        Geometry::of_table(self.0.length())
+    }
+
+    pub fn find(&self, key: &Key<W>, secret: &Secret) -> Result<Option<Value>> {
+        for candidate in 0..CANDIDATES {
+            let bucket = self.0.get(&self.geometry().bucket(key.hash(secret), candidate))?;
+            let slot =
+                bucket.into_iter().flatten().find(|slot| slot.key == *key && slot.value.backend() != 0);
+            if let Some(slot) = slot {
+                return Ok(Some(slot.value));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Shows `visit` every entry. An error from it ends the walk.
+    pub fn walk(&self, mut visit: impl FnMut(&Key<W>, Value) -> Result<()>) -> Result<()> {
+        self.0.for_each_window(|_, words| {
+            words.chunks_exact(W + 1).filter_map(read).try_for_each(|(key, value)| visit(&key, value))
+        })
+    }
+
+    /// Removes the entries that `judge` condemns, and tells `removed` of each. An entry that a packet
+    /// changes meanwhile is judged again. Only one sweep may run at a time.
+    pub fn sweep(
+        &self,
+        mut judge: impl FnMut(&Key<W>, Value) -> Verdict,
+        mut removed: impl FnMut(&Key<W>, Value),
+    ) -> Result<()> {
+        self.0.for_each_window(|_, words| {
+            for slot in words.chunks_exact(W + 1) {
+                if slot[W].load(Relaxed) == Value::WIPING.0 {
+                    wipe(slot);
+                }
+                while let Some((key, value)) =
+                    read(slot).filter(|(key, value)| judge(key, *value) == Verdict::Remove)
+                {
+                    if slot[W].compare_exchange(value.0, Value::WIPING.0, AcqRel, Relaxed).is_ok() {
+                        wipe(slot);
+                        removed(&key, value);
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+/// The slot's entry, if it holds one.
+fn read<const W: usize>(slot: &[AtomicU64]) -> Option<(Key<W>, Value)> {
+    loop {
+        let value = Value(slot[W].load(Acquire));
+        if value.backend() == 0 {
+            return None;
+        }
+        let key = Key(std::array::from_fn(|index| slot[index].load(Acquire)));
+        // A program that replaces the key swaps the value first.
+        if slot[W].load(Acquire) == value.0 {
+            return Some((key, value));
+        }
+    }
+}
+
+/// The value is last, so the slot is free only once its key is gone.
+fn wipe(slot: &[AtomicU64]) {
+    slot.iter().for_each(|word| word.store(0, Release));
+}

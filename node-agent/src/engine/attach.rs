@@ -1,0 +1,193 @@
+//! Putting the programs on the interfaces that need them, and taking them off the others.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tracing::{info, warn};
+use ulb_core::hooks::Needs;
+use ulb_core::network::{Link, Network};
+use ulb_core::programmed::{Uplink, XdpMode};
+
+use crate::dataplane::{Dataplane, Hook, Place};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum XdpChoice {
+    /// Native where that works, else generic
+    #[default]
+    Auto,
+    /// In the driver, or not at all
+    Native,
+    /// In the kernel's own receive path, which every interface has
+    Generic,
+    /// No XDP: all work is done in TC
+    Off,
+}
+
+const VETH: &str = "native XDP on a veth needs GRO on its peer, and no checksum offload";
+const FOREIGN: &str = "another owner's XDP program is on the interface";
+
+pub struct Attacher {
+    choice: XdpChoice,
+    /// What the last round attached, or tried to.
+    wanted: BTreeSet<Place>,
+    uplinks: BTreeMap<u32, Uplink>,
+}
+
+impl Attacher {
+    pub fn new(choice: XdpChoice) -> Self {
+        Self { choice, wanted: BTreeSet::new(), uplinks: BTreeMap::new() }
+    }
+
+    pub fn uplinks(&self) -> Vec<Uplink> {
+        self.uplinks.values().cloned().collect()
+    }
+
+    /// Whether someone has removed a hook, or an interface has gone.
+    pub fn has_lost_a_hook(&self, dataplane: &Dataplane) -> bool {
+        self.wanted.iter().any(|place| !dataplane.links.is_attached(*place))
+    }
+
+    /// Goes on after a failure, since other interfaces may work, and returns the first.
+    pub fn attach(
+        &mut self,
+        dataplane: &mut Dataplane,
+        network: &Network,
+        uplinks: &BTreeSet<u32>,
+        needs: &Needs,
+        hand_off_device: Option<u32>,
+    ) -> Result<()> {
+        let mut places: Vec<Place> =
+            hand_off_device.map(|device| (Hook::HandOff, device)).into_iter().collect();
+        places.extend(needs.toward_pods.iter().map(|ifindex| (Hook::Reply, *ifindex)));
+        places.extend(uplinks.iter().map(|ifindex| (Hook::UplinkIn, *ifindex)));
+        places.extend(
+            uplinks.iter().filter(|_| needs.uplink_egress).map(|ifindex| (Hook::UplinkOut, *ifindex)),
+        );
+
+        let known = std::mem::replace(&mut self.wanted, places.iter().copied().collect());
+        let mut result = Ok(());
+        for place @ (hook, ifindex) in places {
+            let name = network.links.get(&ifindex).map_or("", |link| &link.name);
+            match dataplane.links.ensure(place, &dataplane.programs) {
+                Ok(true) if known.contains(&place) => {
+                    warn!(interface = name, hook = hook.name(), "put a hook back")
+                }
+                Ok(_) => {}
+                // A pod's interface can go at any moment, and the news of it is on its way.
+                Err(error) if error.raw_os_error() == Some(libc::ENODEV) => drop(self.wanted.remove(&place)),
+                Err(error) => {
+                    let failure = format!("can't attach the {} hook to {name:?}", hook.name());
+                    result = result.and(Err(error).context(failure));
+                }
+            }
+        }
+        result.and(self.attach_uplinks(dataplane, network, uplinks))
+    }
+
+    /// Removes the hooks that the last [`Self::attach`] did not want.
+    pub fn prune(&self, dataplane: &mut Dataplane) -> Result<()> {
+        let stale: Vec<_> = dataplane.links.places().filter(|place| !self.wanted.contains(place)).collect();
+        stale.into_iter().try_for_each(|place| dataplane.links.remove(place)).context("can't detach a hook")
+    }
+
+    fn attach_uplinks(
+        &mut self,
+        dataplane: &mut Dataplane,
+        network: &Network,
+        uplinks: &BTreeSet<u32>,
+    ) -> Result<()> {
+        let before = std::mem::take(&mut self.uplinks);
+        let (mut entries, mut result) = (BTreeMap::new(), Ok(()));
+        for (&ifindex, link) in uplinks.iter().filter_map(|ifindex| network.links.get_key_value(ifindex)) {
+            let attached =
+                self.attach_xdp(dataplane, ifindex, link, before.get(&ifindex)).and_then(|uplink| {
+                    let taken = entries.insert(ulb_layout::Uplink::slot(ifindex), entry(&uplink, link));
+                    ensure!(
+                        taken.is_none(),
+                        "the index of {:?} equals another uplink's, modulo {}: make one of the two anew",
+                        link.name,
+                        ulb_layout::UPLINK_SLOTS
+                    );
+                    Ok(uplink)
+                });
+            match attached {
+                Ok(uplink) => {
+                    if before.get(&ifindex) != Some(&uplink) {
+                        info!(interface = uplink.name, xdp = %uplink.mode, reason = uplink.reason, "attached");
+                    }
+                    self.uplinks.insert(ifindex, uplink);
+                }
+                Err(error) => result = result.and(Err(error)),
+            }
+        }
+        dataplane.maps.host.set_uplinks(&entries);
+        result
+    }
+
+    fn attach_xdp(
+        &mut self,
+        dataplane: &mut Dataplane,
+        ifindex: u32,
+        link: &Link,
+        last: Option<&Uplink>,
+    ) -> Result<Uplink> {
+        let mut reason = match self.choice {
+            XdpChoice::Auto if link.kind.as_deref() == Some("veth") => Some(VETH.to_owned()),
+            // The driver's answer stands, since asking again would take the working program off.
+            XdpChoice::Auto if dataplane.links.is_attached((Hook::XdpGeneric, ifindex)) => {
+                last.filter(|last| last.mode == XdpMode::Generic).and_then(|last| last.reason.clone())
+            }
+            XdpChoice::Auto | XdpChoice::Native => None,
+            XdpChoice::Generic | XdpChoice::Off => Some("chosen by --xdp-mode".to_owned()),
+        };
+        let mut mode = match (self.choice, &reason) {
+            (XdpChoice::Off, _) => XdpMode::Off,
+            (_, Some(_)) => XdpMode::Generic,
+            (_, None) => XdpMode::Native,
+        };
+        while let Err(error) = self.set_mode(dataplane, ifindex, mode) {
+            (mode, reason) = match (error.raw_os_error(), mode) {
+                (Some(libc::EBUSY | libc::EEXIST), XdpMode::Native | XdpMode::Generic) => {
+                    (XdpMode::Off, Some(FOREIGN.to_owned()))
+                }
+                (_, XdpMode::Native) if self.choice == XdpChoice::Auto => {
+                    (XdpMode::Generic, Some(format!("the driver refused native XDP: {error}")))
+                }
+                _ => {
+                    return Err(anyhow!(
+                        "can't attach {mode} XDP to {:?}: {error}; try another --xdp-mode",
+                        link.name
+                    ));
+                }
+            };
+        }
+        Ok(Uplink { name: link.name.clone(), ifindex, mode, reason })
+    }
+
+    /// An interface takes a program in only one mode at a time.
+    fn set_mode(&mut self, dataplane: &mut Dataplane, ifindex: u32, mode: XdpMode) -> io::Result<()> {
+        let mut hooks = [(XdpMode::Native, Hook::XdpNative), (XdpMode::Generic, Hook::XdpGeneric)];
+        hooks.sort_by_key(|(of, _)| *of == mode);
+        for (of, hook) in hooks {
+            if of == mode {
+                dataplane.links.ensure((hook, ifindex), &dataplane.programs)?;
+                self.wanted.insert((hook, ifindex));
+            } else {
+                dataplane.links.remove((hook, ifindex))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn entry(uplink: &Uplink, link: &Link) -> ulb_layout::Uplink {
+    let mut mac = [0; 8];
+    mac[..6].copy_from_slice(&link.mac.unwrap_or_default());
+    let mode = match uplink.mode {
+        XdpMode::Native => ulb_layout::Uplink::NATIVE,
+        XdpMode::Generic => ulb_layout::Uplink::GENERIC,
+        XdpMode::Off => ulb_layout::Uplink::NO_XDP,
+    };
+    ulb_layout::Uplink { mac: u64::from_ne_bytes(mac), ifindex: uplink.ifindex, mode }
+}

@@ -1,0 +1,103 @@
+//! Live events from the programs. They trace only while someone listens, and only so many a second.
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use anyhow::Result;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::broadcast::{self, error::RecvError};
+use ulb_layout::{PoolId, TraceEvent};
+
+use crate::dataplane::{Maps, TraceRing};
+
+const EVENTS_PER_SECOND: u32 = 200;
+
+struct Filter {
+    mask: u32,
+    pools: Vec<PoolId>,
+}
+
+#[derive(Clone)]
+pub struct Tracer {
+    maps: Arc<Maps>,
+    filters: Arc<Mutex<Vec<Weak<Filter>>>>,
+    events: broadcast::Sender<TraceEvent>,
+}
+
+pub struct Subscription {
+    filter: Arc<Filter>,
+    events: broadcast::Receiver<TraceEvent>,
+}
+
+impl Tracer {
+    pub(super) fn start(maps: Arc<Maps>, mut ring: TraceRing) -> Result<Self> {
+        let events = broadcast::Sender::new(2 * EVENTS_PER_SECOND as usize);
+        let tracer = Self { maps, filters: Arc::default(), events: events.clone() };
+        tracer.refill();
+        // These were for an earlier agent.
+        while ring.pop().is_some() {}
+
+        // SAFETY: the ring owns its descriptor, and never changes it.
+        let registered = unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) };
+        let mut ring = registered.map_err(std::io::Error::from)?;
+        tokio::spawn(async move {
+            while let Ok(mut ready) = ring.readable_mut().await {
+                ready.clear_ready();
+                while let Some(event) = ready.get_inner_mut().pop() {
+                    // With no listener, there is nobody to tell.
+                    let _ = events.send(event);
+                }
+            }
+        });
+        Ok(tracer)
+    }
+
+    /// `mask` is made of `Decision::bit`s and `DropReason::bit`s. With no `pools`, all are traced.
+    pub fn subscribe(&self, mask: u32, pools: &[PoolId]) -> Subscription {
+        let subscription = Subscription {
+            filter: Arc::new(Filter { mask, pools: pools.into() }),
+            events: self.events.subscribe(),
+        };
+        self.filters
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(Arc::downgrade(&subscription.filter));
+        self.refill();
+        subscription
+    }
+
+    /// Tells the programs what is wanted now, and gives them a second's events.
+    pub(super) fn refill(&self) {
+        let mut filters = self.filters.lock().unwrap_or_else(PoisonError::into_inner);
+        filters.retain(|filter| filter.strong_count() > 0);
+        let live: Vec<_> = filters.iter().filter_map(Weak::upgrade).collect();
+        let mask = live.iter().fold(0, |mask, filter| mask | filter.mask);
+        // The programs can pick out one balancer. With more, subscriptions do the picking.
+        let shared = live.first().filter(|first| live.iter().all(|filter| filter.pools == first.pools));
+        let pools = match shared.map_or(&[][..], |filter| &filter.pools) {
+            [only] => [*only; 2],
+            [first, second] => [*first, *second],
+            _ => [0; 2],
+        };
+        self.maps.host.set_trace(mask, pools, if mask == 0 { 0 } else { EVENTS_PER_SECOND });
+    }
+}
+
+impl Subscription {
+    /// A listener that falls behind misses events. `None` once the engine is gone.
+    pub async fn next(&mut self) -> Option<TraceEvent> {
+        let Filter { mask, pools } = &*self.filter;
+        loop {
+            match self.events.recv().await {
+                Ok(event) => {
+                    let wanted = mask.checked_shr(event.code.into()).is_some_and(|bits| bits & 1 == 1);
+                    if wanted && (pools.is_empty() || pools.contains(&event.pool)) {
+                        return Some(event);
+                    }
+                }
+                Err(RecvError::Lagged(_)) => {}
+                Err(RecvError::Closed) => return None,
+            }
+        }
+    }
+}
