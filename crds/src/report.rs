@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher13;
 
 pub const VERSION: u32 = 1;
 /// Marks the Leases that are reports, with the value `true`.
@@ -14,7 +15,13 @@ pub fn lease_name(node: &str) -> String {
     format!("ulb-agent-{node}")
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Names a pair of hand-off keys, and tells nothing of either.
+pub fn keys_digest(current: [u8; 16], other: Option<[u8; 16]>) -> String {
+    let name = |key| format!("{:016x}", SipHasher13::new_with_key(&key).hash(ANNOTATION.as_bytes()));
+    std::iter::once(current).chain(other).map(name).collect::<Vec<_>>().join("+")
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeReport {
     pub version: u32,
@@ -23,6 +30,9 @@ pub struct NodeReport {
     /// Why the node as a whole does not forward, if so.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
+    /// The [`keys_digest`] of the hand-off keys in the maps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys: Option<String>,
     /// The revision in the maps, by VNI, which keeps thousands of balancers within an annotation.
     pub programmed: BTreeMap<u32, String>,
     /// Why a balancer is not programmed, by VNI.

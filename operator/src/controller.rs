@@ -17,7 +17,7 @@ use ulb_crds::{UdpBalancerStatus, report};
 
 use crate::decide::cleanup::{self, Step};
 use crate::decide::fleet::Fleet;
-use crate::decide::keys::Keys;
+use crate::decide::keys::{Keys, Rotation};
 use crate::decide::plan::Plan;
 use crate::decide::status::Statuses;
 use crate::decide::{config_files, events};
@@ -100,13 +100,13 @@ impl<'a> Controller<'a> {
 
     async fn pass(&mut self, owner: &OwnerReference) {
         let started = Instant::now();
-        if std::mem::take(&mut self.stale.install) {
-            self.keep_keys(owner).await;
-            self.keep_daemon_set(owner).await;
-        }
         if std::mem::take(&mut self.stale.fleet) {
             self.follow_fleet();
             self.clean_nodes(owner).await;
+        }
+        if std::mem::take(&mut self.stale.install) {
+            self.keep_keys(owner).await;
+            self.keep_daemon_set(owner).await;
         }
         if std::mem::take(&mut self.stale.plan) {
             self.make_plan();
@@ -139,9 +139,13 @@ impl<'a> Controller<'a> {
         let mut fresh = [0; 16];
         getrandom::fill(&mut fresh).expect("the kernel gives random bytes");
         let secret = self.world.key_secret.only();
-        let keys = *self.keys.insert(Keys::wanted(secret, self.keys, fresh));
+        let mut keys = *self.keys.insert(Keys::mended(secret, self.keys, fresh));
         match secret {
-            Some(secret) if keys.are_in(secret) => return,
+            Some(secret) if keys.are_in(secret) => {
+                let Some(next) = keys.next_step(&self.world, &self.fleet, fresh) else { return };
+                info!(step = next.rotation.map_or("done", Rotation::name), "rotating the hand-off key");
+                keys = next;
+            }
             Some(_) => warn!("a hand-off key is missing or not 16 bytes long; mending the Secret"),
             None => info!("making the hand-off key's Secret"),
         }
@@ -165,6 +169,7 @@ impl<'a> Controller<'a> {
         let fleet = Fleet::new(&self.world, self.settings);
         if fleet != self.fleet {
             self.fleet = fleet;
+            self.stale.install = true;
             self.stale.plan = true;
             self.stale.every_status = true;
         }
@@ -173,7 +178,8 @@ impl<'a> Controller<'a> {
     async fn clean_nodes(&mut self, owner: &OwnerReference) {
         let used = self.world.reports.values().map(|report| report.node.clone()).collect();
         let steps = cleanup::steps(&self.world, &self.fleet, &used, Timestamp::now());
-        let results = all(steps.iter().map(|step| clean(self.writer, self.settings, step, Some(owner)))).await;
+        let results =
+            all(steps.iter().map(|step| clean(self.writer, self.settings, step, Some(owner)))).await;
         self.record(results);
     }
 
@@ -205,7 +211,8 @@ impl<'a> Controller<'a> {
         while writes.len() < STATUSES_A_PASS
             && let Some(key) = self.stale.statuses.pop_first()
         {
-            let Some((balancer, outcome)) = self.world.balancers.get(&key).zip(plan.outcomes.get(&key)) else {
+            let Some((balancer, outcome)) = self.world.balancers.get(&key).zip(plan.outcomes.get(&key))
+            else {
                 self.writer.metrics.remove_balancer(&key);
                 continue;
             };
@@ -224,7 +231,12 @@ pub async fn all<T>(writes: impl IntoIterator<Item: Future<Output = T>>) -> Vec<
     stream::iter(writes).buffer_unordered(PARALLEL).collect().await
 }
 
-pub async fn clean(writer: &Writer, settings: &Settings, step: &Step, owner: Option<&OwnerReference>) -> Written {
+pub async fn clean(
+    writer: &Writer,
+    settings: &Settings,
+    step: &Step,
+    owner: Option<&OwnerReference>,
+) -> Written {
     let gone = |name: &str| Key::new(&writer.namespace, name);
     match step {
         Step::Start(node) => {

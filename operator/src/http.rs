@@ -40,7 +40,8 @@ pub async fn serve(port: u16, readiness: Readiness, metrics: Arc<Metrics>) -> Re
         .route("/readyz", get(async move || readiness.answer()))
         .route("/metrics", get(async move || ([(header::CONTENT_TYPE, CONTENT_TYPE)], metrics.encode())));
     // The first takes both families, and the second is for a kernel without IPv6.
-    let addresses: [SocketAddr; 2] = [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+    let addresses: [SocketAddr; 2] =
+        [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
     let listener = TcpListener::bind(&addresses[..])
         .await
         .with_context(|| format!("can't listen on TCP port {port}: choose another with --http-port"))?;

@@ -17,7 +17,8 @@ type Labels = Vec<(&'static str, String)>;
 
 const BACKEND_STATES: [&str; 2] = ["ready", "not_ready"];
 /// What the operator writes. Their series start at 0, so that the first error shows as an increase.
-const RESOURCES: [&str; 7] = ["configmaps", "daemonsets", "events", "leases", "pods", "secrets", "udpbalancers"];
+const RESOURCES: [&str; 7] =
+    ["configmaps", "daemonsets", "events", "leases", "pods", "secrets", "udpbalancers"];
 
 pub struct Metrics {
     registry: Registry,
@@ -47,7 +48,11 @@ impl Metrics {
             watch_errors: add(r, "watch_errors", "Lists and watches that failed"),
             ready: add(r, "balancer_ready", "Whether the balancer is Ready"),
             backends: add(r, "balancer_backends", "The balancer's backends"),
-            not_programmed: add(r, "balancer_nodes_not_programmed", "Ready nodes that lack its current config"),
+            not_programmed: add(
+                r,
+                "balancer_nodes_not_programmed",
+                "Ready nodes that lack its current config",
+            ),
             registry,
         };
         for resource in RESOURCES {
@@ -97,7 +102,9 @@ impl Metrics {
         let nodes = status.nodes.unwrap_or_default();
         self.not_programmed.get_or_create(&labels).set((nodes.total - nodes.programmed).into());
         let backends = status.backends.unwrap_or_default();
-        for (state, count) in BACKEND_STATES.into_iter().zip([backends.ready, backends.total - backends.ready]) {
+        for (state, count) in
+            BACKEND_STATES.into_iter().zip([backends.ready, backends.total - backends.ready])
+        {
             self.backends.get_or_create(&backend_labels(key, state)).set(count.into());
         }
     }

@@ -18,6 +18,8 @@ pub const AGENT: &str = "ulb-agent";
 pub const OPERATOR: &str = "ulb-operator";
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
 pub const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
+/// On the hand-off key's Secret. An administrator sets it, and the operator removes it when done.
+pub const ROTATION_ANNOTATION: &str = "ulb.dev/rotation";
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]

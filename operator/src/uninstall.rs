@@ -27,9 +27,14 @@ const OPERATOR_EXIT: Duration = Duration::from_secs(10);
 const FIRST_LIST: Duration = Duration::from_secs(30);
 
 pub async fn run(settings: &Settings, writer: &Writer, timeout: Duration) -> Result<()> {
-    let mut uninstall = Uninstall { settings, writer, watches: Watches::of_fleet(writer), world: World::default() };
-    let listed = |world: &World| world.nodes.is_listed() && world.pods.is_listed() && world.reports.is_listed();
-    ensure!(uninstall.wait(FIRST_LIST, listed).await, "can't list nodes, pods and leases; nothing was removed");
+    let mut uninstall =
+        Uninstall { settings, writer, watches: Watches::of_fleet(writer), world: World::default() };
+    let listed =
+        |world: &World| world.nodes.is_listed() && world.pods.is_listed() && world.reports.is_listed();
+    ensure!(
+        uninstall.wait(FIRST_LIST, listed).await,
+        "can't list nodes, pods and leases; nothing was removed"
+    );
 
     uninstall.delete::<Deployment>(OPERATOR).await?;
     let stopped = |world: &World| world.pods.values().all(|pod| pod.component != Component::Operator);
@@ -55,7 +60,8 @@ struct Uninstall<'a> {
 
 impl Uninstall<'_> {
     fn used_nodes(&self) -> BTreeSet<String> {
-        let agents = self.world.pods.values().filter(|pod| pod.component == Component::Agent).map(|pod| &pod.node);
+        let agents =
+            self.world.pods.values().filter(|pod| pod.component == Component::Agent).map(|pod| &pod.node);
         agents.chain(self.world.reports.values().map(|report| &report.node)).cloned().collect()
     }
 
@@ -85,7 +91,9 @@ impl Uninstall<'_> {
 
         // The balancers stay, and must not go on saying that they are Ready.
         match Api::<UdpBalancer>::all(writer.client.clone()).list_metadata(&ListParams::default()).await {
-            Ok(list) => drop(all(list.iter().map(async |object| writer.clear_status(&Key::of(object)).await)).await),
+            Ok(list) => {
+                drop(all(list.iter().map(async |object| writer.clear_status(&Key::of(object)).await)).await)
+            }
             Err(error) => warn!(%error, "can't list the balancers to clear their status"),
         }
     }

@@ -112,7 +112,11 @@ fn delta<T: Cached>(event: Event<Guarded<T>>, listed: &mut BTreeMap<Key, T>) -> 
         }
         Event::InitDone => return Some(Delta::Listed(std::mem::take(listed))),
         Event::Apply(object) => {
-            return Some(Delta::Seen { key: Key::of(&object), version: version(&object), value: decoded(object) });
+            return Some(Delta::Seen {
+                key: Key::of(&object),
+                version: version(&object),
+                value: decoded(object),
+            });
         }
         Event::Delete(object) => {
             return Some(Delta::Seen { key: Key::of(&object), version: version(&object), value: None });
@@ -153,8 +157,10 @@ mod tests {
             Event::InitApply(serde_json::from_value(object).unwrap())
         };
         let mut listed = BTreeMap::new();
-        let events = [Event::Init, service("bad", json!("none")), service("good", json!([])), Event::InitDone];
-        let deltas: Vec<_> = events.into_iter().filter_map(|event| delta::<Service>(event, &mut listed)).collect();
+        let events =
+            [Event::Init, service("bad", json!("none")), service("good", json!([])), Event::InitDone];
+        let deltas: Vec<_> =
+            events.into_iter().filter_map(|event| delta::<Service>(event, &mut listed)).collect();
         let [Delta::Listed(services)] = deltas.as_slice() else { panic!("expected one list") };
         assert_eq!(Vec::from_iter(services.keys()), [&Key::new("a", "good")]);
     }

@@ -100,6 +100,11 @@ impl World {
         self.nodes.get(&Key::new("", name))
     }
 
+    /// What each node's agent last said.
+    pub fn reports_by_node(&self) -> HashMap<&str, &NodeReport> {
+        self.reports.values().filter_map(|report| Some((&*report.node, report.body.as_ref()?))).collect()
+    }
+
     pub fn update(&mut self, update: Update, stale: &mut Stale) {
         match update {
             Update::Balancers(delta) => self.update_balancers(delta, stale),
@@ -153,8 +158,12 @@ impl World {
         for (key, old) in self.reports.apply(delta) {
             let new = self.reports.get(&key);
             stale.fleet |= old.is_some() != new.is_some();
-            match (old.and_then(|old| old.body), new.and_then(|new| new.body.as_ref())) {
-                (Some(old), Some(new)) if old.problem == new.problem => stale.vnis.extend(differences(&old, new)),
+            let (old, new) = (old.and_then(|old| old.body), new.and_then(|new| new.body.as_ref()));
+            stale.install |= old.as_ref().map(|old| &old.keys) != new.map(|new| &new.keys);
+            match (old, new) {
+                (Some(old), Some(new)) if old.problem == new.problem => {
+                    stale.vnis.extend(differences(&old, new))
+                }
                 _ => stale.every_status = true,
             }
         }
@@ -168,6 +177,8 @@ fn changes<T: PartialEq>(cache: &mut Cache<T>, delta: Delta<T>) -> bool {
 /// The VNIs of which two reports say different things.
 fn differences<'a>(a: &'a NodeReport, b: &'a NodeReport) -> impl Iterator<Item = u32> + 'a {
     let vnis = [a, b].into_iter().flat_map(|report| report.programmed.keys().chain(report.failed.keys()));
-    vnis.filter(|vni| a.programmed.get(vni) != b.programmed.get(vni) || a.failed.get(vni) != b.failed.get(vni))
-        .copied()
+    vnis.filter(|vni| {
+        a.programmed.get(vni) != b.programmed.get(vni) || a.failed.get(vni) != b.failed.get(vni)
+    })
+    .copied()
 }

@@ -17,9 +17,9 @@ use serde_json::{Value, json};
 use tracing::{debug, warn};
 use ulb_crds::{UdpBalancer, UdpBalancerStatus, config};
 
-use crate::decide::keys::Keys;
+use crate::decide::keys::{Keys, Rotation};
 use crate::metrics::Metrics;
-use crate::settings::{NAME_LABEL, OPERATOR};
+use crate::settings::{NAME_LABEL, OPERATOR, ROTATION_ANNOTATION};
 use crate::world::{Key, KeySecret, RawBalancer};
 
 /// How many writes may be under way at once.
@@ -83,11 +83,21 @@ impl Writer {
     }
 
     /// Never overwrites a Secret that we have not seen: it may hold the key in use.
-    pub async fn keys(&self, keys: Keys, seen: Option<&KeySecret>, owner: &OwnerReference) -> Result<Secret, Unwritten> {
-        let (current, other) = (ByteString(keys.current.into()), keys.other.map(|key| ByteString(key.into())));
+    pub async fn keys(
+        &self,
+        keys: Keys,
+        seen: Option<&KeySecret>,
+        owner: &OwnerReference,
+    ) -> Result<Secret, Unwritten> {
+        let (current, other) =
+            (ByteString(keys.current.into()), keys.other.map(|key| ByteString(key.into())));
+        let rotation = keys.rotation.map(Rotation::name);
         if let Some(seen) = seen {
             let patch = Patch::Merge(json!({
-                "metadata": {"resourceVersion": seen.resource_version},
+                "metadata": {
+                    "resourceVersion": seen.resource_version,
+                    "annotations": {ROTATION_ANNOTATION: rotation},
+                },
                 "data": {config::KEY_CURRENT: current, config::KEY_OTHER: other},
             }));
             let (api, name) = (self.api::<Secret>(&self.namespace), config::KEY_SECRET);
@@ -98,6 +108,7 @@ impl Writer {
             metadata: ObjectMeta {
                 name: Some(config::KEY_SECRET.into()),
                 labels: Some([(NAME_LABEL.into(), "ulb".into())].into()),
+                annotations: rotation.map(|step| [(ROTATION_ANNOTATION.into(), step.into())].into()),
                 owner_references: Some(vec![owner.clone()]),
                 ..ObjectMeta::default()
             },
@@ -117,7 +128,8 @@ impl Writer {
         let mut status = json!(status);
         // A merge patch would leave the old list in place of an omitted one.
         status["addresses"] = status["addresses"].take();
-        self.patch_status(key, json!({"metadata": {"resourceVersion": resource_version}, "status": status})).await
+        self.patch_status(key, json!({"metadata": {"resourceVersion": resource_version}, "status": status}))
+            .await
     }
 
     pub async fn clear_status(&self, key: &Key) -> Result<RawBalancer, Unwritten> {
@@ -154,7 +166,8 @@ impl Writer {
 
     async fn patch_status(&self, key: &Key, patch: Value) -> Result<RawBalancer, Unwritten> {
         let (api, patch) = (self.api::<RawBalancer>(&key.namespace), Patch::Merge(patch));
-        self.send::<RawBalancer, _>(&key.to_string(), api.patch_status(&key.name, &merge_params(), &patch)).await
+        self.send::<RawBalancer, _>(&key.to_string(), api.patch_status(&key.name, &merge_params(), &patch))
+            .await
     }
 
     fn api<K: Namespaced>(&self, namespace: &str) -> Api<K> {

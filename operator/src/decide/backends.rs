@@ -33,14 +33,17 @@ pub fn census(world: &World, fleet: &Fleet, config: &BalancerConfig) -> Census {
             let served = families(servers.iter().map(|server| server.address));
             let total = servers.len() as u32;
             let ports = config.ports.iter().map(|port| (port.port, served));
-            let (serves, fault) = coverage(config, ports, "spec.backends.static", "Add a server of that family");
+            let (serves, fault) =
+                coverage(config, ports, "spec.backends.static", "Add a server of that family");
             Census { counts: BackendCounts { ready: total, total }, fault, serves }
         }
         BackendsConfig::Service { name, outside_ranges } => {
             let service = ServiceRef { namespace: config.namespace.clone(), name: name.clone() };
             let endpoints: Vec<_> = endpoints::merge(world.slices_of(&service)).into_values().collect();
             let source = format!("Service {}/{name}", config.namespace);
-            of_endpoints(config, &endpoints, &source, |endpoint| obstacle(endpoint, fleet, outside_ranges.as_deref()))
+            of_endpoints(config, &endpoints, &source, |endpoint| {
+                obstacle(endpoint, fleet, outside_ranges.as_deref())
+            })
         }
     }
 }
@@ -68,7 +71,8 @@ fn of_endpoints(
             None if endpoints.is_empty() => "Check that its selector matches running pods.".into(),
             None => "None of its endpoints is ready: check their readiness probes.".into(),
         };
-        let fault = Fault::new("NoBackends", format!("{source} has no backend that can take a client. {cause}"));
+        let fault =
+            Fault::new("NoBackends", format!("{source} has no backend that can take a client. {cause}"));
         return Census { counts, fault: Some(fault), serves: false };
     }
     let ports = config.ports.iter().map(|port| {
@@ -78,7 +82,8 @@ fn of_endpoints(
         };
         (port.port, families(usable.iter().filter(has_port).map(|endpoint| endpoint.address)))
     });
-    let (serves, fault) = coverage(config, ports, source, "Set the Service's ipFamilyPolicy to PreferDualStack");
+    let (serves, fault) =
+        coverage(config, ports, source, "Set the Service's ipFamilyPolicy to PreferDualStack");
     Census { counts, fault, serves }
 }
 

@@ -22,18 +22,21 @@ impl<'a> Claims<'a> {
     pub fn take(&mut self, key: &'a Key, config: &BalancerConfig) -> Result<(), Fault> {
         let sockets = || {
             let addresses = config.addresses.iter();
-            addresses.flat_map(|&address| config.ports.iter().map(move |port| SocketAddr::new(address, port.port)))
+            addresses
+                .flat_map(|&address| config.ports.iter().map(move |port| SocketAddr::new(address, port.port)))
         };
         let owned = || config.addresses.iter().filter(|address| !config.address_owners.contains_key(address));
 
-        if let Some((socket, holder)) = sockets().find_map(|socket| Some((socket, self.ports.get(&socket)?))) {
+        if let Some((socket, holder)) = sockets().find_map(|socket| Some((socket, self.ports.get(&socket)?)))
+        {
             let message = format!(
                 "UDP {socket} is taken by the older balancer {holder}. Use another address or port, or delete \
                  that balancer."
             );
             return Err(Fault::new("Conflict", message));
         }
-        let foreign = |address| self.addresses.get(address).filter(|holder| holder.namespace != key.namespace);
+        let foreign =
+            |address| self.addresses.get(address).filter(|holder| holder.namespace != key.namespace);
         if let Some((address, holder)) = owned().find_map(|address| Some((address, foreign(address)?))) {
             let message = format!(
                 "{address} belongs to namespace {}, through the older balancer {holder}. Use another address, \

@@ -28,7 +28,8 @@ pub fn steps(world: &World, fleet: &Fleet, used: &BTreeSet<String>, now: Timesta
     let pods = |component| world.pods.iter().filter(move |(_, pod)| pod.component == component);
     let agents = pods(Component::Agent).filter(|(_, pod)| pod.phase == Phase::Unfinished);
     let with_agent: HashSet<_> = agents.map(|(_, pod)| &pod.node).collect();
-    let cleaners: BTreeMap<_, _> = pods(Component::Cleanup).map(|(key, pod)| (&pod.node, (key, pod))).collect();
+    let cleaners: BTreeMap<_, _> =
+        pods(Component::Cleanup).map(|(key, pod)| (&pod.node, (key, pod))).collect();
 
     let mut steps = Vec::new();
     for name in used.iter().filter(|name| !fleet.contains(name) && !with_agent.contains(name)) {

@@ -53,7 +53,9 @@ fn config_map(name: &str, kind: &str, content: &impl Serialize, owner: &OwnerRef
     ConfigMap {
         metadata: ObjectMeta {
             name: Some(name.into()),
-            labels: Some([(config::KIND_LABEL.into(), kind.into()), (NAME_LABEL.into(), "ulb".into())].into()),
+            labels: Some(
+                [(config::KIND_LABEL.into(), kind.into()), (NAME_LABEL.into(), "ulb".into())].into(),
+            ),
             owner_references: Some(vec![owner.clone()]),
             ..ObjectMeta::default()
         },

@@ -16,7 +16,8 @@ pub fn newsworthy<'a>(old: &UdpBalancerStatus, new: &'a UdpBalancerStatus) -> Ve
         let repeats_another = now.type_ == condition::READY
             && new.conditions.iter().any(|other| other.type_ != now.type_ && other.reason == now.reason);
         // Programmed's message changes with each node that reports.
-        let same_message = now.type_ == condition::PROGRAMMED || before.is_some_and(|b| b.message == now.message);
+        let same_message =
+            now.type_ == condition::PROGRAMMED || before.is_some_and(|b| b.message == now.message);
         !(repeats_another || [PENDING, NOT_ACCEPTED].contains(&&*now.reason) || (same_reason && same_message))
     };
     new.conditions.iter().filter(is_news).collect()

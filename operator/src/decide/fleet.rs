@@ -16,8 +16,10 @@ pub struct Fleet {
 impl Fleet {
     pub fn new(world: &World, settings: &Settings) -> Self {
         let agents = world.pods.values().filter(|pod| pod.component == Component::Agent);
-        let running: HashSet<_> =
-            agents.filter(|pod| pod.phase == Phase::Unfinished && !pod.terminating).map(|pod| &pod.node).collect();
+        let running: HashSet<_> = agents
+            .filter(|pod| pod.phase == Phase::Unfinished && !pod.terminating)
+            .map(|pod| &pod.node)
+            .collect();
         let nodes = world.nodes.iter().filter(|(key, node)| {
             settings.agent_pod().is_some_and(|pod| belongs(pod, node, running.contains(&key.name)))
         });
@@ -39,7 +41,9 @@ fn belongs(pod: &PodSpec, node: &Node, is_running: bool) -> bool {
         // These tell of a node's passing state, and a DaemonSet's pods tolerate them unasked.
         let passing = taint.key.starts_with("node.kubernetes.io/");
         let applies = taint.effect == "NoExecute" || (taint.effect == "NoSchedule" && !is_running);
-        applies && !passing && !pod.tolerations.iter().flatten().any(|toleration| tolerates(toleration, taint))
+        applies
+            && !passing
+            && !pod.tolerations.iter().flatten().any(|toleration| tolerates(toleration, taint))
     };
     pod.node_selector.iter().flatten().all(|(key, value)| node.labels.get(key) == Some(value))
         && !node.taints.iter().any(bars)

@@ -19,7 +19,8 @@ impl<'a> Guards<'a> {
     pub fn new(world: &World, settings: &'a Settings) -> Self {
         let pods = world.nodes.values().flat_map(|node| &node.pod_ranges).copied();
         // Older clusters don't tell their Service ranges, only the addresses in use.
-        let in_use = world.services.values().flat_map(|service| &service.cluster_addresses).map(|&a| a.into());
+        let in_use =
+            world.services.values().flat_map(|service| &service.cluster_addresses).map(|&a| a.into());
         let services = world.service_ranges.values().flat_map(|ranges| &ranges.0).copied().chain(in_use);
         let reserved = [
             (Ranges::new(pods), "the cluster's pods"),
@@ -50,7 +51,8 @@ impl<'a> Guards<'a> {
     }
 
     fn check_node_ports(&self, config: &BalancerConfig) -> Result<(), Fault> {
-        let is_reserved = |port: &u16| self.settings.reserved_node_ports.iter().any(|range| range.0.contains(port));
+        let is_reserved =
+            |port: &u16| self.settings.reserved_node_ports.iter().any(|range| range.0.contains(port));
         let reserved = config.ports.iter().map(|port| port.port).find(is_reserved);
         match config.address_owners.first_key_value().zip(reserved) {
             Some(((address, node), port)) => Err(Fault::new(

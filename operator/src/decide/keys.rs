@@ -1,24 +1,57 @@
-//! Keeps the hand-off keys usable, and leaves their rotation to the administrator.
+//! Keeps the hand-off keys usable, and rotates them so that no node signs with a key that another lacks.
 
-use crate::world::KeySecret;
+use ulb_crds::report::keys_digest;
+
+use super::fleet::Fleet;
+use crate::world::{KeySecret, World};
 
 pub type HandOffKey = [u8; 16];
 
+/// It is not `Debug`, so that no log can show it.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Keys {
     pub current: HandOffKey,
     pub other: Option<HandOffKey>,
+    pub rotation: Option<Rotation>,
+}
+
+/// How far a rotation has come. The Secret holds it, so that a new leader carries on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rotation {
+    Requested,
+    /// `other` is the new key.
+    Accepting,
+    /// `current` is the new key.
+    Signing,
+}
+
+impl Rotation {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Requested => "requested",
+            Self::Accepting => "accepting",
+            Self::Signing => "signing",
+        }
+    }
+
+    /// Whatever else an administrator writes asks for a rotation.
+    fn of(secret: &KeySecret) -> Option<Self> {
+        let name = secret.rotation.as_deref()?;
+        let under_way = [Self::Accepting, Self::Signing].into_iter().find(|step| step.name() == name);
+        Some(under_way.unwrap_or(Self::Requested))
+    }
 }
 
 impl Keys {
-    /// What the Secret should hold: whatever is sound in it, else what it held before, else `fresh`.
-    pub fn wanted(secret: Option<&KeySecret>, before: Option<Self>, fresh: HandOffKey) -> Self {
-        let before = before.unwrap_or(Self { current: fresh, other: None });
+    /// Whatever is sound in the Secret, else what it held before, else `fresh`.
+    pub fn mended(secret: Option<&KeySecret>, before: Option<Self>, fresh: HandOffKey) -> Self {
+        let before = before.unwrap_or(Self { current: fresh, other: None, rotation: None });
         let Some(secret) = secret else { return before };
         let sound = |bytes: &Vec<u8>| bytes.as_slice().try_into().ok();
         Self {
             current: secret.current.as_ref().and_then(sound).unwrap_or(before.current),
             other: secret.other.as_ref().and_then(|bytes| sound(bytes).or(before.other)),
+            rotation: Rotation::of(secret),
         }
     }
 
@@ -26,36 +59,20 @@ impl Keys {
         secret.current.as_deref() == Some(&self.current[..])
             && secret.other.as_deref() == self.other.as_ref().map(|key| &key[..])
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const BEFORE: Keys = Keys { current: [1; 16], other: Some([2; 16]) };
-    const FRESH: HandOffKey = [9; 16];
-
-    fn secret(current: &[u8], other: Option<&[u8]>) -> KeySecret {
-        KeySecret { resource_version: "1".into(), current: Some(current.into()), other: other.map(Into::into) }
-    }
-
-    #[test]
-    fn a_first_start_makes_a_key() {
-        assert!(Keys::wanted(None, None, FRESH) == Keys { current: FRESH, other: None });
-    }
-
-    #[test]
-    fn a_deleted_or_damaged_secret_gets_its_keys_back() {
-        assert!(Keys::wanted(None, Some(BEFORE), FRESH) == BEFORE);
-        let damaged = secret(b"short", Some(b"short"));
-        assert!(Keys::wanted(Some(&damaged), Some(BEFORE), FRESH) == BEFORE);
-        assert!(!BEFORE.are_in(&damaged));
-    }
-
-    #[test]
-    fn each_step_of_a_rotation_is_left_alone() {
-        for step in [secret(&[1; 16], Some(&[3; 16])), secret(&[3; 16], Some(&[1; 16])), secret(&[3; 16], None)] {
-            assert!(Keys::wanted(Some(&step), Some(BEFORE), FRESH).are_in(&step));
-        }
+    /// A rotation's next step, once every Ready node has programmed this one.
+    pub fn next_step(self, world: &World, fleet: &Fleet, fresh: HandOffKey) -> Option<Self> {
+        let next = match (self.rotation?, self.other) {
+            (Rotation::Requested, _) | (Rotation::Accepting, None) => {
+                Self { other: Some(fresh), rotation: Some(Rotation::Accepting), ..self }
+            }
+            (Rotation::Accepting, Some(new)) => {
+                Self { current: new, other: Some(self.current), rotation: Some(Rotation::Signing) }
+            }
+            (Rotation::Signing, _) => Self { other: None, rotation: None, ..self },
+        };
+        let (reports, digest) = (world.reports_by_node(), keys_digest(self.current, self.other));
+        let has_them = |node| reports.get(node).is_some_and(|report| report.keys.as_ref() == Some(&digest));
+        fleet.ready().all(has_them).then_some(next)
     }
 }

@@ -40,11 +40,15 @@ impl Plan {
                 stored.map(|config| (config.uid.as_str(), config)).collect()
             }
         };
-        let mut balancers: Vec<_> = world.balancers.iter().map(|(key, b)| (key, b, last.get(&*b.uid))).collect();
+        let mut balancers: Vec<_> =
+            world.balancers.iter().map(|(key, b)| (key, b, last.get(&*b.uid))).collect();
         // Ages are whole seconds. Within one, a spec that already runs comes before a new or edited one.
-        balancers.sort_by_key(|(_, b, last)| (b.created, last.is_none_or(|last| last.generation != b.generation)));
-        let had: Vec<_> =
-            balancers.iter().map(|(_, b, last)| (&*b.uid, last.map(|last| last.vni).or(b.status.vni))).collect();
+        balancers
+            .sort_by_key(|(_, b, last)| (b.created, last.is_none_or(|last| last.generation != b.generation)));
+        let had: Vec<_> = balancers
+            .iter()
+            .map(|(_, b, last)| (&*b.uid, last.map(|last| last.vni).or(b.status.vni)))
+            .collect();
 
         let (resolver, guards) = (Resolver::new(world, settings, fleet), Guards::new(world, settings));
         let mut claims = Claims::default();
@@ -56,14 +60,17 @@ impl Plan {
                 Ok(resolved)
             };
             let Key { namespace, name } = key;
-            let identity = Identity { uid: &balancer.uid, namespace, name, generation: balancer.generation, vni };
+            let identity =
+                Identity { uid: &balancer.uid, namespace, name, generation: balancer.generation, vni };
             let admitted = match &balancer.spec {
                 Ok(spec) => admit(resolver.resolve(identity, spec)),
                 Err(problems) => Err(Fault::new("Invalid", format!("{}.", some_of(problems, "; ")))),
             };
             let (refusal, running) = match admitted {
                 Ok(resolved) => (None, Some(resolved)),
-                Err(fault) => (Some(fault), last.and_then(|last| admit(resolver.carry_over(last, vni)?).ok())),
+                Err(fault) => {
+                    (Some(fault), last.and_then(|last| admit(resolver.carry_over(last, vni)?).ok()))
+                }
             };
             outcomes.insert(key.clone(), Outcome { vni, refusal, running });
         }
@@ -71,7 +78,8 @@ impl Plan {
     }
 
     fn indexed(world: &World, outcomes: BTreeMap<Key, Outcome>) -> Self {
-        let nodes = world.nodes.iter().map(|(key, node)| (key.name.clone(), node.addresses.clone())).collect();
+        let nodes =
+            world.nodes.iter().map(|(key, node)| (key.name.clone(), node.addresses.clone())).collect();
         let mut cluster = ClusterConfig { version: config::VERSION, nodes, balancers: Default::default() };
         let (mut by_vni, mut by_service) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         for (key, outcome) in &outcomes {
@@ -105,6 +113,8 @@ impl Plan {
         }
         let (vnis, services) = (std::mem::take(&mut stale.vnis), std::mem::take(&mut stale.services));
         stale.statuses.extend(vnis.iter().filter_map(|vni| self.by_vni.get(vni)).cloned());
-        stale.statuses.extend(services.iter().filter_map(|service| self.by_service.get(service)).flatten().cloned());
+        stale
+            .statuses
+            .extend(services.iter().filter_map(|service| self.by_service.get(service)).flatten().cloned());
     }
 }

@@ -44,8 +44,11 @@ impl<'a> Resolver<'a> {
             Some(service) => self.take_service_addresses(&mut config, &service.name).err(),
             None => self.take_node_addresses(&mut config).err(),
         });
-        let service_fault =
-            spec.backends.service.as_ref().and_then(|service| self.name_ports(&mut config, spec, &service.name));
+        let service_fault = spec
+            .backends
+            .service
+            .as_ref()
+            .and_then(|service| self.name_ports(&mut config, spec, &service.name));
         Resolved { config: self.finish(config), address_fault, service_fault }
     }
 
@@ -53,9 +56,11 @@ impl<'a> Resolver<'a> {
     pub fn carry_over(&self, last: &BalancerConfig, vni: u32) -> Option<Resolved> {
         let mut config = BalancerConfig { vni, ..last.clone() };
         config.addresses.retain(|address| {
-            let lends = |name: &str| self.service(&last.namespace, name).is_some_and(|s| s.ingress.contains(address));
+            let lends =
+                |name: &str| self.service(&last.namespace, name).is_some_and(|s| s.ingress.contains(address));
             let has = |node: &String| self.node_by_address.get(address) == Some(&node.as_str());
-            last.address_service.as_deref().is_none_or(lends) && last.address_owners.get(address).is_none_or(has)
+            last.address_service.as_deref().is_none_or(lends)
+                && last.address_owners.get(address).is_none_or(has)
         });
         let any_left = !config.addresses.is_empty();
         any_left.then(|| Resolved { config: self.finish(config), address_fault: None, service_fault: None })
@@ -65,7 +70,8 @@ impl<'a> Resolver<'a> {
         let owner = |&address| Some((address, (*self.node_by_address.get(&address)?).to_owned()));
         config.address_owners = config.addresses.iter().filter_map(owner).collect();
         if let BackendsConfig::Service { outside_ranges, .. } = &mut config.backends {
-            *outside_ranges = self.settings.grant(&config.namespace).map(|grant| grant.static_backends.clone());
+            *outside_ranges =
+                self.settings.grant(&config.namespace).map(|grant| grant.static_backends.clone());
         }
         config.with_revision()
     }
@@ -91,7 +97,9 @@ impl<'a> Resolver<'a> {
 
     fn take_node_addresses(&self, config: &mut BalancerConfig) -> Result<(), Fault> {
         for (Key { name, .. }, node) in self.world.nodes.iter() {
-            if self.fleet.contains(name) && config.ingress_nodes.as_ref().is_none_or(|nodes| nodes.contains(name)) {
+            if self.fleet.contains(name)
+                && config.ingress_nodes.as_ref().is_none_or(|nodes| nodes.contains(name))
+            {
                 let first = |ipv6| node.addresses.iter().find(|address| address.is_ipv6() == ipv6);
                 // Nodes behind one NAT share an address, which must be listed once.
                 let is_own = |address: &&IpAddr| self.node_by_address.get(*address) == Some(&name.as_str());
@@ -112,10 +120,11 @@ impl<'a> Resolver<'a> {
         let service = self.world.services.get(&key);
         let mut fault = None;
         for (resolved, port) in config.ports.iter_mut().zip(&spec.ports) {
-            resolved.target = slice_port(&key, service, &port.backend_port_or_default()).unwrap_or_else(|found| {
-                fault.get_or_insert(found);
-                PortTarget::missing()
-            });
+            resolved.target =
+                slice_port(&key, service, &port.backend_port_or_default()).unwrap_or_else(|found| {
+                    fault.get_or_insert(found);
+                    PortTarget::missing()
+                });
         }
         fault
     }
@@ -123,7 +132,8 @@ impl<'a> Resolver<'a> {
 
 fn slice_port(key: &Key, service: Option<&Service>, wanted: &BackendPort) -> Result<PortTarget, Fault> {
     let Some(service) = service else {
-        let message = format!("Service {key} does not exist. Create it, or correct spec.backends.service.name.");
+        let message =
+            format!("Service {key} does not exist. Create it, or correct spec.backends.service.name.");
         return Err(Fault::new("ServiceNotFound", message));
     };
     let matching = service.ports.iter().filter(|port| match wanted {
@@ -137,10 +147,11 @@ fn slice_port(key: &Key, service: Option<&Service>, wanted: &BackendPort) -> Res
             port.protocol
         ),
         None => {
-            let udp = service.ports.iter().filter(|port| port.protocol == "UDP").map(|port| match &*port.name {
-                "" => port.number.to_string(),
-                name => format!("{} ({name})", port.number),
-            });
+            let udp =
+                service.ports.iter().filter(|port| port.protocol == "UDP").map(|port| match &*port.name {
+                    "" => port.number.to_string(),
+                    name => format!("{} ({name})", port.number),
+                });
             let remedy = match some_of(udp, ", ").as_str() {
                 "" => String::new(),
                 ports => format!(", or set backendPort to one of its UDP ports: {ports}"),

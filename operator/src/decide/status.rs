@@ -1,7 +1,5 @@
 //! A balancer's status, from its outcome, its endpoints and the nodes' reports.
 
-use std::collections::HashMap;
-
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
 use ulb_crds::config::BalancerConfig;
@@ -28,8 +26,7 @@ pub struct Statuses<'a> {
 
 impl<'a> Statuses<'a> {
     pub fn new(world: &'a World, fleet: &'a Fleet, now: Timestamp) -> Self {
-        let reports: HashMap<_, _> =
-            world.reports.values().filter_map(|report| Some((&*report.node, report.body.as_ref()?))).collect();
+        let reports = world.reports_by_node();
         let nodes = fleet.ready().map(|node| (node, reports.get(node).copied())).collect();
         Self { world, fleet, nodes, now }
     }
@@ -65,7 +62,9 @@ impl<'a> Statuses<'a> {
         let addresses = config.map_or(&[][..], |config| &config.addresses);
         UdpBalancerStatus {
             observed_generation: Some(balancer.generation),
-            conditions: conditions.map(|(kind, fault, good)| self.condition(balancer, kind, fault, good)).into(),
+            conditions: conditions
+                .map(|(kind, fault, good)| self.condition(balancer, kind, fault, good))
+                .into(),
             addresses: addresses.iter().map(ToString::to_string).collect(),
             backends: Some(census.counts),
             nodes: Some(nodes),
@@ -98,15 +97,20 @@ impl<'a> Statuses<'a> {
             }
         }
         let total = self.nodes.len();
-        let counts = NodeCounts { programmed: (total - failed.len() - pending.len()) as u32, total: total as u32 };
+        let counts =
+            NodeCounts { programmed: (total - failed.len() - pending.len()) as u32, total: total as u32 };
         let fault = if total == 0 {
-            let message = "No Ready node runs an agent. Check the chart's agent.nodeSelector and agent.tolerations.";
+            let message =
+                "No Ready node runs an agent. Check the chart's agent.nodeSelector and agent.tolerations.";
             Some(Fault::new("NoNodes", message))
         } else if !failed.is_empty() {
             Some(Fault::new("Failed", format!("Not programmed on {}", some_of(failed, "; "))))
         } else if !pending.is_empty() {
             let nodes = some_of(pending, ", ");
-            Some(Fault::new(PENDING, format!("Waiting for {nodes}. If this lasts, see the agent's log there.")))
+            Some(Fault::new(
+                PENDING,
+                format!("Waiting for {nodes}. If this lasts, see the agent's log there."),
+            ))
         } else {
             None
         };
@@ -132,7 +136,8 @@ impl<'a> Statuses<'a> {
             Some(fault) => ("False", fault.reason, fault.message),
             None => ("True", kind, good.to_owned()),
         };
-        let unchanged = balancer.status.conditions.iter().find(|old| old.type_ == kind && old.status == status);
+        let unchanged =
+            balancer.status.conditions.iter().find(|old| old.type_ == kind && old.status == status);
         Condition {
             type_: kind.into(),
             status: status.into(),

@@ -1,1 +1,11 @@
+//! These objects in, that config and status out.
 
+mod addresses;
+mod backends;
+mod cleanup;
+mod conflicts;
+mod guards;
+mod keys;
+mod scene;
+mod status;
+mod writes;

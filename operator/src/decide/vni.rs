@@ -11,8 +11,10 @@ const LAST: u32 = (1 << 24) - 1;
 pub fn assign(balancers: &[(&str, Option<u32>)]) -> Vec<u32> {
     let mut taken = HashSet::new();
     // A restored backup can bring a second claim to a VNI. The older balancer keeps it.
-    let kept: Vec<_> =
-        balancers.iter().map(|(_, had)| had.filter(|&vni| (1..=LAST).contains(&vni) && taken.insert(vni))).collect();
+    let kept: Vec<_> = balancers
+        .iter()
+        .map(|(_, had)| had.filter(|&vni| (1..=LAST).contains(&vni) && taken.insert(vni)))
+        .collect();
     let mut fresh = |uid| {
         let mut vni = first_choice(uid);
         while !taken.insert(vni) {

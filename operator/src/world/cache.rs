@@ -114,7 +114,8 @@ impl<T: PartialEq> Cache<T> {
             Delta::Listed(items) => {
                 self.listed = true;
                 self.ahead.clear();
-                let gone: Vec<_> = self.items.keys().filter(|key| !items.contains_key(key)).cloned().collect();
+                let gone: Vec<_> =
+                    self.items.keys().filter(|key| !items.contains_key(key)).cloned().collect();
                 let gone = gone.into_iter().map(|key| (key, None));
                 let there = items.into_iter().map(|(key, value)| (key, Some(value)));
                 gone.chain(there).filter_map(|(key, value)| self.put(key, value)).collect()
@@ -157,7 +158,8 @@ mod tests {
 
     #[test]
     fn a_new_list_reports_only_what_came_changed_or_went() {
-        let list = |items: &[(&str, u8)]| Delta::Listed(items.iter().map(|&(name, n)| (key(name), n)).collect());
+        let list =
+            |items: &[(&str, u8)]| Delta::Listed(items.iter().map(|&(name, n)| (key(name), n)).collect());
         let mut cache = Cache::default();
         cache.apply(list(&[("gone", 1), ("same", 1), ("changed", 1)]));
         let changes = cache.apply(list(&[("same", 1), ("changed", 2), ("new", 1)]));

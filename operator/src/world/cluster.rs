@@ -45,10 +45,12 @@ impl Cached for Balancer {
         if metadata.deletion_timestamp.is_some() {
             return None;
         }
-        let spec = serde_json::from_value(spec).map_err(|error| vec![format!("spec: {error}")]).and_then(|spec| {
-            ulb_crds::validate(&spec).map_err(|found| found.iter().map(ToString::to_string).collect::<Vec<_>>())?;
-            Ok(spec)
-        });
+        let spec =
+            serde_json::from_value(spec).map_err(|error| vec![format!("spec: {error}")]).and_then(|spec| {
+                ulb_crds::validate(&spec)
+                    .map_err(|found| found.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+                Ok(spec)
+            });
         Some(Self {
             uid: metadata.uid?,
             resource_version: metadata.resource_version?,

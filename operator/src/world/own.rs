@@ -12,7 +12,7 @@ use ulb_crds::config::{self, BalancerConfig, ClusterConfig};
 use ulb_crds::report::{self, NodeReport};
 
 use super::Cached;
-use crate::settings::COMPONENT_LABEL;
+use crate::settings::{COMPONENT_LABEL, ROTATION_ANNOTATION};
 
 /// The agents' ServiceAccount, which owns all that the operator makes. The agents can't outlive it
 /// anyway, whereas they must outlive the operator's Deployment.
@@ -74,18 +74,21 @@ pub struct KeySecret {
     pub resource_version: String,
     pub current: Option<Vec<u8>>,
     pub other: Option<Vec<u8>>,
+    pub rotation: Option<String>,
 }
 
 impl Cached for KeySecret {
     type Object = core::Secret;
 
     fn new(secret: core::Secret) -> Option<Self> {
+        let rotation = secret.annotations().get(ROTATION_ANNOTATION).cloned();
         let mut data = secret.data.unwrap_or_default();
         let mut take = |name| data.remove(name).map(|bytes| bytes.0);
         Some(Self {
             resource_version: secret.metadata.resource_version?,
             current: take(config::KEY_CURRENT),
             other: take(config::KEY_OTHER),
+            rotation,
         })
     }
 }
@@ -102,7 +105,8 @@ impl Cached for Report {
     type Object = Lease;
 
     fn new(lease: Lease) -> Option<Self> {
-        let body = lease.annotations().get(report::ANNOTATION).and_then(|json| serde_json::from_str(json).ok());
+        let body =
+            lease.annotations().get(report::ANNOTATION).and_then(|json| serde_json::from_str(json).ok());
         Some(Self {
             node: lease.name_any().strip_prefix(&report::lease_name(""))?.to_owned(),
             body: body.filter(|body: &NodeReport| body.version == report::VERSION),

@@ -34,7 +34,8 @@ fn rows(prefix: &str, object: &Value) -> String {
 
 fn kind(field: &Value) -> String {
     if let Some(choices) = field["enum"].as_array() {
-        let choices: Vec<_> = choices.iter().filter_map(Value::as_str).map(|name| format!("`{name}`")).collect();
+        let choices: Vec<_> =
+            choices.iter().filter_map(Value::as_str).map(|name| format!("`{name}`")).collect();
         return choices.join(", ");
     }
     match (field["type"].as_str(), field["maxItems"].as_u64(), field["maximum"].as_f64()) {

@@ -100,6 +100,7 @@ fn node_report(node: &str, programmed: &Programmed) -> NodeReport {
         node: node.to_owned(),
         uplinks: uplinks.collect(),
         problem: programmed.problem.clone(),
+        keys: programmed.keys.map(|keys| report::keys_digest(keys.current, keys.other)),
         programmed: revisions,
         failed,
     }

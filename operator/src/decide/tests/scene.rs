@@ -1,0 +1,191 @@
+//! A cluster on paper. Objects enter as the API server's JSON, through the code that watches use.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+use ulb_crds::config::BalancerConfig;
+use ulb_crds::report::{self, NodeReport};
+use ulb_crds::{UdpBalancerStatus, endpoints};
+
+use crate::decide::fleet::Fleet;
+use crate::decide::plan::Plan;
+use crate::decide::status::Statuses;
+use crate::settings::{COMPONENT_LABEL, Settings, tests::shipped};
+use crate::world::{Cached, Delta, Key, Stale, Update, World};
+
+pub const OWN_NAMESPACE: &str = "ulb-system";
+
+pub struct Scene {
+    pub world: World,
+    pub settings: Settings,
+    pub stale: Stale,
+    /// The last plan. Taking it is a restart of the operator.
+    pub plan: Option<Plan>,
+    /// In seconds.
+    pub now: i64,
+    balancers: BTreeMap<Key, Value>,
+}
+
+/// Takes `namespace/name`.
+pub fn key(text: &str) -> Key {
+    let (namespace, name) = text.split_once('/').unwrap_or(("", text));
+    Key::new(namespace, name)
+}
+
+/// The least spec, with one outside server.
+pub fn spec(address: &str, port: u16) -> Value {
+    json!({"addresses": [address], "ports": [{"port": port}], "backends": {"static": [{"address": "10.9.0.1"}]}})
+}
+
+/// `object`, with the fields of `patch` put in, and its nulls taken out.
+pub fn with(mut object: Value, patch: Value) -> Value {
+    for (field, value) in patch.as_object().unwrap() {
+        match value {
+            Value::Null => object.as_object_mut().unwrap().remove(field),
+            value => object.as_object_mut().unwrap().insert(field.clone(), value.clone()),
+        };
+    }
+    object
+}
+
+/// `node1` has 10.0.0.1 and fd00::1, and its pods have 10.244.1.0/24.
+pub fn node(number: u8) -> Value {
+    json!({
+        "metadata": {"labels": {"kubernetes.io/os": "linux"}},
+        "spec": {"podCIDRs": [format!("10.244.{number}.0/24")]},
+        "status": {
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "addresses": [
+                {"type": "ExternalIP", "address": format!("198.51.100.{number}")},
+                {"type": "InternalIP", "address": format!("10.0.0.{number}")},
+                {"type": "InternalIP", "address": format!("fd00::{number}")},
+            ],
+        },
+    })
+}
+
+pub fn unready(mut node: Value) -> Value {
+    node["status"]["conditions"][0]["status"] = json!("Unknown");
+    node
+}
+
+impl Scene {
+    /// Two Ready nodes, and the chart's default settings.
+    pub fn new() -> Self {
+        let (world, stale, balancers) = Default::default();
+        let mut scene = Self { world, settings: shipped(), stale, plan: None, now: 1000, balancers };
+        scene.put(Update::Nodes, "node1", node(1));
+        scene.put(Update::Nodes, "node2", node(2));
+        scene
+    }
+
+    pub fn time(&self) -> Timestamp {
+        Timestamp::from_second(self.now).unwrap()
+    }
+
+    pub fn put<T: Cached>(&mut self, kind: fn(Delta<T>) -> Update, name: &str, mut object: Value) {
+        let Key { namespace, name } = key(name);
+        object["metadata"]["namespace"] = json!(namespace);
+        object["metadata"]["name"] = json!(name);
+        object["metadata"]["resourceVersion"] = json!("1");
+        self.world.update(kind(Delta::written(serde_json::from_value(object).unwrap())), &mut self.stale);
+    }
+
+    pub fn delete<T: Cached>(&mut self, kind: fn(Delta<T>) -> Update, name: &str) {
+        self.world.update(kind(Delta::deleted(key(name))), &mut self.stale);
+    }
+
+    /// Makes a balancer, a second younger than the last, or gives one its next generation.
+    pub fn apply(&mut self, name: &str, spec: Value) {
+        self.now += 1;
+        let metadata =
+            json!({"uid": name.replace('/', "-"), "generation": 0, "creationTimestamp": self.time()});
+        let object = self.balancers.entry(key(name)).or_insert(json!({"metadata": metadata}));
+        object["metadata"]["generation"] = json!(object["metadata"]["generation"].as_i64().unwrap() + 1);
+        object["spec"] = spec;
+        let object = object.clone();
+        self.put(Update::Balancers, name, object);
+    }
+
+    /// One slice of a Service, whose one port is `dns`.
+    pub fn endpoints(&mut self, service: &str, family: &str, endpoints: Value) {
+        let slice = json!({
+            "metadata": {"labels": {endpoints::SERVICE_LABEL: key(service).name}},
+            "addressType": family,
+            "ports": [{"name": "dns", "port": 5353, "protocol": "UDP"}],
+            "endpoints": endpoints,
+        });
+        self.put(Update::Slices, &format!("{service}-{family}"), slice);
+    }
+
+    pub fn pod(&mut self, component: &str, node: &str, phase: &str) {
+        let pod = json!({
+            "metadata": {"labels": {COMPONENT_LABEL: component}, "creationTimestamp": self.time()},
+            "spec": {"nodeName": node, "containers": []},
+            "status": {"phase": phase},
+        });
+        self.put(Update::Pods, &format!("{OWN_NAMESPACE}/ulb-{component}-{node}"), pod);
+    }
+
+    /// A node reports that it has programmed the plan, but for what `change` does to the report.
+    pub fn report(&mut self, node: &str, change: impl FnOnce(&mut NodeReport)) {
+        let programmed =
+            self.decide().configs().map(|config| (config.vni, config.revision.clone())).collect();
+        let mut body =
+            NodeReport { version: report::VERSION, node: node.into(), programmed, ..Default::default() };
+        change(&mut body);
+        let lease = json!({"metadata": {"annotations": {report::ANNOTATION: json!(body).to_string()}}});
+        self.put(Update::Reports, &format!("{OWN_NAMESPACE}/{}", report::lease_name(node)), lease);
+    }
+
+    pub fn program(&mut self) {
+        self.report("node1", |_| {});
+        self.report("node2", |_| {});
+    }
+
+    pub fn fleet(&self) -> Fleet {
+        Fleet::new(&self.world, &self.settings)
+    }
+
+    pub fn decide(&mut self) -> &Plan {
+        let plan = Plan::new(&self.world, &self.settings, &self.fleet(), self.plan.as_ref());
+        self.plan.insert(plan)
+    }
+
+    /// What agents would be told of a balancer.
+    pub fn config(&mut self, name: &str) -> Option<BalancerConfig> {
+        Some(self.decide().outcomes[&key(name)].running.as_ref()?.config.clone())
+    }
+
+    /// Decides a balancer's status, and stores it as the operator would.
+    pub fn status(&mut self, name: &str) -> UdpBalancerStatus {
+        self.decide();
+        let (key, fleet) = (key(name), self.fleet());
+        let (balancer, plan) = (self.world.balancers.get(&key).unwrap(), self.plan.as_ref().unwrap());
+        let status = Statuses::new(&self.world, &fleet, self.time()).of(balancer, &plan.outcomes[&key]);
+        let object = self.balancers.get_mut(&key).unwrap();
+        object["status"] = json!(status);
+        let object = object.clone();
+        self.put(Update::Balancers, name, object);
+        status
+    }
+
+    pub fn condition(&mut self, name: &str, kind: &str) -> Condition {
+        self.status(name).conditions.into_iter().find(|condition| condition.type_ == kind).unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_true(&mut self, name: &str, kind: &str) {
+        let condition = self.condition(name, kind);
+        assert_eq!(condition.status, "True", "{condition:?}");
+    }
+
+    #[track_caller]
+    pub fn assert_false(&mut self, name: &str, kind: &str, reason: &str, words: &str) {
+        let condition = self.condition(name, kind);
+        assert_eq!((&*condition.status, &*condition.reason), ("False", reason), "{condition:?}");
+        assert!(condition.message.contains(words), "{words:?} is not in {condition:?}");
+    }
+}
