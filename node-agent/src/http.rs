@@ -67,19 +67,24 @@ impl Health {
     }
 
     fn of_balancer(&self, namespace: &str, name: &str) -> Answer {
-        let (Some(desired), Some(programmed)) = (self.desired.borrow().clone(), self.programmed.borrow().clone())
+        let (Some(desired), Some(programmed)) =
+            (self.desired.borrow().clone(), self.programmed.borrow().clone())
         else {
             return self.readiness();
         };
         let mut balancers = desired.balancers.values();
-        let Some(balancer) = balancers.find(|balancer| balancer.namespace == namespace && balancer.name == name) else {
+        let Some(balancer) =
+            balancers.find(|balancer| balancer.namespace == namespace && balancer.name == name)
+        else {
             return (StatusCode::NOT_FOUND, "this node has no such balancer\n".to_owned());
         };
         // An older revision will do: an edit must not withdraw every node at once.
         match (&programmed.problem, programmed.balancers.get(&balancer.uid).map(|outcome| &outcome.result)) {
             (Some(why), _) | (None, Some(Err(why))) => unavailable(why),
             (None, None) => unavailable("not programmed yet"),
-            _ if !balancer.vips.iter().any(|vip| vip.ingress) => unavailable("not an ingress node of this balancer"),
+            _ if !balancer.vips.iter().any(|vip| vip.ingress) => {
+                unavailable("not an ingress node of this balancer")
+            }
             _ => ok(),
         }
     }

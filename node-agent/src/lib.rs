@@ -1,7 +1,10 @@
 //! The agent: a source gives the desired state, and the engine puts it into the kernel.
 
+pub mod cli;
+pub mod commands;
 pub mod dataplane;
 pub mod engine;
 pub mod http;
+pub mod logging;
 pub mod netlink;
 pub mod source;

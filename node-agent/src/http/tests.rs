@@ -60,7 +60,11 @@ async fn a_balancer_is_healthy_only_where_it_is_programmed_and_takes_clients() {
         (desired(false), programmed(Ok("r1")), "503 not an ingress node of this balancer"),
         (desired(true), programmed(Err("full")), "503 full"),
         (desired(true), Programmed::default(), "503 not programmed yet"),
-        (desired(true), Programmed { problem: Some("no uplink".into()), ..programmed(Ok("r1")) }, "503 no uplink"),
+        (
+            desired(true),
+            Programmed { problem: Some("no uplink".into()), ..programmed(Ok("r1")) },
+            "503 no uplink",
+        ),
         (Desired::default(), programmed(Ok("r1")), "404 this node has no such balancer"),
     ] {
         assert_eq!(ask(Some((desired, programmed)), BALANCER).await, expected);

@@ -14,7 +14,8 @@ pub type Publisher = watch::Sender<Option<Arc<Desired>>>;
 
 /// The balancer with its static backends, if it has any. `node` is `None` on a single host.
 fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
-    let is_ingress_node = node.zip(config.ingress_nodes.as_ref()).is_none_or(|(node, all)| all.contains(node));
+    let is_ingress_node =
+        node.zip(config.ingress_nodes.as_ref()).is_none_or(|(node, all)| all.contains(node));
     let vips = config.addresses.iter().map(|&address| {
         let owner = config.address_owners.get(&address);
         Vip { address, ingress: is_ingress_node && owner.is_none_or(|owner| Some(owner.as_str()) == node) }

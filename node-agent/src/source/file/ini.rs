@@ -23,15 +23,21 @@ pub fn parse(text: &str, virtual_server: &VirtualServer) -> Result<Desired, Mist
             let ours = is_our_heading(line).map_err(mistake)?;
             in_our_section = Some(ours);
             heading_line = heading_line.or(ours.then_some(number));
-        } else if in_our_section.ok_or_else(|| mistake(format!("{line:?} is in no section: put {HEADING} above it")))? {
+        } else if in_our_section
+            .ok_or_else(|| mistake(format!("{line:?} is in no section: put {HEADING} above it")))?
+        {
             let server = address(line).map_err(mistake)?;
             virtual_server.admit(server, &servers).map_err(mistake)?;
             servers.push(server);
         }
     }
     match heading_line {
-        None => Err(Mistake::new(1, format!("there is no section {HEADING}: add it, with one address a line"))),
-        Some(line) if servers.is_empty() => Err(Mistake::new(line, format!("{HEADING} is empty: add an address"))),
+        None => {
+            Err(Mistake::new(1, format!("there is no section {HEADING}: add it, with one address a line")))
+        }
+        Some(line) if servers.is_empty() => {
+            Err(Mistake::new(line, format!("{HEADING} is empty: add an address")))
+        }
         Some(_) => Ok(virtual_server.desired(&servers)),
     }
 }
@@ -51,5 +57,6 @@ fn is_our_heading(line: &str) -> Result<bool, String> {
 
 fn address(line: &str) -> Result<IpAddr, String> {
     let key = line.split('=').next().unwrap_or_default().trim_end();
-    key.parse().map_err(|_| format!("{key:?} is not an IP address: write one a line, without a port or a prefix"))
+    key.parse()
+        .map_err(|_| format!("{key:?} is not an IP address: write one a line, without a port or a prefix"))
 }

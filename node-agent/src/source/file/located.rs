@@ -66,7 +66,8 @@ fn json_values(text: &str) -> Option<Vec<&str>> {
 
 fn items(root: Spanned<Node>) -> Vec<Spanned<Node>> {
     let says_list = |(key, node): &(Spanned<String>, Node)| {
-        key.value == "kind" && matches!(node, Node::Scalar(kind) if kind == "List" || kind == "UdpBalancerList")
+        key.value == "kind"
+            && matches!(node, Node::Scalar(kind) if kind == "List" || kind == "UdpBalancerList")
     };
     match root.value {
         Node::List(items) => items,
@@ -86,7 +87,9 @@ fn flatten(node: Node, path: String, line: u64, lines: &mut HashMap<String, u64>
         Node::Scalar(value) => value,
         Node::List(items) => {
             let items = items.into_iter().enumerate();
-            items.map(|(i, item)| flatten(item.value, format!("{path}[{i}]"), item.referenced.line(), lines)).collect()
+            items
+                .map(|(i, item)| flatten(item.value, format!("{path}[{i}]"), item.referenced.line(), lines))
+                .collect()
         }
         Node::Map(fields) => {
             let dot = if path.is_empty() { "" } else { "." };

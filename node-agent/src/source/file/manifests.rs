@@ -48,29 +48,43 @@ pub fn parse(text: &str) -> Result<Desired, Vec<Mistake>> {
 }
 
 fn balancer(document: &Document) -> Result<Balancer, Vec<Problem>> {
-    for (field, expected) in [("kind", UdpBalancer::kind(&())), ("apiVersion", UdpBalancer::api_version(&()))] {
+    for (field, expected) in [("kind", UdpBalancer::kind(&())), ("apiVersion", UdpBalancer::api_version(&()))]
+    {
         match document.value.get(field) {
             Some(found) if *found == *expected => {}
             Some(found) => return Err(vec![(field.to_owned(), format!("must be {expected}, not {found}"))]),
-            None => return Err(vec![(String::new(), format!("expected a manifest with `{field}: {expected}`"))]),
+            None => {
+                return Err(vec![(String::new(), format!("expected a manifest with `{field}: {expected}`"))]);
+            }
         }
     }
-    let Manifest { metadata, spec, .. } = serde_path_to_error::deserialize(&document.value).map_err(|error| {
-        vec![(error.path().to_string().trim_start_matches('.').to_owned(), error.inner().to_string())]
-    })?;
+    let Manifest { metadata, spec, .. } =
+        serde_path_to_error::deserialize(&document.value).map_err(|error| {
+            vec![(error.path().to_string().trim_start_matches('.').to_owned(), error.inner().to_string())]
+        })?;
     let name = metadata.name.as_deref().unwrap_or_default();
-    let namespace = metadata.namespace.as_deref().filter(|given| !given.is_empty()).unwrap_or(DEFAULT_NAMESPACE);
+    let namespace =
+        metadata.namespace.as_deref().filter(|given| !given.is_empty()).unwrap_or(DEFAULT_NAMESPACE);
 
     const NAME_RULE: &str = "must be a name of lower-case letters, digits, and inner hyphens or dots";
     let checks = [
         (!is_name(name), "metadata.name", NAME_RULE),
         (!is_name(namespace), "metadata.namespace", NAME_RULE),
-        (spec.addresses_from.is_some(), "spec.addressesFrom", "needs a cluster: list the VIPs under addresses"),
-        (spec.backends.service.is_some(), "spec.backends.service", "needs a cluster: list the servers under static"),
+        (
+            spec.addresses_from.is_some(),
+            "spec.addressesFrom",
+            "needs a cluster: list the VIPs under addresses",
+        ),
+        (
+            spec.backends.service.is_some(),
+            "spec.backends.service",
+            "needs a cluster: list the servers under static",
+        ),
         (spec.ingress_node_selector.is_some(), "spec.ingressNodeSelector", "needs a cluster: remove it"),
     ];
     let failed = checks.into_iter().filter(|check| check.0);
-    let mut problems: Vec<_> = failed.map(|(_, field, problem)| (field.to_owned(), problem.to_owned())).collect();
+    let mut problems: Vec<_> =
+        failed.map(|(_, field, problem)| (field.to_owned(), problem.to_owned())).collect();
     let invalid = ulb_crds::validate(&spec).err().into_iter().flatten();
     problems.extend(invalid.map(|invalid| (invalid.field, invalid.problem)));
     if problems.is_empty() { Ok(super::balancer(namespace, name, &spec)) } else { Err(problems) }
@@ -97,7 +111,10 @@ impl Accepted {
     fn add(&mut self, balancer: Balancer) -> Result<(), Problem> {
         let uid = &balancer.uid;
         if self.balancers.contains_key(uid) {
-            return Err(("metadata.name".to_owned(), format!("{uid} is defined twice: rename or remove one")));
+            return Err((
+                "metadata.name".to_owned(),
+                format!("{uid} is defined twice: rename or remove one"),
+            ));
         }
         if self.balancers.len() == limits::BALANCERS {
             return Err((String::new(), format!("a host may have at most {} balancers", limits::BALANCERS)));
@@ -107,7 +124,11 @@ impl Accepted {
                 match self.owners.entry(SocketAddr::new(vip.address, port)) {
                     Entry::Vacant(free) => drop(free.insert(uid.clone())),
                     Entry::Occupied(taken) => {
-                        let problem = format!("{} is taken by {}: use another address or port", taken.key(), taken.get());
+                        let problem = format!(
+                            "{} is taken by {}: use another address or port",
+                            taken.key(),
+                            taken.get()
+                        );
                         return Err((format!("spec.ports[{i}]"), problem));
                     }
                 }

@@ -48,7 +48,9 @@ impl Versions {
         loop {
             sleep(POLL_EVERY).await;
             let (path, changing) = (self.path.clone(), candidate.is_some());
-            let Ok(Some((open, content))) = spawn_blocking(move || look(&path, changing)).await else { continue };
+            let Ok(Some((open, content))) = spawn_blocking(move || look(&path, changing)).await else {
+                continue;
+            };
             match &candidate {
                 _ if content == self.last => candidate = None,
                 Some((same, since)) if *same == content => {

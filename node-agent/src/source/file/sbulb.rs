@@ -36,7 +36,11 @@ impl VirtualServer {
         let family = |address: IpAddr| if address.is_ipv4() { "IPv4" } else { "IPv6" };
         let vip = self.address;
         Err(if family(server) != family(vip) {
-            format!("{server} is {}, and the virtual server {vip} needs {} servers", family(server), family(vip))
+            format!(
+                "{server} is {}, and the virtual server {vip} needs {} servers",
+                family(server),
+                family(vip)
+            )
         } else if !is_unicast(server) {
             not_unicast(server)
         } else if server == vip {

@@ -51,7 +51,9 @@ fn assert_refused(format: Format, content: &str, line: u64, words: &str) {
 
 #[test]
 fn every_encoding_and_line_end_reads_alike() {
-    for (format, text) in [(ini as fn() -> Format, INI), (|| Format::Manifests, YAML), (|| Format::Manifests, JSON)] {
+    for (format, text) in
+        [(ini as fn() -> Format, INI), (|| Format::Manifests, YAML), (|| Format::Manifests, JSON)]
+    {
         let expected = parse(format(), text).unwrap();
         let backends = &expected.balancers.values().next().unwrap().backends;
         assert_eq!(Vec::from_iter(backends.iter().map(|backend| &backend.name)), ["10.0.0.4", "10.0.0.2"]);
@@ -96,7 +98,8 @@ fn a_broken_ini_file_is_refused_with_its_line() {
 
 #[test]
 fn several_manifests_read_alike_in_every_container() {
-    let expected = parse(Format::Manifests, format!("---\n{YAML}---\n# nothing\n---\n{}", another(YAML))).unwrap();
+    let expected =
+        parse(Format::Manifests, format!("---\n{YAML}---\n# nothing\n---\n{}", another(YAML))).unwrap();
     assert_eq!(Vec::from_iter(expected.balancers.keys()), ["default/coap", "default/dns"]);
     let other = another(JSON);
     for text in [
@@ -135,7 +138,12 @@ fn a_broken_manifest_is_refused_with_its_line_and_field() {
 
 #[test]
 fn balancers_that_share_a_name_or_an_address_and_port_are_refused() {
-    assert_refused(Format::Manifests, &format!("{YAML}---\n{}", YAML.replace("5683", "53")), 15, "defined twice");
+    assert_refused(
+        Format::Manifests,
+        &format!("{YAML}---\n{}", YAML.replace("5683", "53")),
+        15,
+        "defined twice",
+    );
     let rival = JSON.replace("coap", "dns");
     assert_refused(Format::Manifests, &format!("{JSON}{rival}"), 8, "10.0.0.1:5683 is taken by default/coap");
 }

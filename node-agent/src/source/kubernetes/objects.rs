@@ -11,12 +11,14 @@ use ulb_crds::config::{self, BalancerConfig};
 use super::state::Config;
 
 pub fn config(map: &ConfigMap) -> Option<Config> {
-    let complain = |error: &_| warn!("ignoring ConfigMap {}; its last good content stays: {error:#}", map.name_any());
+    let complain =
+        |error: &_| warn!("ignoring ConfigMap {}; its last good content stays: {error:#}", map.name_any());
     read_config(map).inspect_err(complain).ok().flatten()
 }
 
 pub fn keys(secret: &Secret) -> Option<HandOffKeys> {
-    let complain = |error: &_| warn!("ignoring Secret {}; the last good keys stay: {error:#}", secret.name_any());
+    let complain =
+        |error: &_| warn!("ignoring Secret {}; the last good keys stay: {error:#}", secret.name_any());
     read_keys(secret).inspect_err(complain).ok()
 }
 
@@ -60,7 +62,8 @@ fn read_keys(secret: &Secret) -> Result<HandOffKeys> {
         key.transpose().with_context(|| format!("its key {name:?} is not 16 bytes long"))
     };
     Ok(HandOffKeys {
-        current: key(config::KEY_CURRENT)?.with_context(|| format!("it has no key {:?}", config::KEY_CURRENT))?,
+        current: key(config::KEY_CURRENT)?
+            .with_context(|| format!("it has no key {:?}", config::KEY_CURRENT))?,
         other: key(config::KEY_OTHER)?,
     })
 }

@@ -26,7 +26,11 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 const MESSAGES_BUDGET: usize = 64 * 1024;
 
 /// Writes whenever the Lease differs from `programmed`, whichever of the two has changed.
-pub async fn report(client: &Client, settings: &Settings, mut programmed: watch::Receiver<Option<Arc<Programmed>>>) {
+pub async fn report(
+    client: &Client,
+    settings: &Settings,
+    mut programmed: watch::Receiver<Option<Arc<Programmed>>>,
+) {
     let leases = Api::<Lease>::namespaced(client.clone(), &settings.namespace);
     let name = report::lease_name(&settings.node);
     let mut sightings = pin!(updates(leases.clone(), named(&name), stored_report));

@@ -42,7 +42,12 @@ impl Member {
 }
 
 impl Roster {
-    pub fn update(&mut self, listed: BTreeMap<Identity, Endpoint>, now: Instant, not_serving_grace: Duration) {
+    pub fn update(
+        &mut self,
+        listed: BTreeMap<Identity, Endpoint>,
+        now: Instant,
+        not_serving_grace: Duration,
+    ) {
         let addresses = |only_serving: bool| -> HashSet<IpAddr> {
             let endpoints = listed.values().filter(|e| !only_serving || e.health != Health::NotServing);
             endpoints.map(|endpoint| endpoint.address).collect()
@@ -103,5 +108,12 @@ fn backend(member: &Member, ports: &[PortConfig]) -> Backend {
         PortTarget::SlicePort(name) => endpoint.port(name),
         PortTarget::Number(_) => None,
     });
-    Backend { identity, name, address: endpoint.address, place, state: member.state(), ports: ports.collect() }
+    Backend {
+        identity,
+        name,
+        address: endpoint.address,
+        place,
+        state: member.state(),
+        ports: ports.collect(),
+    }
 }

@@ -38,7 +38,8 @@ impl<T> Update<T> {
         match self {
             Self::One(key, value) => vec![(key, value)],
             Self::All(all) => {
-                let gone: Vec<_> = known.filter(|key| !all.contains_key(key)).map(|key| (key.clone(), None)).collect();
+                let gone: Vec<_> =
+                    known.filter(|key| !all.contains_key(key)).map(|key| (key.clone(), None)).collect();
                 gone.into_iter().chain(all.into_iter().map(|(key, value)| (key, Some(value)))).collect()
             }
         }

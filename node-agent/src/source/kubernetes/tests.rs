@@ -282,6 +282,9 @@ fn a_node_takes_clients_only_if_selected_and_only_on_addresses_that_are_not_anot
             "ingressNodes": ingress_nodes,
         });
         agent.see_config(balancer("echo", overrides));
-        assert_eq!(Vec::from_iter(agent.desired().balancers["echo"].vips.iter().map(|vip| vip.ingress)), expected);
+        assert_eq!(
+            Vec::from_iter(agent.desired().balancers["echo"].vips.iter().map(|vip| vip.ingress)),
+            expected
+        );
     }
 }

@@ -66,7 +66,9 @@ where
             let mut update = None;
             match event {
                 Event::Init => listed.clear(),
-                Event::InitApply(object) => listed.extend(compact(&object).map(|value| (key(&object), value))),
+                Event::InitApply(object) => {
+                    listed.extend(compact(&object).map(|value| (key(&object), value)))
+                }
                 Event::InitDone => update = Some(Update::All(std::mem::take(&mut listed))),
                 Event::Apply(object) => update = Some(Update::One(key(&object), compact(&object))),
                 Event::Delete(object) => update = Some(Update::One(key(&object), None)),

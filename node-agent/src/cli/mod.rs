@@ -1,0 +1,101 @@
+//! The command line.
+
+mod standalone;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, value_parser};
+use tracing::Level;
+use ulb_layout::MAX_ASSOCIATIONS;
+
+use crate::engine::XdpChoice;
+use crate::logging::Format;
+pub use standalone::{Standalone, expand_sbulb_flags};
+
+/// Where hosts usually mount the BPF file system.
+pub const BPFFS: &str = "/sys/fs/bpf";
+const PIN_DIR: &str = "/sys/fs/bpf/ulb";
+const DEFAULT_ASSOCIATIONS: u32 = 1 << 20;
+
+/// Programs ulb's UDP load balancer into this host's kernel.
+#[derive(Parser)]
+#[command(name = "ulb-agent", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run on a Kubernetes node, with the config that the operator writes.
+    Run(Run),
+    /// Run on a single host, from UdpBalancer manifests or from sbulb's flags.
+    Standalone(Standalone),
+    /// Stop forwarding, forget all associations, and remove what ulb has put on this host.
+    Cleanup {
+        /// The folder that the agent was given.
+        #[arg(long, value_name = "DIR", default_value = PIN_DIR)]
+        pin_dir: PathBuf,
+    },
+    /// Mount the BPF file system, unless it is there.
+    MountBpffs {
+        #[arg(default_value = BPFFS)]
+        path: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// This node's name in the cluster.
+    #[arg(long, env = "NODE_NAME")]
+    pub node_name: String,
+    /// The namespace that ulb is installed in.
+    #[arg(long, env = "POD_NAMESPACE")]
+    pub namespace: String,
+    /// An interface that clients' packets arrive on. Repeat it for several. [default: from the routes]
+    #[arg(long = "interface", value_name = "NAME")]
+    pub interfaces: Vec<String>,
+    #[command(flatten)]
+    pub kernel: Kernel,
+    /// How many associations each address family has room for.
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_ASSOCIATIONS, value_parser = capacity())]
+    pub max_associations: u32,
+    /// The UDP port on which nodes hand packets to each other.
+    #[arg(long, value_name = "PORT", default_value_t = 4799, value_parser = port())]
+    pub hand_off_port: u16,
+    /// How long a backend that is not serving keeps its clients.
+    #[arg(long, value_name = "SECONDS", default_value_t = 10)]
+    pub not_serving_grace: u32,
+    /// The TCP port for health checks and metrics.
+    #[arg(long, value_name = "PORT", default_value_t = 9478, value_parser = port())]
+    pub http_port: u16,
+    /// Leave out the metrics that have a series for each backend.
+    #[arg(long)]
+    pub no_backend_metrics: bool,
+    /// error, warn, info, debug or trace.
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log_level: Level,
+    /// How log lines are written.
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub log_format: Format,
+}
+
+#[derive(Args)]
+pub struct Kernel {
+    /// Where the XDP program runs.
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    pub xdp_mode: XdpChoice,
+    /// The folder, on a BPF file system, in which programs and maps outlive the agent.
+    #[arg(long, value_name = "DIR", default_value = PIN_DIR)]
+    pub pin_dir: PathBuf,
+}
+
+fn port() -> clap::builder::RangedI64ValueParser<u16> {
+    value_parser!(u16).range(1..)
+}
+
+fn capacity() -> clap::builder::RangedI64ValueParser<u32> {
+    value_parser!(u32).range(1..=i64::from(MAX_ASSOCIATIONS))
+}

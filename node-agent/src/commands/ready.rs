@@ -1,0 +1,59 @@
+//! Tells systemd when the host forwards.
+
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tracing::{info, warn};
+use ulb_core::programmed::Programmed;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Fails if nothing is forwarded once the patience is over.
+pub async fn announce(
+    mut programmed: watch::Receiver<Option<Arc<Programmed>>>,
+    summary: String,
+) -> Result<()> {
+    programmed.wait_for(Option::is_some).await?;
+    let is_complete = |now: &Programmed| obstacle(now).is_none() && now.unresolved == 0;
+    let _ = timeout(PATIENCE, programmed.wait_for(|now| now.as_deref().is_some_and(is_complete))).await;
+
+    let now = programmed.borrow().clone().unwrap_or_default();
+    if let Some(why) = obstacle(&now) {
+        bail!("can't forward: {why}");
+    }
+    if now.unresolved > 0 {
+        warn!(
+            "the next hop of {} of the servers is unresolved after {PATIENCE:?}: \
+             check that they are up, and see `ip route get` and `ip neighbour`",
+            now.unresolved
+        );
+    }
+    info!("ready: {summary}");
+    if let Err(error) = notify_systemd() {
+        warn!("can't tell systemd that the agent is ready: {error}");
+    }
+    Ok(())
+}
+
+/// Why no balancer at all runs.
+fn obstacle(programmed: &Programmed) -> Option<&String> {
+    let mut results = programmed.balancers.values().map(|outcome| &outcome.result);
+    let none_runs = results.clone().all(Result::is_err);
+    programmed.problem.as_ref().or(results.find_map(|result| result.as_ref().err()).filter(|_| none_runs))
+}
+
+/// As sd_notify(3) has it. The `sd-notify` crate can't reach an abstract socket.
+fn notify_systemd() -> io::Result<()> {
+    let Some(name) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
+    let address = match name.as_encoded_bytes() {
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name)?,
+        _ => SocketAddr::from_pathname(name)?,
+    };
+    UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address).map(drop)
+}

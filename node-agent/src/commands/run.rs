@@ -1,0 +1,50 @@
+//! The agent on a Kubernetes node.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::cli::Run;
+use crate::engine::{Engine, Settings, Sizes};
+use crate::http::{self, Health};
+use crate::source::kubernetes;
+
+pub async fn run(flags: Run) -> Result<()> {
+    let client = kube::Client::try_default()
+        .await
+        .context("can't find a cluster to talk to; for a single host, use `ulb-agent standalone`")?;
+    let listener = http::listen(flags.http_port).await?;
+    let engine = Engine::start(Settings {
+        interfaces: flags.interfaces,
+        xdp_mode: flags.kernel.xdp_mode,
+        pin_dir: flags.kernel.pin_dir,
+        sizes: Sizes::cluster(flags.max_associations),
+        hand_off_port: Some(flags.hand_off_port),
+    })
+    .await?;
+
+    let node = kubernetes::Settings {
+        node: flags.node_name,
+        namespace: flags.namespace,
+        not_serving_grace: Duration::from_secs(flags.not_serving_grace.into()),
+    };
+    let (publisher, desired) = watch::channel(None);
+    let (awaiting, awaited) = watch::channel(Vec::new());
+    let programmed = engine.programmed();
+
+    let mut tasks = JoinSet::new();
+    tasks.spawn(http::serve(
+        listener,
+        Health { awaited, desired: desired.clone(), programmed: programmed.clone() },
+    ));
+    tasks.spawn(async move {
+        tokio::select! {
+            () = kubernetes::follow(&client, &node, &publisher, &awaiting) => bail!("the watches have ended"),
+            () = kubernetes::report(&client, &node, programmed) => bail!("reporting has ended"),
+        }
+    });
+    super::supervise(engine.run(desired), tasks).await?;
+    bail!("the desired state has no source any more")
+}

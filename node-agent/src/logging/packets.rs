@@ -1,0 +1,92 @@
+//! Logs what the kernel programs do with packets, at sbulb's levels.
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use tracing::{debug, error, info, trace, warn};
+use ulb_layout::{Decision, DropReason, TraceEvent};
+
+use crate::engine::{Engine, Inspector, Subscription};
+
+pub(super) const TARGET: &str = "packet";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+#[value(rename_all = "UPPER")]
+pub enum PacketLevel {
+    /// None
+    Critical,
+    /// Those that could not be forwarded
+    Error,
+    /// Malformed and expired ones
+    Warning,
+    /// Those from the wrong server, or from outside the source ranges
+    Info,
+    /// Every rewrite
+    Debug,
+    /// Untouched UDP too
+    Trace,
+}
+
+impl PacketLevel {
+    fn of(outcome: Result<Decision, DropReason>) -> Self {
+        match outcome {
+            Ok(Decision::Untouched) => Self::Trace,
+            Ok(_) => Self::Debug,
+            Err(DropReason::WrongBackend | DropReason::SourceRange) => Self::Info,
+            Err(DropReason::Malformed | DropReason::Expired) => Self::Warning,
+            Err(_) => Self::Error,
+        }
+    }
+
+    fn trace_mask(self) -> u32 {
+        let outcomes = Decision::ALL.map(Ok).into_iter().chain(DropReason::ALL.map(Err));
+        let wanted = outcomes.filter(|outcome| Self::of(*outcome) <= self);
+        wanted.fold(0, |mask, outcome| mask | outcome.map_or_else(DropReason::bit, Decision::bit))
+    }
+}
+
+pub struct PacketLog {
+    events: Subscription,
+    inspector: Inspector,
+}
+
+impl PacketLog {
+    /// `None` if the level logs nothing.
+    pub fn open(level: PacketLevel, engine: &Engine) -> Option<Self> {
+        let mask = level.trace_mask();
+        (mask != 0)
+            .then(|| Self { events: engine.tracer().subscribe(mask, &[]), inspector: engine.inspector() })
+    }
+
+    pub async fn run(mut self) -> Result<()> {
+        while let Some(event) = self.events.next().await {
+            self.write(&event);
+        }
+        Ok(())
+    }
+
+    fn write(&self, event: &TraceEvent) {
+        let Some(outcome) = event.outcome() else { return };
+        let what = match outcome {
+            Ok(Decision::Untouched) => "untouched".to_owned(),
+            Ok(Decision::Replied) => "sent on from the VIP".to_owned(),
+            Ok(_) => match self.inspector.maps().backends.get(&event.backend.into()) {
+                Ok(Some(backend)) if backend.pool != 0 => {
+                    format!("sent on to {}", IpAddr::from(backend.address))
+                }
+                _ => "sent on to a server that has since gone".to_owned(),
+            },
+            Err(reason) => format!("dropped: {}", reason.name()),
+        };
+        let line =
+            format!("{} -> {} {what}", SocketAddr::from(event.source), SocketAddr::from(event.destination));
+        match PacketLevel::of(outcome) {
+            PacketLevel::Critical | PacketLevel::Error => error!(target: TARGET, "{line}"),
+            PacketLevel::Warning => warn!(target: TARGET, "{line}"),
+            PacketLevel::Info => info!(target: TARGET, "{line}"),
+            PacketLevel::Debug => debug!(target: TARGET, "{line}"),
+            PacketLevel::Trace => trace!(target: TARGET, "{line}"),
+        }
+    }
+}
