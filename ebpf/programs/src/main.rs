@@ -15,6 +15,7 @@ mod frontend;
 mod hand_off;
 mod maps;
 mod observe;
+mod opaque;
 mod own_flow;
 mod packet;
 mod reply;

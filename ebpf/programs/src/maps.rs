@@ -12,6 +12,7 @@ use ulb_layout::{
 };
 
 use crate::atomic::Word;
+use crate::packet::{Packet, V6};
 
 #[map]
 static HOST: Array<ulb_layout::Host> = Array::pinned(1, BPF_F_MMAPABLE);
@@ -65,6 +66,11 @@ pub static BACKEND_COUNTERS: PerCpuArray<BackendCounters> = PerCpuArray::pinned(
 pub static POOL_COUNTERS: PerCpuArray<PoolCounters> = PerCpuArray::pinned(1, 0);
 #[map]
 pub static TRACE: RingBuf = RingBuf::pinned(1 << 17, 0);
+
+/// TC's copy of a packet's headers, which stays valid while helpers change the packet. The stack
+/// would take only aligned access.
+#[map]
+pub static HEADERS: PerCpuArray<[u8; Packet::<V6>::HEADERS]> = PerCpuArray::with_max_entries(1, 0);
 
 /// Keyed by a [`Prefix`], less its length.
 type Trie<V> = LpmTrie<[u8; size_of::<Prefix>() - 4], V>;

@@ -3,6 +3,7 @@
 use ulb_layout::{BackendId, Decision, DropReason, FrontendId, PoolCounters, PoolId, TraceEvent};
 
 use crate::maps::{self, Host};
+use crate::opaque::opaque;
 use crate::packet::{End, Packet};
 
 #[inline(always)]
@@ -74,7 +75,7 @@ pub fn dropped<const F: usize>(
 ) {
     count_pool(pool_of(frontend), |pool| {
         // The mask shows the verifier a bound that the compiler knows and would leave out.
-        pool.drops[core::hint::black_box(reason as usize) & 15] += 1;
+        pool.drops[opaque(reason as u32) as usize & 15] += 1;
     });
     if let Some(host) = Host::get()
         && host.trace_mask & reason.bit() != 0

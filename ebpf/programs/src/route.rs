@@ -9,6 +9,7 @@ use aya_ebpf::helpers;
 use ulb_layout::{Address, Frontend, Port, Prefix};
 
 use crate::maps;
+use crate::opaque::{opaque, split};
 use crate::packet::{End, PROTOCOL_UDP, Packet, V4};
 
 const AF_INET: u8 = 2;
@@ -37,8 +38,8 @@ pub struct Route {
     /// In the answer, the neighbour.
     destination: [u64; 2],
     vlan: u32,
-    our_mac: [u16; 3],
-    their_mac: [u16; 3],
+    /// Ours, then the neighbour's. In words, since the stack takes only aligned stores.
+    macs: [u32; 3],
 }
 
 const _: () = assert!(size_of::<Route>() == size_of::<bpf_fib_lookup>());
@@ -59,8 +60,7 @@ impl Route {
             source: words(from.address),
             destination: words(packet.address(End::Destination)),
             vlan: 0,
-            our_mac: [0; 3],
-            their_mac: [0; 3],
+            macs: [0; 3],
         }
     }
 
@@ -86,11 +86,9 @@ impl Route {
         let Some(hop) = maps::longest_match(&maps::ROUTES, &client).filter(|hop| hop.ifindex != 0) else {
             return Way::None;
         };
-        let [first, middle, last] = hop.macs;
         self.family = 0;
         self.ifindex = hop.ifindex;
-        self.their_mac = [first as u16, (first >> 16) as u16, middle as u16];
-        self.our_mac = [(middle >> 16) as u16, last as u16, (last >> 16) as u16];
+        self.macs = swapped(hop.macs);
         if length > hop.mtu {
             Way::TooBig
         } else if hop.xdp_limit == 0 {
@@ -103,21 +101,21 @@ impl Route {
     /// As [`ulb_layout::Hop::macs`].
     #[inline(always)]
     pub fn macs(&self) -> [u32; 3] {
-        let pair = |low: u16, high: u16| u32::from(low) | u32::from(high) << 16;
-        let (theirs, ours) = (&self.their_mac, &self.our_mac);
-        [pair(theirs[0], theirs[1]), pair(theirs[2], ours[0]), pair(ours[1], ours[2])]
+        swapped(self.macs)
     }
 
     /// As the kernel's `bpf_redir_neigh`, if the kernel named the neighbour.
     #[inline(always)]
     pub fn neighbour(&self) -> Option<[u32; 5]> {
-        let [high, low] = self.destination;
-        (self.family != 0).then_some([
-            self.family.into(),
-            high as u32,
-            (high >> 32) as u32,
-            low as u32,
-            (low >> 32) as u32,
-        ])
+        let [a, b, c, d] = split(self.destination);
+        (self.family != 0).then_some([self.family.into(), a, b, c, d])
     }
+}
+
+/// Two MAC addresses in the other order.
+#[inline(always)]
+pub fn swapped([first, middle, last]: [u32; 3]) -> [u32; 3] {
+    // Left to itself, the compiler would join the halves by unaligned loads.
+    let join = |high_of: u32, low_of: u32| opaque(high_of) >> 16 | opaque(low_of) << 16;
+    [join(middle, last), join(last, first), join(first, middle)]
 }

@@ -97,9 +97,10 @@ fn verify(object: &mut Ebpf, name: &str) -> Result<Program> {
     Ok(Program { fd, id })
 }
 
-/// A verifier's log can run to megabytes, and its reason comes last.
-fn last_lines(log: &str) -> &str {
-    log.rmatch_indices('\n').nth(40).map_or(log, |(start, _)| &log[start..])
+/// A verifier's log can run to megabytes. Its reason comes last, before figures on each function.
+fn last_lines(log: &str) -> String {
+    let lines: Vec<_> = log.lines().filter(|line| !line.starts_with("subprog ")).collect();
+    lines[lines.len().saturating_sub(40)..].join("\n")
 }
 
 pub(super) fn possible_cpus() -> Result<usize> {

@@ -28,23 +28,23 @@ pub trait Hook {
 #[inline(always)]
 pub fn run<H: Hook>(context: TcContext) -> i32 {
     let skb = Skb::new(context);
-    // A copy of the headers stays valid while helpers change the packet.
-    let mut copy = [0; Packet::<V6>::HEADERS / 8];
     let action = match skb.ether_type() {
-        ETHER_TYPE_V4 => run_family::<H, V4>(skb, &mut copy),
-        ETHER_TYPE_V6 => run_family::<H, V6>(skb, &mut copy),
+        ETHER_TYPE_V4 => run_family::<H, V4>(skb),
+        ETHER_TYPE_V6 => run_family::<H, V6>(skb),
         _ => None,
     };
     action.unwrap_or(H::OTHERWISE)
 }
 
 #[inline(always)]
-fn run_family<H: Hook, const F: usize>(skb: Skb, copy: &mut [u64; Packet::<V6>::HEADERS / 8]) -> Option<i32> {
+fn run_family<H: Hook, const F: usize>(skb: Skb) -> Option<i32> {
+    // SAFETY: this CPU's own, and no other program runs on it meanwhile.
+    let copy = unsafe { &mut *maps::HEADERS.get_ptr_mut(0)? };
     if !skb.load(ETHERNET, copy, Packet::<F>::HEADERS) {
         return None;
     }
-    // SAFETY: the copy has room for either family's headers, and outlives this call.
-    let packet = unsafe { Packet::<F>::new(copy.as_mut_ptr().cast()) };
+    // SAFETY: the copy has room for either family's headers.
+    let packet = unsafe { Packet::<F>::new(copy.as_mut_ptr()) };
     if !packet.is_plain_udp() {
         return None;
     }

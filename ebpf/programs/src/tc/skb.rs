@@ -11,6 +11,7 @@ use aya_ebpf::programs::TcContext;
 use ulb_layout::{Address, Port};
 
 use crate::checksum::fold;
+use crate::opaque::{join, split};
 use crate::packet::{ETHERNET, End, Packet};
 
 const PACKET_HOST: u32 = 0;
@@ -160,9 +161,9 @@ impl Skb {
     /// Has the VXLAN device `ifindex` wrap and send the frame.
     #[inline(always)]
     pub fn tunnel(self, ifindex: u32, vni: u32, local: Address, remote: Address, dscp: u8) -> Option<i32> {
-        let words = |address: Address| match address.0 {
-            _ if remote.is_v4() => [address.v4_word(), 0, 0, 0],
-            [high, low] => [high as u32, (high >> 32) as u32, low as u32, (low >> 32) as u32],
+        let words = |address: Address| {
+            // The helper takes IPv4 addresses in the host's byte order.
+            split(if remote.is_v4() { [u32::from_be(address.v4_word()).into(), 0] } else { address.0 })
         };
         let mut key = TunnelKey {
             vni,
@@ -173,14 +174,7 @@ impl Skb {
             flags: 0,
             label: 0,
         };
-        let flags = if remote.is_v4() {
-            // The helper takes IPv4 addresses in the host's byte order.
-            key.remote[0] = u32::from_be(key.remote[0]);
-            key.local[0] = u32::from_be(key.local[0]);
-            BPF_F_ZERO_CSUM_TX
-        } else {
-            BPF_F_ZERO_CSUM_TX | BPF_F_TUNINFO_IPV6
-        };
+        let flags = BPF_F_ZERO_CSUM_TX | if remote.is_v4() { 0 } else { BPF_F_TUNINFO_IPV6 };
         // SAFETY: `TunnelKey` has the layout that the helper takes.
         unsafe {
             let size = size_of::<TunnelKey>() as u32;
@@ -201,8 +195,7 @@ impl Skb {
         if get(0) {
             Some((key.vni, Address::from_v4_word(key.remote[0].to_be())))
         } else if get(BPF_F_TUNINFO_IPV6) {
-            let pair = |at: usize| u64::from(key.remote[at]) | u64::from(key.remote[at + 1]) << 32;
-            Some((key.vni, Address([pair(0), pair(2)])))
+            Some((key.vni, Address(join(&key.remote))))
         } else {
             None
         }

@@ -1,0 +1,23 @@
+//! Keeping the compiler from an optimisation that the verifier would refuse.
+
+/// `value`, of which the compiler then knows nothing.
+#[inline(always)]
+pub fn opaque(value: u32) -> u32 {
+    let mut value = u64::from(value);
+    // SAFETY: no instruction at all.
+    unsafe { core::arch::asm!("/* {0} */", inout(reg) value, options(nostack, nomem, pure)) };
+    value as u32
+}
+
+/// For a kernel struct that holds an address at an odd word: the stack takes only aligned access.
+#[inline(always)]
+pub fn split([high, low]: [u64; 2]) -> [u32; 4] {
+    [opaque(high as u32), opaque((high >> 32) as u32), opaque(low as u32), opaque((low >> 32) as u32)]
+}
+
+/// The reverse of [`split`].
+#[inline(always)]
+pub fn join(words: &[u32; 4]) -> [u64; 2] {
+    let pair = |at: usize| u64::from(opaque(words[at])) | u64::from(opaque(words[at + 1])) << 32;
+    [pair(0), pair(2)]
+}
