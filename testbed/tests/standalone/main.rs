@@ -1,0 +1,23 @@
+//! `ulb-agent standalone` on namespace hosts, with the real kernel programs.
+
+/// Makes a test of each function for each named [`site::Variant`].
+macro_rules! in_variants {
+    ($variants:tt: $($test:ident),+ $(,)?) => {
+        $(in_variants!(@one $test $variants);)+
+    };
+    (@one $test:ident [$($variant:ident),+]) => {
+        mod $test {
+            $(#[test]
+            fn $variant() -> anyhow::Result<()> {
+                super::$test(&crate::site::Site::new(crate::site::Variant::$variant())?)
+            })+
+        }
+    };
+}
+
+mod forwarding;
+mod lifecycle;
+mod logs;
+mod manifests;
+mod reloads;
+mod site;
