@@ -123,6 +123,17 @@ impl Clients {
         self.iter().map(server_of).collect()
     }
 
+    /// Sends once from each client, and counts those that hear anything within a second. It is for
+    /// showing that none does.
+    pub fn answered(&self) -> Result<usize> {
+        for client in self.iter() {
+            while client.receive(Duration::ZERO)?.is_some() {}
+            client.send_next()?;
+        }
+        std::thread::sleep(Duration::from_secs(1));
+        self.iter().map(|client| Ok(usize::from(client.receive(Duration::ZERO)?.is_some()))).sum()
+    }
+
     /// How many clients each server has.
     pub fn shares(servers: &[String]) -> BTreeMap<&str, usize> {
         let mut shares = BTreeMap::new();

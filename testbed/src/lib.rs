@@ -27,6 +27,7 @@ mod host;
 mod http;
 mod lab;
 mod link;
+mod pinned;
 mod process;
 mod tether;
 mod traffic;

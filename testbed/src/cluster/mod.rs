@@ -31,10 +31,13 @@
 
 mod addresses;
 mod api;
+mod datagrams;
+mod faults;
 mod layout;
 pub mod manifests;
 mod node;
 mod outside;
+mod pod_network;
 mod sharing;
 mod tenant;
 mod ulb;
@@ -48,6 +51,7 @@ use serde_json::json;
 
 pub use self::addresses::{Addresses, vips};
 pub use self::api::{Pod, condition};
+pub use self::faults::Partition;
 pub use self::layout::{Layout, PodNetwork, ProxyMode};
 pub use self::node::Node;
 pub use self::outside::Outside;
@@ -55,12 +59,14 @@ pub use self::sharing::{alone, shared};
 pub use self::tenant::{PORT, Tenant};
 pub use self::ulb::{AGENTS, ECHO_IMAGE, OPERATORS, ULB_NAMESPACE};
 use crate::host::search_path;
-use crate::{Host, Lab, Process, Switch, wait_for};
+use crate::{Host, Interface, Lab, Process, Switch, wait_for};
 
 pub struct Cluster {
     pub nodes: Vec<Node>,
     /// Runs the control plane, and commands that talk to it.
     pub control: Host,
+    /// The switch's end of the control plane's cable.
+    pub control_port: Interface,
     control_plane: Option<Process>,
     layout: Layout,
     switch: Switch,
@@ -100,21 +106,16 @@ impl Cluster {
         let (switch, control) = (lab.switch("switch")?, lab.host("control")?);
         (control.sh("for program in etcd kube-apiserver kubelet kubectl helm containerd; do command -v $program; done"))
             .context("a program is missing: run `scripts/setup.sh cluster`")?;
-        addresses::plug_in(&switch, &control, addresses::on_segment(addresses::CONTROL))?;
+        let control_port = addresses::plug_in(&switch, &control, addresses::on_segment(addresses::CONTROL))?;
         let nodes =
             (0..layout.nodes).map(|index| Node::plug_in(&lab, &switch, index)).collect::<Result<Vec<_>>>()?;
         for node in &nodes {
-            // Native XDP can then send through the uplink.
-            node.port.set_gro(true)?;
-            for host in nodes.iter().map(|other| &other.host).chain([&control]) {
-                if host.name() != node.name() {
-                    addresses::route(host, node.pod_ranges.clone(), node.addresses)?;
-                }
-            }
+            addresses::route(&control, node.pod_ranges.clone(), node.addresses)?;
         }
         Ok(Self {
             nodes,
             control,
+            control_port,
             control_plane: None,
             layout: layout.clone(),
             switch,
@@ -123,11 +124,13 @@ impl Cluster {
     }
 
     fn boot(&mut self) -> Result<()> {
+        std::fs::create_dir(self.images())?;
         self.start_control_plane()?;
         wait_for("the API server", || self.get_text("/readyz"))?;
         let nodes: Vec<_> = self.nodes.iter().map(Node::manifest).collect();
         self.apply("default", &json!({"apiVersion": "v1", "kind": "List", "items": nodes}).to_string())?;
-        self.nodes.iter_mut().try_for_each(Node::boot)?;
+        self.nodes.iter().try_for_each(|node| self.route_pods_from(node))?;
+        self.nodes.iter_mut().try_for_each(|node| node.boot(&self.layout))?;
         self.load_programs(ECHO_IMAGE, &["ulb-echo"])?;
 
         wait_for("the nodes to take pods", || {

@@ -1,4 +1,5 @@
 use std::fs::File;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,18 +9,18 @@ use nix::sched::{CloneFlags, setns};
 use serde_json::{Value, json};
 
 use super::addresses::{self, Addresses, PODS};
-use super::{ECHO_IMAGE, Pod, script};
+use super::{ECHO_IMAGE, Layout, Pod, script};
 use crate::tether::Tether;
 use crate::{Capture, Host, Interface, Lab, Process, Switch, wait_for};
 
-/// A host that runs containerd, kubelet and kube-proxy. Its uplink is `eth0`, and its pods are on
-/// the bridge `cni0`.
+/// A host that runs containerd, kubelet and kube-proxy. Its uplink is `eth0`.
 pub struct Node {
     programs: Option<Process>,
     pub host: Host,
     pub addresses: Addresses,
     /// The switch's end of its uplink.
     pub port: Interface,
+    pub(super) index: u16,
     pub(super) pod_ranges: [String; 2],
     cgroup: Cgroup,
 }
@@ -29,10 +30,12 @@ impl Node {
         let host = lab.host(&format!("node{}", index + 1))?;
         let addresses = addresses::on_segment(addresses::FIRST_NODE + index);
         let port = addresses::plug_in(switch, &host, addresses)?;
+        // Native XDP can then send through the uplink.
+        port.set_gro(true)?;
         host.enable_forwarding()?;
         addresses::route(&host, ["default"; 2], addresses::on_segment(addresses::CONTROL))?;
         let (pod_ranges, cgroup) = (addresses::pod_ranges(index + 1), Cgroup::create(&host)?);
-        Ok(Self { programs: None, host, addresses, port, pod_ranges, cgroup })
+        Ok(Self { programs: None, host, addresses, port, index, pod_ranges, cgroup })
     }
 
     /// The Node object. It is made ahead of kubelet, to fix its pod ranges.
@@ -41,13 +44,15 @@ impl Node {
                "spec": {"podCIDR": self.pod_ranges[0], "podCIDRs": self.pod_ranges}})
     }
 
-    pub(super) fn boot(&mut self) -> Result<()> {
+    pub(super) fn boot(&mut self, layout: &Layout) -> Result<()> {
         // The host can't see the machine's cgroups, so it joins through a file opened here.
         let members = File::options().write(true).open(self.cgroup.path.join("cgroup.procs"))?;
         let join = r#"echo 0 >&0 && exec unshare --cgroup bash -c "$0" </dev/null"#;
         let mut command = script(self.lab(), join);
         command.arg(include_str!("node.sh")).stdin(members);
         command.env("NODE", self.name()).env("SANDBOX_IMAGE", ECHO_IMAGE);
+        command.env("CNI_CONFIG", layout.pod_network.cni_config(&self.pod_ranges).to_string());
+        command.env("PROXY_MODE", format!("{:?}", layout.proxy_mode).to_lowercase());
         for (index, family) in ["4", "6"].into_iter().enumerate() {
             command.env(format!("ADDRESS{family}"), self.addresses[index].to_string());
             command.env(format!("PODS{family}"), &self.pod_ranges[index]);
@@ -60,6 +65,12 @@ impl Node {
                 .and_then(|_| std::fs::metadata(self.path("/run/containerd/containerd.sock")))?)
         })
         .map(drop)
+    }
+
+    pub(super) fn halt(&mut self) -> Result<()> {
+        std::fs::write(self.cgroup.path.join("cgroup.kill"), "1")?;
+        self.programs = None;
+        Ok(())
     }
 
     pub(super) fn load_image(&self, archive: &Path) -> Result<()> {
@@ -87,6 +98,23 @@ impl Node {
             pod.uid
         ))
         .map(drop)
+    }
+
+    /// Makes the node's next pod get the addresses that `pod`, which is gone, had.
+    pub fn reuse_addresses_of(&self, pod: &Pod) -> Result<()> {
+        let leases = self.path("/var/lib/cni/networks/pods");
+        for (range, address) in pod.addresses.iter().enumerate() {
+            wait_for(&format!("{address} to be free"), || {
+                (!leases.join(address.to_string()).exists()).then_some(()).context("it is taken")
+            })?;
+            // The host-local plugin takes the first free address after the one that it gave last.
+            let previous: IpAddr = match address {
+                IpAddr::V4(address) => Ipv4Addr::from_bits(address.to_bits() - 1).into(),
+                IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() - 1).into(),
+            };
+            std::fs::write(leases.join(format!("last_reserved_ip.{range}")), previous.to_string())?;
+        }
+        Ok(())
     }
 
     /// Records what one of this node's pods sends and receives. From now on the node finishes every
@@ -144,7 +172,7 @@ impl Cgroup {
             .find_map(|fields| (fields.get(2) == Some(&"cgroup2")).then(|| PathBuf::from(fields[1])))
             .context("the lab's nodes need cgroup2, and it is not mounted")?;
         let lab = host.lab().dir().file_name().unwrap_or_default();
-        let path = root.join(format!("{}-{}", lab.display(), host.name()));
+        let path = root.join(format!("{}-{}-{}", lab.display(), host.name(), host.pid()));
         // A cgroup can be removed only once its processes are gone.
         let remove = r#"echo 1 >"$1/cgroup.kill"
             for _ in $(seq 300); do find "$1" -depth -type d -delete 2>/dev/null && break; sleep 0.1; done"#;

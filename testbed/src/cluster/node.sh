@@ -1,6 +1,7 @@
 #!/bin/bash
 # Makes a host into a node, and runs it until one of its programs ends. It starts in a new cgroup
-# namespace, and takes LAB, NODE, SANDBOX_IMAGE, ADDRESS4, ADDRESS6, PODS4, PODS6, ALL_PODS4 and ALL_PODS6.
+# namespace, and takes LAB, NODE, SANDBOX_IMAGE, CNI_CONFIG, PROXY_MODE,
+# ADDRESS4, ADDRESS6, PODS4, PODS6, ALL_PODS4 and ALL_PODS6.
 set -euo pipefail
 
 mount -t proc proc /proc
@@ -49,11 +50,7 @@ table inet lab {
 }
 NFT
 
-cat >cni/pods.conflist <<JSON
-{"cniVersion": "1.0.0", "name": "pods", "plugins": [{
-  "type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "hairpinMode": true,
-  "ipam": {"type": "host-local", "ranges": [[{"subnet": "$PODS4"}], [{"subnet": "$PODS6"}]]}}]}
-JSON
+echo "$CNI_CONFIG" >cni/pods.conflist
 
 cat >containerd.toml <<TOML
 version = 2
@@ -90,7 +87,7 @@ cat >kube-proxy.yaml <<YAML
 apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
 clientConnection: {kubeconfig: "$LAB/kube-proxy.kubeconfig"}
-mode: nftables
+mode: $PROXY_MODE
 clusterCIDR: "$ALL_PODS4,$ALL_PODS6"
 oomScoreAdj: 0
 # This limit belongs to the whole machine.
@@ -99,6 +96,10 @@ YAML
 
 containerd --config containerd.toml >"$LAB/$NODE-containerd.log" 2>&1 &
 until [[ -S /run/containerd/containerd.sock ]]; do sleep 0.1; done
+# A node that returns after a loss of power gets the images that the others have.
+for image in "$LAB"/images/*.tar; do
+    [[ ! -e $image ]] || ctr --connect-timeout 60s --namespace k8s.io images import "$image"
+done
 kubelet --config kubelet.yaml --kubeconfig "$LAB/$NODE.kubeconfig" --node-ip "$ADDRESS4,$ADDRESS6" \
     >"$LAB/$NODE-kubelet.log" 2>&1 &
 kube-proxy --config kube-proxy.yaml >"$LAB/$NODE-kube-proxy.log" 2>&1 &

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Addresses, Cluster, Outside, Pod, condition, manifests, vips};
-use crate::{Client, Clients, wait_for};
+use crate::{Client, Clients, Host, wait_for};
 
 /// The port of the echo pods, of their Service and of the balancer.
 pub const PORT: u16 = 5683;
@@ -88,7 +88,11 @@ impl Tenant {
 
     /// New clients of the [`frontends`](Self::frontends): `each` of IPv4, then as many of IPv6.
     pub fn clients(&self, each: usize) -> Result<Clients> {
-        let [v4, v6] = self.frontends().map(|frontend| Clients::connect(&self.client, frontend, each));
+        self.clients_on(&self.client, each)
+    }
+
+    pub fn clients_on(&self, host: &Host, each: usize) -> Result<Clients> {
+        let [v4, v6] = self.frontends().map(|frontend| Clients::connect(host, frontend, each));
         Ok(v4?.into_iter().chain(v6?).collect())
     }
 

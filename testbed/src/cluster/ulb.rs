@@ -40,7 +40,15 @@ impl Cluster {
 
     /// Gives every node the image in an archive.
     pub fn load_image(&self, archive: &Path) -> Result<()> {
+        let earlier = std::fs::read_dir(self.images())?.count();
+        std::fs::copy(archive, self.images().join(format!("{earlier:03}.tar")))
+            .with_context(|| format!("read {}", archive.display()))?;
         self.nodes.iter().try_for_each(|node| node.load_image(archive))
+    }
+
+    /// The archives that a node imports when it starts.
+    pub(super) fn images(&self) -> PathBuf {
+        self.lab().dir().join("images")
     }
 
     /// Gives every node an image of some of this workspace's programs.

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
-use ulb_testbed::Clients;
-use ulb_testbed::cluster::shared;
+use ulb_testbed::cluster::{manifests, shared};
+use ulb_testbed::{Clients, wait_for};
 
 #[test]
 fn a_thousand_clients_spread_evenly_over_both_nodes_and_stay_through_either() -> Result<()> {
@@ -28,5 +28,44 @@ fn a_thousand_clients_spread_evenly_over_both_nodes_and_stay_through_either() ->
             }
         }
         Ok(())
+    })
+}
+
+#[test]
+fn round_robin_gives_each_pod_the_same_number_of_clients() -> Result<()> {
+    shared(|tenant| {
+        tenant.balance_echo(3, json!({"algorithm": "RoundRobin"}))?;
+        for frontend in tenant.frontends() {
+            let clients = Clients::connect(&tenant.client, frontend, 60)?;
+            let servers = clients.servers()?;
+            assert_eq!(Clients::shares(&servers).into_values().collect::<Vec<_>>(), [20; 3], "{frontend}");
+            // Out of step with the turns, so that only an association can give the same answers.
+            clients[0].ask()?;
+            assert_eq!(clients.servers()?, servers);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn affinity_by_address_sends_all_of_a_hosts_ports_to_one_pod() -> Result<()> {
+    shared(|tenant| {
+        let balancer = tenant.balancer(json!({"algorithm": "RoundRobin", "affinity": {"by": "Address"}}));
+        tenant.apply(&[manifests::deployment(2), manifests::service("echo"), balancer])?;
+        tenant.wait_for_pods(2)?;
+        tenant.wait_until_ready("echo")?;
+
+        let mut used = BTreeSet::new();
+        wait_for("hosts to be placed on both pods", || {
+            let host = tenant.cluster.outside_host("device")?;
+            host.route_through(&tenant.cluster.nodes[0])?;
+            for frontend in tenant.frontends() {
+                let servers = BTreeSet::from_iter(Clients::connect(&host, frontend, 20)?.servers()?);
+                assert_eq!(servers.len(), 1, "one host's ports reached {servers:?} through {frontend}");
+                used.extend(servers.into_iter().map(|server| (frontend, server)));
+            }
+            ensure!(used.len() == 4, "only these are used: {used:?}");
+            Ok(())
+        })
     })
 }

@@ -1,0 +1,39 @@
+//! A look at ulb's maps that does not take the agent's word for them.
+
+use std::num::NonZeroUsize;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use aya::maps::{MapData, MapType};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::Host;
+
+impl Host {
+    /// How many entries one of ulb's pinned maps has. In an array, zeroes are no entry.
+    pub fn map_entries(&self, name: &str) -> Result<usize> {
+        let pin = format!("/sys/fs/bpf/ulb/v{}/{name}", ulb_layout::VERSION);
+        let map =
+            MapData::from_pin(self.path(&pin)).with_context(|| format!("open {pin} on {}", self.name()))?;
+        if map.info()?.map_type()? == MapType::Array {
+            return used_in_array(&map);
+        }
+        let dump = self.run(Command::new("bpftool").args(["--json", "map", "dump", "pinned", &pin]))?;
+        Ok(serde_json::from_str::<Vec<serde_json::Value>>(&dump)?.len())
+    }
+}
+
+fn used_in_array(map: &MapData) -> Result<usize> {
+    let info = map.info()?;
+    let stride = (info.value_size() as usize).next_multiple_of(8);
+    let length = NonZeroUsize::new(stride * info.max_entries() as usize).context("the array has no room")?;
+    // SAFETY: the mapping is new, is read only within its length, and is not used once unmapped.
+    let copy = unsafe {
+        let start = mmap(None, length, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, map.fd(), 0)?;
+        let copy = std::slice::from_raw_parts(start.cast::<u8>().as_ptr(), length.get()).to_vec();
+        munmap(start, length.get())?;
+        copy
+    };
+    let unused = vec![0; stride];
+    Ok(copy.chunks(stride).filter(|entry| **entry != *unused).count())
+}
