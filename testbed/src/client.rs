@@ -37,7 +37,7 @@ impl Client {
         Self::on_socket(UdpSocket::bind((any, 0))?, server)
     }
 
-    fn on_socket(socket: UdpSocket, server: SocketAddr) -> Result<Self> {
+    pub fn on_socket(socket: UdpSocket, server: SocketAddr) -> Result<Self> {
         socket.connect(server).with_context(|| format!("connect to {server}"))?;
         Ok(Self { address: socket.local_addr()?, socket, sent: Cell::new(0) })
     }

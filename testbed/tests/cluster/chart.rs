@@ -1,0 +1,72 @@
+//! What the chart renders.
+
+use anyhow::{Context, Result, bail};
+use ulb_testbed::checkout;
+use ulb_testbed::cluster::{Tenant, shared};
+
+fn render(tenant: &Tenant, arguments: &str) -> Result<String> {
+    let mut helm = tenant.cluster.command("helm");
+    helm.args(["template", "ulb", "--namespace", &tenant.namespace]).arg(checkout().join("charts/ulb"));
+    tenant.cluster.control.run(helm.args(arguments.split_whitespace()))
+}
+
+#[test]
+fn an_unknown_or_bad_value_is_refused_by_name() -> Result<()> {
+    shared(|tenant| {
+        for (value, words) in [
+            ("replicas=2", "replicas"),
+            ("agent.xdpmode=native", "xdpmode"),
+            ("agent.xdpMode=fast", "xdpMode"),
+            ("grants.a.address={203.0.113.0/28}", "address"),
+            ("grants.a.addresses={203.0.113.1}", "/grants/a/addresses/0"),
+            ("reserved.nodePorts={20-10}", "20-10 is no port or range"),
+        ] {
+            let Err(error) = render(tenant, &format!("--set {value}")) else { bail!("{value} was accepted") };
+            let said = error.to_string().split_once('\n').context("helm said nothing")?.1.to_owned();
+            assert!(said.contains(words), "{words:?} is not in {said}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_rendering_is_repeatable_and_holds_no_secret_and_no_uninstall_job() -> Result<()> {
+    shared(|tenant| {
+        let rendered = render(tenant, "")?;
+        assert_eq!(rendered, render(tenant, "")?);
+        assert!(!rendered.contains("kind: Secret") && !rendered.contains("kind: Job"));
+        Ok(())
+    })
+}
+
+#[test]
+fn the_definition_is_behind_its_two_switches() -> Result<()> {
+    const DEFINITION: &str = "kind: CustomResourceDefinition";
+    const KEEP: &str = "helm.sh/resource-policy: keep";
+    shared(|tenant| {
+        for (arguments, expected) in [
+            ("", [true, true]),
+            ("--set crds.keep=false", [true, false]),
+            ("--set crds.enabled=false", [false; 2]),
+        ] {
+            let rendered = render(tenant, arguments)?;
+            assert_eq!([DEFINITION, KEEP].map(|text| rendered.contains(text)), expected, "{arguments}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs PROMETHEUS_OPERATOR_CRDS: a folder with the Prometheus Operator's definitions"]
+fn the_service_monitors_fit_the_prometheus_operators_definition() -> Result<()> {
+    let definitions = std::env::var("PROMETHEUS_OPERATOR_CRDS").context("set PROMETHEUS_OPERATOR_CRDS")?;
+    shared(|tenant| {
+        tenant.kubectl(&format!("apply --server-side --filename={definitions}"))?;
+        tenant.kubectl("wait --for=condition=Established crd/servicemonitors.monitoring.coreos.com")?;
+        let values = "serviceMonitor.enabled=true,serviceMonitor.interval=5s,serviceMonitor.labels.team=a";
+        let rendered = render(tenant, &format!("--set {values} --show-only templates/servicemonitor.yaml"))?;
+        tenant.cluster.apply(&tenant.namespace, &rendered)?;
+        assert_eq!(tenant.kubectl("get servicemonitors --selector=team=a --output=name")?.lines().count(), 2);
+        Ok(())
+    })
+}

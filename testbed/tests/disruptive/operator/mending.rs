@@ -1,0 +1,132 @@
+//! The operator keeps what it owns as it should be, and otherwise keeps still.
+
+use std::io::{Seek, Write};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use ulb_testbed::cluster::{AGENTS, Cluster, Layout, ULB_NAMESPACE, alone};
+use ulb_testbed::wait_for;
+
+use super::{
+    DAEMON_SET, KEY_SECRET, assert_undisturbed, keys, kubectl, leader, metrics, steady_traffic, total,
+    wait_until_rolled_out,
+};
+
+/// Runs each kubectl command in turn, and waits for a field of the object at `path` to be as it was.
+fn expect_mended(cluster: &Cluster, path: &str, field: &str, damages: &[String]) -> Result<()> {
+    let before = cluster.get(path)?[field].take();
+    for damage in damages {
+        let version = cluster.get(path)?["metadata"]["resourceVersion"].take();
+        kubectl(cluster, damage)?;
+        wait_for(&format!("the operator to undo `{damage}`"), || {
+            let now = cluster.get(path)?;
+            ensure!(now[field] == before && now["metadata"]["resourceVersion"] != version, "it is {now}");
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+fn patch(object: &str, change: Value) -> String {
+    format!("patch {object} --type=merge --patch={change}")
+}
+
+#[test]
+fn what_is_edited_or_deleted_is_mended_while_traffic_flows() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        let (cluster, traffic) = (&tenant.cluster, steady_traffic(tenant)?);
+
+        let uid = tenant.kubectl("get ulb echo --output=jsonpath={.metadata.uid}")?;
+        for name in [&format!("ulb-balancer-{uid}"), "ulb-cluster"] {
+            let object = format!("configmap/{name}");
+            let damages = [
+                patch(&object, json!({"data": {"config.json": "{"}})),
+                patch(&object, json!({"metadata": {"labels": null}})),
+                format!("delete {object}"),
+            ];
+            expect_mended(
+                cluster,
+                &format!("/api/v1/namespaces/ulb-system/configmaps/{name}"),
+                "data",
+                &damages,
+            )?;
+        }
+
+        let object = "secret/ulb-hand-off";
+        let damages = [patch(object, json!({"data": {"current": "c2hvcnQ="}})), format!("delete {object}")];
+        expect_mended(cluster, KEY_SECRET, "data", &damages)?;
+
+        let (object, agents) = ("daemonset/ulb-agent", cluster.wait_for_agents()?);
+        let damages = [format!("set image {object} agent=localhost/absent"), format!("delete {object}")];
+        expect_mended(cluster, DAEMON_SET, "spec", &damages)?;
+        wait_for("new agents", || {
+            ensure!(cluster.wait_for_agents()?.iter().all(|new| agents.iter().all(|old| old.uid != new.uid)));
+            Ok(())
+        })?;
+        tenant.wait_until_ready("echo")?;
+        assert_undisturbed(traffic)
+    })
+}
+
+#[test]
+fn a_new_operator_writes_only_what_changes_and_its_metrics_say_so() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        let cluster = &tenant.cluster;
+        tenant.balance_echo(1, json!({}))?;
+        let versions = || {
+            let objects = "daemonset/ulb-agent secret/ulb-hand-off";
+            kubectl(cluster, &format!("get {objects} --output=jsonpath={{..generation}}{{..data}}"))
+        };
+        let (before, agents) = (versions()?, cluster.pods(ULB_NAMESPACE, AGENTS)?);
+        kubectl(cluster, &format!("delete pod {}", leader(cluster)?.name))?;
+        wait_until_rolled_out(cluster)?;
+        let operator = leader(cluster)?;
+        let count = |series: &str| Ok::<_, anyhow::Error>(total(&metrics(cluster, &operator)?, series));
+
+        // Each of these makes the operator look again, and none changes what it finds.
+        let passes = "ulb_operator_reconcile_duration_seconds_count";
+        for change in ["annotate ulb echo a=b", "label node node1 a=b", "label node node1 a-"] {
+            let before = count(passes)?;
+            tenant.kubectl(change)?;
+            wait_for("another pass", || {
+                (count(passes)? > before).then_some(()).ok_or(anyhow::anyhow!("none"))
+            })?;
+        }
+        // Only applying the DaemonSet tells a new leader whether it is as it should be.
+        let text = metrics(cluster, &operator)?;
+        assert_eq!(total(&text, r#"ulb_operator_writes_total{resource="daemonsets"}"#), 1, "{text}");
+        assert_eq!(total(&text, "ulb_operator_writes_total"), 1, "{text}");
+        assert_eq!(total(&text, "ulb_operator_reconcile_errors_total"), 0, "{text}");
+        assert_eq!(total(&text, "ulb_operator_balancer_ready"), 1, "{text}");
+        let mut input = tempfile::tempfile()?;
+        input.write_all(text.as_bytes())?;
+        input.rewind()?;
+        cluster.control.run(Command::new("promtool").args(["check", "metrics"]).stdin(input))?;
+
+        tenant.apply(&[tenant.balancer(json!({"algorithm": "RoundRobin"}))])?;
+        tenant.wait_until_ready("echo")?;
+        assert_eq!(count(r#"ulb_operator_writes_total{resource="configmaps"}"#)?, 1);
+        assert_eq!((versions()?, cluster.pods(ULB_NAMESPACE, AGENTS)?), (before, agents));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_key_rotation_loses_nothing() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        let (cluster, traffic) = (&tenant.cluster, steady_traffic(tenant)?);
+        for _ in 0..3 {
+            let before = keys(cluster)?;
+            kubectl(cluster, "annotate secret ulb-hand-off ulb.dev/rotation=requested")?;
+            wait_for("the rotation to end", || {
+                let step = &cluster.get(KEY_SECRET)?["metadata"]["annotations"]["ulb.dev/rotation"];
+                ensure!(step.is_null(), "it is at {step}");
+                Ok(())
+            })?;
+            let after = keys(cluster)?;
+            assert!(after["current"] != before["current"] && after["other"].is_null());
+        }
+        assert_undisturbed(traffic)
+    })
+}

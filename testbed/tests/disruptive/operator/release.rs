@@ -1,0 +1,106 @@
+//! Upgrading and uninstalling.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use ulb_testbed::cluster::{Cluster, Layout, Node, ULB_NAMESPACE, alone};
+use ulb_testbed::{checkout, wait_for};
+
+use super::{assert_undisturbed, keys, kubectl, steady_traffic, upgrade, wait_until_rolled_out};
+
+/// ulb's pins, programs and device on a node. The lab's nodes have none of their own.
+fn traces(node: &Node) -> Result<String> {
+    node.sh("find /sys/fs/bpf -path '*/ulb*'; bpftool net show | grep ' id \\|prog_id' || true
+             ip -oneline link show type vxlan")
+}
+
+fn assert_removed(cluster: &Cluster) -> Result<()> {
+    for node in &cluster.nodes {
+        assert_eq!(traces(node)?, "", "on {}", node.name());
+    }
+    wait_for("ulb's objects to go", || {
+        let kinds = "pods,daemonsets,deployments,jobs,leases,secrets,configmaps,serviceaccounts,roles";
+        let left = kubectl(cluster, &format!("get {kinds},clusterroles,clusterrolebindings --output=name"))?;
+        ensure!(
+            !left.contains("ulb"),
+            "there are {:?}",
+            Vec::from_iter(left.lines().filter(|l| l.contains("ulb")))
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn an_upgrade_that_rolls_the_agents_keeps_the_key_and_loses_nothing() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        let (cluster, traffic) = (&tenant.cluster, steady_traffic(tenant)?);
+        let (key, old) = (keys(cluster)?, cluster.wait_for_agents()?);
+        let values = ["logFormat=json", "agent.podLabels.track=next", "agent.maxUnavailable=100%"];
+        upgrade(cluster, &values)?;
+        let new = cluster.wait_for_pods(ULB_NAMESPACE, "track=next", old.len())?;
+        let log = kubectl(cluster, &format!("logs {} --container=agent", new[0].name))?;
+        assert!(log.starts_with('{'), "{log}");
+        upgrade(cluster, &[])?;
+        assert!(keys(cluster)? == key);
+        assert_undisturbed(traffic)
+    })
+}
+
+#[test]
+fn a_node_that_stops_matching_the_selector_is_cleaned_and_can_return() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        let (cluster, leaver) = (&tenant.cluster, &tenant.cluster.nodes[2]);
+        let pods = tenant.balance_echo(3, json!({}))?;
+        assert_ne!(traces(leaver)?, "");
+
+        kubectl(cluster, "label nodes node1 node2 ulb=yes")?;
+        upgrade(cluster, &["agent.nodeSelector.ulb=yes", "agent.maxUnavailable=100%"])?;
+        wait_for("the node to be cleaned and forgotten", || {
+            let objects = kubectl(cluster, "get pods,leases --output=name")?;
+            let traces = traces(leaver)?;
+            ensure!(traces.is_empty() && !objects.contains(leaver.name()), "there are {traces}{objects}");
+            Ok(())
+        })?;
+        tenant.wait_until_ready("echo")?;
+        let stayers: Vec<_> =
+            pods.iter().filter(|pod| pod.node != leaver.name()).map(|pod| &pod.name).collect();
+        for server in tenant.clients(15)?.servers()? {
+            assert!(stayers.contains(&&server), "{server} answered");
+        }
+
+        kubectl(cluster, "label nodes node3 ulb=yes")?;
+        tenant.wait_until_picked(&pods)?;
+        upgrade(cluster, &[])?;
+        kubectl(cluster, "label nodes --all ulb-").map(drop)
+    })
+}
+
+#[test]
+fn an_uninstall_leaves_only_the_balancers_with_helm_and_nothing_with_the_manifests() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        let cluster = &tenant.cluster;
+        let pods = tenant.balance_echo(3, json!({}))?;
+        cluster.helm(&format!("uninstall ulb --namespace {ULB_NAMESPACE}"))?;
+        assert_removed(cluster)?;
+        let left =
+            tenant.kubectl("get ulb echo --output=jsonpath={.metadata.name}{..finalizers}{.status}")?;
+        assert_eq!(left, "echo");
+
+        let with_file = |verb: &str, file: &str| {
+            let mut command = cluster.command("kubectl");
+            cluster.control.run(command.args(verb.split(' ')).arg("-f").arg(checkout().join(file)))
+        };
+        let install = || {
+            with_file("apply --server-side", "deploy/install.yaml")?;
+            wait_until_rolled_out(cluster)?;
+            keys(cluster)
+        };
+        assert!(install()? == install()?, "applying the manifests again changed the key");
+        tenant.wait_until_picked(&pods)?;
+
+        with_file("apply", "deploy/uninstall.yaml")?;
+        kubectl(cluster, "wait --for=condition=Complete job/ulb-uninstall --timeout=3m")?;
+        with_file("delete --ignore-not-found --timeout=90s", "deploy/install.yaml")?;
+        assert_removed(cluster)?;
+        cluster.install_chart(&checkout().join("charts/ulb"), &[])
+    })
+}
