@@ -1,9 +1,13 @@
 //! Tests that share one cluster, and run at once. `ulb_testbed::cluster` says how to write one.
 
+mod addresses_from;
 mod admission;
 mod bystanders;
 mod changes;
+mod chart;
 mod conditions;
+mod guards;
 mod outside_servers;
 mod packets;
+mod schema;
 mod spreading;

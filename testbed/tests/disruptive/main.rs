@@ -3,4 +3,5 @@
 mod crashes;
 mod leftovers;
 mod node_faults;
+mod operator;
 mod other_networks;
