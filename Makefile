@@ -37,6 +37,14 @@ lab-up: programs ## Leave a cluster running; LAB_OPTIONS='--nodes 3' changes it
 lab-down: ## Remove that cluster
 	@if [ -x $(LAB) ]; then $(LAB) down; else echo 'No lab is up.'; fi
 
+dist: ## Make the release's binaries, image, chart and checksums in dist/
+	@scripts/setup.sh build helm
+	scripts/dist.sh
+
+test-dist: dist programs ## Run the demo on dist/, and on what `cargo install` makes of a clone
+	@scripts/setup.sh cluster
+	scripts/test-dist.sh $(LAB)
+
 echo-image: programs ## Pack the examples' backend into target/ulb-echo.tar
 	deploy/image.sh localhost/ulb-echo:$(VERSION) $(TARGET)/ulb-echo.tar $(TARGET)/debug/ulb-echo
 

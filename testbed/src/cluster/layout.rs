@@ -14,7 +14,7 @@ impl Layout {
     pub const THREE_NODES: Self = Self { nodes: 3, ..Self::TWO_NODES };
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum PodNetwork {
     /// Pods on the bridge `cni0`, and plain routes between the nodes.
     Bridge,
@@ -26,7 +26,7 @@ pub enum PodNetwork {
 }
 
 /// How kube-proxy programs Services.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum ProxyMode {
     Nftables,
     Iptables,

@@ -31,9 +31,10 @@ pub struct Running {
     hosts: BTreeMap<String, u32>,
 }
 
-/// It lies beside this program, so each checkout has a lab of its own.
+/// It lies beside this program, so each checkout has a lab of its own. `ULB_LAB_STATE` names another.
 fn state_file() -> Result<File> {
-    let path = std::env::current_exe()?.with_file_name("ulb-lab.json");
+    let beside = std::env::current_exe()?.with_file_name("ulb-lab.json");
+    let path = std::env::var_os("ULB_LAB_STATE").map_or(beside, PathBuf::from);
     let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
     file.with_context(|| format!("open {}", path.display()))
 }

@@ -6,13 +6,19 @@ use std::time::Instant;
 
 use anyhow::Result;
 use ulb_testbed::checkout;
-use ulb_testbed::cluster::{Cluster, Outside};
+use ulb_testbed::cluster::{Cluster, Layout, Outside, PodNetwork, ProxyMode};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// How many nodes.
     #[arg(long, default_value_t = 2)]
     nodes: u16,
+    /// How pods are attached, and reach each other.
+    #[arg(long, value_enum, default_value_t = PodNetwork::Bridge)]
+    pod_network: PodNetwork,
+    /// kube-proxy's mode.
+    #[arg(long, value_enum, default_value_t = ProxyMode::Nftables)]
+    proxy_mode: ProxyMode,
     /// A chart value, such as agent.xdpMode=native.
     #[arg(long = "set", value_name = "KEY=VALUE")]
     values: Vec<String>,
@@ -36,7 +42,8 @@ pub fn step(text: &str) {
 /// A cluster with ulb and the example's backends, and a client that routes the VIPs through node1.
 pub fn set(options: &Options) -> Result<(Cluster, Outside)> {
     step(&format!("Starting a Kubernetes cluster of {} nodes", options.nodes));
-    let cluster = Cluster::start(options.nodes)?;
+    let &Options { nodes, pod_network, proxy_mode, .. } = options;
+    let cluster = Cluster::start_with(&Layout { nodes, pod_network, proxy_mode, values: &[] })?;
 
     step("kubectl apply -f deploy/examples/echo.yaml");
     apply_example(&cluster, "echo.yaml")?;
