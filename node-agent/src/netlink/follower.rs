@@ -53,6 +53,7 @@ pub async fn start(handle: Handle) -> Result<Following> {
         mirror,
         publisher,
         wanted: None,
+        releasing: false,
         full_dump_at: Instant::now() + FULL_DUMP_EVERY,
         second_look_at: None,
     };
@@ -107,6 +108,8 @@ struct Follower {
     publisher: watch::Sender<Arc<Network>>,
     /// `None` until we are told, so that a restart releases nothing.
     wanted: Option<BTreeSet<Key>>,
+    /// Only once for each new `wanted`, or two agents on one host would undo each other without end.
+    releasing: bool,
     full_dump_at: Instant,
     second_look_at: Option<Instant>,
 }
@@ -121,6 +124,7 @@ impl Follower {
                 () = sleep_until(wake_at) => {}
                 event = Events::next(&mut self.events) => self.take(event, &mut next),
                 Some((wanted, answer)) = inbox.recv() => {
+                    self.releasing |= self.wanted.as_ref() != Some(&wanted);
                     self.wanted = Some(wanted);
                     // The caller may have stopped waiting.
                     let _ = answer.send(self.mend_neighbours().await);
@@ -184,12 +188,16 @@ impl Follower {
 
     fn neighbour_steps(&self) -> Vec<(Step, Key)> {
         let Some(wanted) = &self.wanted else { return Vec::new() };
-        neighbours::plan(&self.mirror.neighbours, wanted, |ifindex| self.mirror.is_up(ifindex))
+        let mut steps =
+            neighbours::plan(&self.mirror.neighbours, wanted, |ifindex| self.mirror.is_up(ifindex));
+        steps.retain(|(step, _)| self.releasing || matches!(step, Step::Manage));
+        steps
     }
 
     /// Takes every step, and returns the first failure.
     async fn mend_neighbours(&mut self) -> Result<()> {
         if self.neighbour_steps().is_empty() {
+            self.releasing = false;
             return Ok(());
         }
         // Managing an entry that has just been made permanent would undo that, so look afresh.
@@ -206,6 +214,7 @@ impl Follower {
             let what = || format!("updating the neighbour entry of {address} on interface {ifindex}");
             result = result.and(outcome.with_context(what));
         }
+        self.releasing &= result.is_err();
         result
     }
 }
