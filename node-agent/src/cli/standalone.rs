@@ -20,7 +20,7 @@ const EPILOGUE: &str = "Forwarding goes on after the agent ends. `ulb-agent clea
 #[command(group = ArgGroup::new("source").required(true).args(["file", "virtual_server"]))]
 #[command(group = ArgGroup::new("servers").args(["real_servers", "config_file"]).conflicts_with("file"))]
 pub struct Standalone {
-    /// The interface that clients' and servers' packets arrive on, or several with commas between.
+    /// The interface that clients' packets arrive on, or several with commas between.
     #[arg(value_name = "INTERFACE", required_unless_present = "check", num_args = 1, value_delimiter = ',')]
     pub interfaces: Vec<String>,
     /// UdpBalancer manifests with static backends, in YAML or JSON. Reloaded when it changes.

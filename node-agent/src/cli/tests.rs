@@ -43,6 +43,11 @@ fn the_defaults_are_sbulbs() {
 }
 
 #[test]
+fn commas_part_several_interfaces() {
+    assert_eq!(standalone("eth0,eth1 -f a.yaml").unwrap().interfaces, ["eth0", "eth1"]);
+}
+
+#[test]
 fn an_incomplete_or_contradictory_command_line_is_refused() {
     for (flags, words) in [
         ("eth0", "--virtual_server"),

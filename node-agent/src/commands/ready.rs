@@ -21,7 +21,11 @@ pub async fn announce(
 ) -> Result<()> {
     programmed.wait_for(Option::is_some).await?;
     let is_complete = |now: &Programmed| obstacle(now).is_none() && now.unresolved == 0;
-    let _ = timeout(PATIENCE, programmed.wait_for(|now| now.as_deref().is_some_and(is_complete))).await;
+    if let Ok(waited) =
+        timeout(PATIENCE, programmed.wait_for(|now| now.as_deref().is_some_and(is_complete))).await
+    {
+        waited?;
+    }
 
     let now = programmed.borrow().clone().unwrap_or_default();
     if let Some(why) = obstacle(&now) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -14,6 +14,8 @@ use crate::source::kubernetes;
 pub async fn run(flags: Run) -> Result<()> {
     let client = kube::Client::try_default()
         .await
+        // Its text already holds its causes.
+        .map_err(|error| anyhow!("{error}"))
         .context("can't find a cluster to talk to; for a single host, use `ulb-agent standalone`")?;
     let listener = http::listen(flags.http_port).await?;
     let engine = Engine::start(Settings {

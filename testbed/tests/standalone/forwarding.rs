@@ -8,7 +8,7 @@ use ulb_testbed::{Capture, Client, DEADLINE, Datagram, EchoServer};
 
 use crate::site::{PORT, Site, served_by};
 
-in_variants!([v4_native, v6_native, v4_generic, v6_generic, v4_offload, v6_offload]:
+in_variants!([v4_native, v6_native, v4_generic, v6_generic, v4_no_xdp, v6_no_xdp, v4_offload, v6_offload]:
     clients_go_round_robin_and_stay_and_packets_lose_a_hop,
     a_server_may_speak_first_but_not_to_anothers_client,
 );
@@ -23,8 +23,12 @@ fn clients_go_round_robin_and_stay_and_packets_lose_a_hop(site: &Site) -> Result
     let before = sysctls()?;
     assert!(before.contains("net.ipv4.ip_forward = 0") && before.contains("conf.all.forwarding = 0"));
     let _agent = site.start(&site.flags("cab"))?;
-    let mode = if site.variant.xdp_mode == "native" { " xdp " } else { " xdpgeneric " };
-    assert!(site.balancer.sh("ip link show eth0")?.contains(mode));
+    let mode = match site.variant.xdp_mode {
+        "native" => Some("xdp"),
+        "off" => None,
+        _ => Some("xdpgeneric"),
+    };
+    assert_eq!(site.balancer.sh("ip link show eth0")?.split(' ').find(|word| word.starts_with("xdp")), mode);
 
     let clients = site.clients(7)?;
     assert_eq!(served_by(&clients)?, "cabcabc");

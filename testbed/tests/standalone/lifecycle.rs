@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ulb_testbed::{EchoServer, Signal, Traffic, checkout, program};
+use ulb_testbed::{EchoServer, Signal, Traffic, checkout, program, wait_for};
 
 use crate::site::{PORT, Site, agent, served_by, wait_until_ready};
 
@@ -16,6 +16,7 @@ in_variants!([v4_generic]:
     a_server_that_is_down_delays_readiness_and_gets_a_warning,
     an_agent_that_cannot_forward_says_why_and_fails,
     a_full_table_still_takes_new_clients,
+    two_agents_share_a_host_each_with_its_own_interface_and_folder,
     a_host_without_bpffs_gets_one,
     the_units_capabilities_are_enough,
 );
@@ -101,10 +102,36 @@ fn an_agent_that_cannot_forward_says_why_and_fails(site: &Site) -> Result<()> {
 fn a_full_table_still_takes_new_clients(site: &Site) -> Result<()> {
     let _agent = site.start(&format!("{} -ma 30", site.flags("abc")))?;
     let within_capacity = site.clients(30)?;
-    for _ in 0..2 {
-        assert_eq!(served_by(&within_capacity)?, "abc".repeat(10));
-    }
-    assert_eq!(served_by(&site.clients(600)?)?, "abc".repeat(200));
+    assert_eq!(served_by(&within_capacity)?, "abc".repeat(10));
+    // From the second on, so that new picks would differ from the old.
+    assert_eq!(served_by(&within_capacity[1..])?, "abc".repeat(10)[1..]);
+
+    let (beyond, picks) = (site.clients(600)?, "abc".repeat(200));
+    assert_eq!(served_by(&beyond)?, picks);
+    assert_ne!(served_by(&beyond[1..])?, picks[1..], "the table is larger than was asked for");
+    Ok(())
+}
+
+fn two_agents_share_a_host_each_with_its_own_interface_and_folder(site: &Site) -> Result<()> {
+    let neighbour = site.balancer.lab().host("neighbour")?;
+    site.balancer.interface("eth1").wire_to(&neighbour.interface("eth0"))?;
+    site.balancer.interface("eth1").add_addresses(&["10.2.0.1/24"])?;
+    neighbour.interface("eth0").add_addresses(&["10.2.0.2/24"])?;
+    let _first = site.start(&site.flags("a"))?;
+    let mut second = site.start("eth1 -vs 10.2.0.1 -rs 10.2.0.2 -p 7 --pin-dir /sys/fs/bpf/second")?;
+    let wait_for_next_hops = |expected: [bool; 2]| {
+        wait_for("each agent's next hop to be kept resolved", || {
+            let managed = site.balancer.sh("ip neighbour show proto 117")?;
+            ensure!(["10.0.0.11", "10.2.0.2"].map(|hop| managed.contains(hop)) == expected, "{managed}");
+            Ok(())
+        })
+    };
+    wait_for_next_hops([true, true])?;
+
+    second.stop(Signal::SIGTERM)?;
+    site.balancer.run(&mut agent("cleanup --pin-dir /sys/fs/bpf/second")?)?;
+    wait_for_next_hops([true, false])?;
+    assert_eq!(served_by(&site.clients(1)?)?, "a");
     Ok(())
 }
 

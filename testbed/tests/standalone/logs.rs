@@ -11,6 +11,7 @@ use ulb_testbed::{EchoServer, Signal, wait_for};
 use crate::site::{PORT, Site, served_by};
 
 in_variants!([v4_native]: each_level_adds_its_own_kind_of_packet, a_flood_is_not_logged_in_full);
+in_variants!([v6_generic]: by_default_a_packet_that_cannot_be_forwarded_is_logged);
 
 fn each_level_adds_its_own_kind_of_packet(site: &Site) -> Result<()> {
     let _on_the_host = EchoServer::start(&site.balancer, "host", 7)?;
@@ -41,6 +42,17 @@ fn each_level_adds_its_own_kind_of_packet(site: &Site) -> Result<()> {
         assert!(!unwanted.iter().any(|line| agent.log().contains(line)), "{level}:\n{}", agent.log());
     }
     Ok(())
+}
+
+fn by_default_a_packet_that_cannot_be_forwarded_is_logged(site: &Site) -> Result<()> {
+    let (agent, client) = (site.start(&site.flags("a"))?, site.client()?);
+    site.balancer.sh(&format!("ip route add unreachable {}", site.servers[0].address))?;
+    let line = format!("ERROR {} -> {} dropped: no_route", client.address(), site.vip());
+    wait_for(&line, || {
+        client.ask_once(Duration::from_millis(50))?;
+        ensure!(agent.log().contains(&line), "{}", agent.log());
+        Ok(())
+    })
 }
 
 /// A UDP header that claims a hundred bytes, and is all there is.

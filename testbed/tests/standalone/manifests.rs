@@ -9,7 +9,11 @@ use ulb_testbed::{Client, EchoServer, checkout, wait_for};
 use crate::site::{Site, agent, served_by};
 
 in_variants!([v4_native, v6_offload]: balancers_come_and_go_without_disturbing_each_other);
-in_variants!([v4_generic]: the_example_serves_both_families, servers_may_be_behind_a_second_interface);
+in_variants!([v4_generic]:
+    the_example_serves_both_families,
+    servers_may_be_behind_a_second_interface,
+    an_edit_that_the_host_refuses_leaves_the_balancer_as_it_was,
+);
 
 fn manifest(site: &Site, name: &str, ports: &str, servers: &str) -> String {
     let servers = site.addresses(servers, " ");
@@ -51,6 +55,16 @@ fn balancers_come_and_go_without_disturbing_each_other(site: &Site) -> Result<()
     Ok(())
 }
 
+fn an_edit_that_the_host_refuses_leaves_the_balancer_as_it_was(site: &Site) -> Result<()> {
+    let good = manifest(site, "coap", "{port: 5683}", "a");
+    fs::write(site.file("ulb.yaml"), &good)?;
+    let agent = site.start("eth0 -f ulb.yaml")?;
+    fs::write(site.file("ulb.yaml"), good.replace("'10.0.0.1'", "'10.0.0.100'"))?;
+    agent.wait_for_log("10.0.0.100 is this host's gateway")?;
+    assert_eq!(served_by(&site.clients(1)?)?, "a");
+    Ok(())
+}
+
 fn the_example_serves_both_families(site: &Site) -> Result<()> {
     site.outside.interface("lo").add_addresses(&["fd01::2/128"])?;
     fs::copy(checkout().join("deploy/examples/standalone.yaml"), site.file("ulb.yaml"))?;
@@ -72,7 +86,7 @@ fn servers_may_be_behind_a_second_interface(site: &Site) -> Result<()> {
         site.file("ulb.yaml"),
         manifest(site, "coap", "{port: 5683}", "a").replace("10.0.0.11", "10.2.0.2"),
     )?;
-    let _agent = site.start("eth0,eth1 -f ulb.yaml")?;
+    let _agent = site.start("eth0 -f ulb.yaml")?;
     let clients = site.clients(2)?;
     assert_eq!(served_by(&clients)?, "ii");
     Ok(())

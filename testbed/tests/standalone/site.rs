@@ -34,6 +34,8 @@ variants! {
     v6_native: true, "native", false;
     v4_generic: false, "generic", false;
     v6_generic: true, "generic", false;
+    v4_no_xdp: false, "off", false;
+    v6_no_xdp: true, "off", false;
     v4_offload: false, "auto", true;
     v6_offload: true, "auto", true;
 }

@@ -27,6 +27,11 @@ impl Document {
         }
     }
 
+    /// The text of the field at this path.
+    pub fn text(&self, path: &str) -> Option<&str> {
+        self.value.pointer(&format!("/{}", path.replace(['.', '['], "/").replace(']', "")))?.as_str()
+    }
+
     fn new(root: Spanned<Node>, lines_before: u64) -> Self {
         let mut lines = HashMap::new();
         let value = flatten(root.value, String::new(), root.referenced.line(), &mut lines);

@@ -60,7 +60,11 @@ fn balancer(document: &Document) -> Result<Balancer, Vec<Problem>> {
     }
     let Manifest { metadata, spec, .. } =
         serde_path_to_error::deserialize(&document.value).map_err(|error| {
-            vec![(error.path().to_string().trim_start_matches('.').to_owned(), error.inner().to_string())]
+            let field = error.path().to_string().trim_start_matches('.').to_owned();
+            let problem = error.inner().to_string();
+            // The parsers of addresses and ranges don't say what they were given.
+            let unquoted = document.text(&field).filter(|text| !problem.contains(text));
+            vec![(field, unquoted.map(|text| format!("{problem} in {text:?}")).unwrap_or(problem))]
         })?;
     let name = metadata.name.as_deref().unwrap_or_default();
     let namespace =

@@ -121,7 +121,7 @@ fn a_broken_manifest_is_refused_with_its_line_and_field() {
         ("UdpBalancer", "Service", 2, "kind: must be UdpBalancer"),
         ("v1alpha1", "v2", 1, "must be ulb.dev/v1alpha1"),
         ("{name: coap}", "{}", 3, "metadata.name"),
-        ("[10.0.0.1]", "[10.0.0.256]", 5, "spec.addresses[0]"),
+        ("[10.0.0.1]", "[10.0.0.256]", 5, "spec.addresses[0]: invalid IP address syntax in \"10.0.0.256\""),
         ("addresses: [10.0.0.1]", "addressesFrom: {nodes: {}}", 5, "needs a cluster"),
         ("5683", "0", 7, "spec.ports[0].port: must be from 1 to 65535"),
         ("5683", "70000", 7, "spec.ports[0].port"),
