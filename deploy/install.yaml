@@ -712,7 +712,7 @@ rules:
   # Its report.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [create, patch]
+    verbs: [list, watch, create, patch]
 
 ---
 # Source: ulb/templates/rbac-operator.yaml

@@ -24,4 +24,4 @@ rules:
   # Its report.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [create, patch]
+    verbs: [list, watch, create, patch]
