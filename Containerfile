@@ -5,7 +5,8 @@
 #
 # `make dist` packs the same programs with no container engine.
 
-# Any Debian image with rustup will do, if its apt sources have llvm-22-dev.
+# Any Debian image with rustup will do, if its apt sources have llvm-22-dev. Where buildah has no
+# default registry, give it the image's full name: --build-arg BUILDER=REGISTRY/library/rust:1.95-bookworm
 ARG BUILDER=rust:1.95-bookworm
 
 FROM $BUILDER AS build

@@ -12,7 +12,7 @@ use crate::Host;
 impl Host {
     /// How many entries one of ulb's pinned maps has. In an array, zeroes are no entry.
     pub fn map_entries(&self, name: &str) -> Result<usize> {
-        let pin = format!("/sys/fs/bpf/ulb/v{}/{name}", ulb_layout::VERSION);
+        let pin = format!("/sys/fs/bpf/ulb/v{}/maps/{name}", ulb_layout::VERSION);
         let map =
             MapData::from_pin(self.path(&pin)).with_context(|| format!("open {pin} on {}", self.name()))?;
         if map.info()?.map_type()? == MapType::Array {

@@ -57,6 +57,8 @@ impl Tenant {
         if self.spoilt {
             return Ok(None);
         }
+        // The namespace's controller would take five seconds to start on them.
+        self.kubectl("delete udpbalancers --all --wait=false")?;
         wait_for("the test's balancers to go", || {
             let left = self.cluster.list(&self.balancer_path(""))?;
             ensure!(left.is_empty(), "there are {left:?}");
