@@ -8,12 +8,24 @@ use crate::{DEADLINE, Host};
 impl Host {
     /// Asks a plain HTTP server from this host, and returns the status and the body.
     pub fn http_get(&self, server: SocketAddr, path: &str) -> Result<(u16, String)> {
+        self.http(server, "GET", path, "")
+    }
+
+    pub(crate) fn http(
+        &self,
+        server: SocketAddr,
+        method: &str,
+        path: &str,
+        json: &str,
+    ) -> Result<(u16, String)> {
         let mut stream = self.enter(|| {
             TcpStream::connect_timeout(&server, DEADLINE).with_context(|| format!("connect to {server}"))
         })?;
         stream.set_read_timeout(Some(DEADLINE))?;
         // In HTTP/1.0 the body comes whole, and ends with the connection.
-        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {server}\r\n\r\n").as_bytes())?;
+        let headers =
+            format!("Host: {server}\r\nContent-Type: application/json\r\nContent-Length: {}", json.len());
+        stream.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{json}").as_bytes())?;
         let mut response = String::new();
         stream.read_to_string(&mut response)?;
 

@@ -22,6 +22,10 @@ impl Interface {
         &self.name
     }
 
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
     /// Makes this interface and `peer` as the two ends of a veth pair, and brings them up.
     pub fn wire_to(&self, peer: &Interface) -> Result<()> {
         // With the machine's mounts, since a node's own /proc doesn't show the peer.

@@ -47,6 +47,15 @@ impl Cluster {
         Ok(serde_json::from_str(&self.get_text(path)?)?)
     }
 
+    /// Writes to a path of the API, as cheaply as [`Cluster::get`] reads. A null `body` is left out.
+    pub fn send(&self, method: &str, path: &str, body: &Value) -> Result<()> {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let (status, answer) =
+            self.control.http((Ipv4Addr::LOCALHOST, PROXY_PORT).into(), method, path, &body)?;
+        ensure!((200..300).contains(&status), "{method} {path}: {status} {answer}");
+        Ok(())
+    }
+
     /// The items of a list.
     pub fn list(&self, path: &str) -> Result<Vec<Value>> {
         Ok(serde_json::from_value(self.get(path)?["items"].take())?)

@@ -54,6 +54,11 @@ impl Cluster {
     /// Gives every node an image of some of this workspace's programs.
     pub fn load_programs(&self, image: &str, programs: &[&str]) -> Result<()> {
         let programs = programs.iter().map(|name| program(name)).collect::<Result<Vec<PathBuf>>>()?;
+        self.load_files(image, &programs)
+    }
+
+    /// Gives every node an image of the programs at these paths.
+    pub fn load_files(&self, image: &str, programs: &[PathBuf]) -> Result<()> {
         let archive = tempfile::NamedTempFile::new_in(self.lab().dir())?;
         let mut pack = Command::new(checkout().join("deploy/image.sh"));
         let packed =
