@@ -40,9 +40,19 @@ pub struct ClusterConfig {
     pub version: u32,
     /// Each node's own addresses, the preferred one of each family first.
     pub nodes: BTreeMap<String, Vec<IpAddr>>,
+    /// Those of `nodes` that should run no agent.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub without_agent: BTreeSet<String>,
     /// The UIDs of the balancers that should run. An agent drops a balancer only once it is not
     /// listed here, so a ConfigMap deleted by mistake costs no association.
     pub balancers: BTreeSet<String>,
+}
+
+impl ClusterConfig {
+    /// Whether a pod on this node can be a backend. A hand-off to any other node would be lost.
+    pub fn has_agent(&self, node: &str) -> bool {
+        self.nodes.contains_key(node) && !self.without_agent.contains(node)
+    }
 }
 
 /// An accepted balancer, with its defaults filled in and its references resolved.

@@ -74,13 +74,15 @@ impl Plan {
             };
             outcomes.insert(key.clone(), Outcome { vni, refusal, running });
         }
-        Self::indexed(world, outcomes)
+        Self::indexed(world, fleet, outcomes)
     }
 
-    fn indexed(world: &World, outcomes: BTreeMap<Key, Outcome>) -> Self {
-        let nodes =
+    fn indexed(world: &World, fleet: &Fleet, outcomes: BTreeMap<Key, Outcome>) -> Self {
+        let nodes: BTreeMap<_, _> =
             world.nodes.iter().map(|(key, node)| (key.name.clone(), node.addresses.clone())).collect();
-        let mut cluster = ClusterConfig { version: config::VERSION, nodes, balancers: Default::default() };
+        let without_agent = nodes.keys().filter(|node| !fleet.contains(node)).cloned().collect();
+        let mut cluster =
+            ClusterConfig { version: config::VERSION, nodes, without_agent, balancers: Default::default() };
         let (mut by_vni, mut by_service) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         for (key, outcome) in &outcomes {
             let Some(Resolved { config, .. }) = &outcome.running else { continue };

@@ -5,7 +5,7 @@ use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ulb_core::desired::{Cluster, Desired, HandOffKeys};
+use ulb_core::desired::{Cluster, Desired, HandOffKeys, Place};
 use ulb_crds::config::{BackendsConfig, BalancerConfig, ClusterConfig};
 use ulb_crds::endpoints::{ServiceRef, Slice, merge};
 
@@ -124,7 +124,15 @@ impl State {
 
     fn set_config(&mut self, key: Key, config: Option<Config>) {
         match config {
-            Some(Config::Cluster(cluster)) => self.cluster = Some(cluster),
+            Some(Config::Cluster(cluster)) => {
+                let same_nodes = |old: &ClusterConfig| {
+                    old.nodes == cluster.nodes && old.without_agent == cluster.without_agent
+                };
+                if !self.cluster.as_ref().is_some_and(same_nodes) {
+                    self.stale.balancers.extend(self.configs.keys().cloned());
+                }
+                self.cluster = Some(cluster);
+            }
             Some(Config::Balancer(config)) => {
                 self.config_maps.insert(key, config.uid.clone());
                 self.stale.balancers.insert(config.uid.clone());
@@ -227,13 +235,14 @@ impl State {
 
     /// Says whether the balancer changed. If not, it keeps its `Arc`.
     fn rebuild(&mut self, uid: String) -> bool {
-        let runs = self.cluster.as_ref().is_some_and(|cluster| cluster.balancers.contains(&uid));
-        let Some(config) = self.configs.get(&uid).filter(|_| runs) else { return false };
+        let cluster = self.cluster.as_ref().filter(|cluster| cluster.balancers.contains(&uid));
+        let Some((cluster, config)) = cluster.zip(self.configs.get(&uid)) else { return false };
         let mut balancer = crate::source::balancer(config, Some(&self.node));
         if let BackendsConfig::Service { outside_ranges, .. } = &config.backends
             && let Some(service) = service_of(config).and_then(|name| self.services.get(&name))
         {
             balancer.backends = service.roster.backends(&config.ports, outside_ranges.as_deref());
+            balancer.backends.retain(|b| !matches!(&b.place, Place::Node(node) if !cluster.has_agent(node)));
         }
         let changed = self.desired.balancers.get(&uid).is_none_or(|old| **old != balancer);
         if changed {

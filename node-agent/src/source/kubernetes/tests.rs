@@ -82,7 +82,12 @@ fn config_map(name: &str, kind: &str, content: &Value) -> (Key, Option<Config>) 
 }
 
 fn cluster(balancers: &[&str]) -> (Key, Option<Config>) {
-    let content = json!({"version": 1, "nodes": {"node-1": ["10.0.0.1"]}, "balancers": balancers});
+    cluster_without_agents(balancers, &[])
+}
+
+fn cluster_without_agents(balancers: &[&str], without: &[&str]) -> (Key, Option<Config>) {
+    let nodes = json!({"node-1": ["10.0.0.1"], "node-2": ["10.0.0.2"]});
+    let content = json!({"version": 1, "nodes": nodes, "withoutAgent": without, "balancers": balancers});
     config_map(config::CLUSTER_NAME, config::KIND_CLUSTER, &content)
 }
 
@@ -287,4 +292,13 @@ fn a_node_takes_clients_only_if_selected_and_only_on_addresses_that_are_not_anot
             expected
         );
     }
+}
+
+#[test]
+fn a_pod_is_a_backend_only_while_its_node_has_an_agent() {
+    let mut agent = Agent::with(&[ready("a", 1)]);
+    assert!(agent.see_config(cluster_without_agents(&["echo"], &["node-2"])));
+    assert_eq!(agent.backends(), []);
+    assert!(agent.see_config(cluster(&["echo"])));
+    assert_eq!(agent.backends(), [("a", Ready)]);
 }

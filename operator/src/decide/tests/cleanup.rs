@@ -51,6 +51,13 @@ fn a_node_is_cleaned_once_its_agent_has_gone_and_is_then_forgotten() {
 }
 
 #[test]
+fn agents_are_told_which_nodes_have_none() {
+    let mut scene = scene();
+    let cluster = &scene.decide().cluster;
+    assert_eq!(["node1", "node2", "unknown"].map(|node| cluster.has_agent(node)), [true, false, false]);
+}
+
+#[test]
 fn a_node_that_is_down_waits_and_a_deleted_one_is_forgotten() {
     let mut scene = scene();
     scene.put(Update::Nodes, "node2", unready(unselected()));

@@ -57,6 +57,9 @@ fn what_is_edited_or_deleted_is_mended_while_traffic_flows() -> Result<()> {
         let damages = [patch(object, json!({"data": {"current": "c2hvcnQ="}})), format!("delete {object}")];
         expect_mended(cluster, KEY_SECRET, "data", &damages)?;
 
+        let report = "/apis/coordination.k8s.io/v1/namespaces/ulb-system/leases/ulb-agent-node1";
+        expect_mended(cluster, report, "spec", &["delete lease ulb-agent-node1".into()])?;
+
         let (object, agents) = ("daemonset/ulb-agent", cluster.wait_for_agents()?);
         let damages = [format!("set image {object} agent=localhost/absent"), format!("delete {object}")];
         expect_mended(cluster, DAEMON_SET, "spec", &damages)?;
@@ -65,6 +68,8 @@ fn what_is_edited_or_deleted_is_mended_while_traffic_flows() -> Result<()> {
             Ok(())
         })?;
         tenant.wait_until_ready("echo")?;
+        let logs = cluster.ulb_logs();
+        assert!(!logs.contains("is forbidden"), "the chart's roles lack a rule:\n{logs}");
         assert_undisturbed(traffic)
     })
 }

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use ulb_testbed::cluster::{Cluster, Layout, Node, ULB_NAMESPACE, alone};
-use ulb_testbed::{checkout, wait_for};
+use ulb_testbed::cluster::{AGENTS, Cluster, Layout, Node, ULB_NAMESPACE, alone};
+use ulb_testbed::{Clients, checkout, wait_for};
 
 use super::{assert_undisturbed, keys, kubectl, steady_traffic, upgrade, wait_until_rolled_out};
 
@@ -29,6 +29,19 @@ fn assert_removed(cluster: &Cluster) -> Result<()> {
     })
 }
 
+/// A node with an agent's pod, and no kubelet to end it.
+fn add_dead_node(cluster: &Cluster) -> Result<()> {
+    let metadata = json!({"name": "dead", "labels": {"kubernetes.io/os": "linux"}});
+    cluster
+        .apply("default", &json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}).to_string())?;
+    let room = json!({"status": {"allocatable": {"pods": "9", "cpu": "1", "memory": "1Gi"}}});
+    kubectl(cluster, &format!("patch node dead --subresource=status --type=merge --patch={room}"))?;
+    wait_for("the dead node to get an agent's pod", || {
+        ensure!(cluster.pods(ULB_NAMESPACE, AGENTS)?.iter().any(|pod| pod.node == "dead"), "it has none");
+        Ok(())
+    })
+}
+
 #[test]
 fn an_upgrade_that_rolls_the_agents_keeps_the_key_and_loses_nothing() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
@@ -50,6 +63,8 @@ fn a_node_that_stops_matching_the_selector_is_cleaned_and_can_return() -> Result
     alone(&Layout::THREE_NODES, |tenant| {
         let (cluster, leaver) = (&tenant.cluster, &tenant.cluster.nodes[2]);
         let pods = tenant.balance_echo(3, json!({}))?;
+        let clients = tenant.clients(30)?;
+        assert_eq!(Clients::shares(&clients.servers()?).len(), 3);
         assert_ne!(traces(leaver)?, "");
 
         kubectl(cluster, "label nodes node1 node2 ulb=yes")?;
@@ -63,7 +78,7 @@ fn a_node_that_stops_matching_the_selector_is_cleaned_and_can_return() -> Result
         tenant.wait_until_ready("echo")?;
         let stayers: Vec<_> =
             pods.iter().filter(|pod| pod.node != leaver.name()).map(|pod| &pod.name).collect();
-        for server in tenant.clients(15)?.servers()? {
+        for server in clients.servers()? {
             assert!(stayers.contains(&&server), "{server} answered");
         }
 
@@ -79,8 +94,10 @@ fn an_uninstall_leaves_only_the_balancers_with_helm_and_nothing_with_the_manifes
     alone(&Layout::THREE_NODES, |tenant| {
         let cluster = &tenant.cluster;
         let pods = tenant.balance_echo(3, json!({}))?;
+        add_dead_node(cluster)?;
         cluster.helm(&format!("uninstall ulb --namespace {ULB_NAMESPACE}"))?;
         assert_removed(cluster)?;
+        kubectl(cluster, "delete node dead")?;
         let left =
             tenant.kubectl("get ulb echo --output=jsonpath={.metadata.name}{..finalizers}{.status}")?;
         assert_eq!(left, "echo");
