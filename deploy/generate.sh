@@ -35,6 +35,7 @@ generate() {
     fi
 }
 
+# shellcheck disable=SC2120 # Its arguments come through generate.
 render() {
     helm template ulb charts/ulb --namespace ulb-system --kube-version 1.34.0 "$@"
 }
