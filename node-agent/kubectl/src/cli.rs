@@ -1,0 +1,56 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use ulb_verbs::{Format, Verb};
+
+/// Inspects ulb's UDP balancers, on every node at once.
+#[derive(Parser)]
+#[command(name = "kubectl-ulb", bin_name = "kubectl ulb", version)]
+pub struct Cli {
+    #[command(flatten)]
+    pub options: Options,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options", about = None, long_about = None)]
+pub struct Options {
+    /// The balancer's namespace. [default: the context's]
+    #[arg(short, long, global = true)]
+    pub namespace: Option<String>,
+    /// The kubeconfig's context. [default: the current one]
+    #[arg(long, global = true)]
+    pub context: Option<String>,
+    /// [default: as kubectl finds it]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// How the answer is printed.
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text")]
+    pub output: Format,
+    /// Ask only this node. Repeat it for several.
+    #[arg(long = "node", global = true, value_name = "NAME")]
+    pub nodes: Vec<String>,
+    /// The namespace that ulb is installed in.
+    #[arg(
+        long,
+        global = true,
+        value_name = "NAMESPACE",
+        env = "ULB_NAMESPACE",
+        default_value = "ulb-system"
+    )]
+    pub ulb_namespace: String,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Verb(Verb),
+    /// Print a script that completes `kubectl-ulb` in a shell.
+    ///
+    /// To complete `kubectl ulb` too, with the balancers' names, put a link to this program on your
+    /// PATH under the name kubectl_complete-ulb.
+    Completion { shell: clap_complete::Shell },
+}

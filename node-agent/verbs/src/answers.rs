@@ -1,0 +1,145 @@
+//! What agents answer. It is also what `-o json` prints, so fields are only ever added, and states
+//! and decisions are text, which an older client can still show.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+/// One node's view of a balancer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeStatus {
+    /// As `namespace/name`.
+    pub balancer: String,
+    pub addresses: Vec<IpAddr>,
+    pub ports: Vec<u16>,
+    /// Only a single host has these. On a cluster they are the operator's.
+    pub conditions: Vec<Condition>,
+    pub host: HostStatus,
+    pub backends: Vec<BackendStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HostStatus {
+    pub programmed: bool,
+    /// Why it is not programmed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// Whether it takes clients' packets.
+    pub ingress: bool,
+    pub uplinks: Vec<Uplink>,
+    pub associations: u64,
+    /// By reason, where there are any.
+    pub drops: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Uplink {
+    pub name: String,
+    pub xdp_mode: String,
+    /// Why the mode is not native.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BackendStatus {
+    pub name: String,
+    pub address: IpAddr,
+    /// None for an outside server.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    pub state: String,
+    /// Its part of its family's new clients, from 0 to 1.
+    pub share: f64,
+    pub associations: u64,
+    pub packets_to: u64,
+    pub packets_from: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Association {
+    /// Its port is 0 where affinity is by address.
+    pub client: SocketAddr,
+    pub backend: String,
+    /// The VIP and port last used, unless the balancer no longer has them.
+    pub vip: Option<SocketAddr>,
+    pub idle_seconds: u32,
+    pub established: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    pub client: SocketAddr,
+    pub to: SocketAddr,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+    /// The backend's address and port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<SocketAddr>,
+    /// A sentence for each step.
+    pub why: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Event {
+    /// When the agent read it, in milliseconds since 1970.
+    pub unix_millis: u64,
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+}
+
+/// What becomes of a packet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Outcome {
+    /// Such as `forwarded`, `delivered`, `handed_off`, `replied`, `untouched` or `dropped`.
+    pub decision: String,
+    /// Why it is dropped, as in the metrics.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Forgotten {
+    pub forgotten: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub check: String,
+    pub level: Level,
+    pub message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Level {
+    Ok,
+    /// Some traffic may be lost or slow.
+    Warning,
+    /// Traffic is lost, or ulb can't run.
+    Fault,
+}

@@ -1,0 +1,20 @@
+//! The verbs that `ulb-agent` and `kubectl ulb` share.
+//!
+//! A [`Verb`] is both a command line and a [`wire::Request`]. Each agent answers with
+//! [`wire::Record`]s, and a [`Printer`] merges and prints those of all nodes.
+
+pub mod answers;
+mod filter;
+mod print;
+mod verb;
+pub mod wire;
+
+pub use filter::{Clients, Filter};
+pub use print::{Format, Printer};
+pub use verb::{Associations, Explain, Forget, Status, Trace, Verb};
+
+/// How a client of the verbs ends. A reader that has had enough, as `head` does, is no failure.
+pub fn ignoring_closed_output(result: anyhow::Result<()>) -> anyhow::Result<()> {
+    let is_closed = |error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe;
+    result.or_else(|error| if error.downcast_ref().is_some_and(is_closed) { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,166 @@
+//! Merging the nodes' records, and printing them. Associations and events are printed as they come,
+//! and never held.
+
+mod reports;
+mod rows;
+mod status;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::{Result, bail, ensure};
+use serde::Serialize;
+
+use self::rows::Row;
+use self::status::Merged;
+use crate::Verb;
+use crate::answers::{Condition, Explanation, Finding, Forgotten, Level, NodeStatus};
+use crate::wire::Record;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    /// One object, or for a stream, one on each line
+    Json,
+    /// One document, or for a stream, one for each row
+    Yaml,
+}
+
+/// Something that a node said.
+#[derive(Serialize)]
+struct FromNode<T> {
+    node: String,
+    #[serde(flatten)]
+    said: T,
+}
+
+pub struct Printer<W: Write> {
+    verb: Verb,
+    format: Format,
+    out: BufWriter<W>,
+    /// How wide the nodes' names are, or 0 on a single host, where they are left out.
+    node_width: usize,
+    rows: u64,
+    conditions: Vec<Condition>,
+    statuses: Vec<FromNode<NodeStatus>>,
+    explanations: Vec<FromNode<Explanation>>,
+    forgotten: Vec<FromNode<Forgotten>>,
+    findings: Vec<FromNode<Finding>>,
+}
+
+impl<W: Write> Printer<W> {
+    /// `nodes` is empty on a single host.
+    pub fn new<'a>(verb: Verb, format: Format, nodes: impl IntoIterator<Item = &'a str>, out: W) -> Self {
+        Self {
+            verb,
+            format,
+            out: BufWriter::new(out),
+            node_width: nodes.into_iter().map(|node| node.len().max("NODE".len())).max().unwrap_or(0),
+            rows: 0,
+            conditions: Vec::new(),
+            statuses: Vec::new(),
+            explanations: Vec::new(),
+            forgotten: Vec::new(),
+            findings: Vec::new(),
+        }
+    }
+
+    pub fn set_conditions(&mut self, conditions: Vec<Condition>) {
+        self.conditions = conditions;
+    }
+
+    pub fn add(&mut self, node: &str, record: Record) -> Result<()> {
+        let node = node.to_owned();
+        match record {
+            Record::Association(said) => self.row(&FromNode { node, said })?,
+            Record::Event(said) => self.row(&FromNode { node, said })?,
+            Record::Status(said) => self.statuses.push(FromNode { node, said: *said }),
+            Record::Explanation(said) => self.explanations.push(FromNode { node, said }),
+            Record::Forgotten(said) => self.forgotten.push(FromNode { node, said }),
+            Record::Finding(said) => self.findings.push(FromNode { node, said }),
+            Record::Tracing => eprintln!("tracing on {node}"),
+            Record::Error(_) | Record::End => bail!("{node} went on after the end of its answer"),
+        }
+        Ok(())
+    }
+
+    /// Whether as many rows are printed as were asked for.
+    pub fn has_enough(&self) -> bool {
+        matches!(&self.verb, Verb::Trace(trace) if trace.count.is_some_and(|count| self.rows >= count))
+    }
+
+    /// Call it before waiting for more records.
+    pub fn flush(&mut self) -> Result<()> {
+        Ok(self.out.flush()?)
+    }
+
+    /// Fails, after printing, if `doctor` found a fault.
+    pub fn finish(mut self) -> Result<()> {
+        let faults = self.findings.iter().filter(|finding| finding.said.level == Level::Fault).count();
+        match self.verb {
+            Verb::Status(_) => {
+                let conditions = std::mem::take(&mut self.conditions);
+                let merged = Merged::new(conditions, by_node(&mut self.statuses));
+                self.report(&merged, status::text)?;
+            }
+            Verb::Explain(_) => {
+                let nodes = by_node(&mut self.explanations);
+                self.report(&reports::Explanations { nodes }, reports::explanations)?;
+            }
+            Verb::Forget(_) => {
+                let nodes = by_node(&mut self.forgotten);
+                let forgotten = nodes.iter().map(|node| node.said.forgotten).sum();
+                self.report(&reports::Forgetting { forgotten, nodes }, reports::forgetting)?;
+            }
+            Verb::Doctor => {
+                let findings = by_node(&mut self.findings);
+                self.report(&reports::Findings { findings }, reports::findings)?;
+            }
+            Verb::Associations(_) if self.rows == 0 => eprintln!("No associations found."),
+            Verb::Associations(_) | Verb::Trace(_) => {}
+        }
+        self.flush()?;
+        ensure!(faults == 0, "doctor found {}", text::counted(faults as u64, "fault"));
+        Ok(())
+    }
+
+    fn row<T: Row + Serialize>(&mut self, row: &FromNode<T>) -> Result<()> {
+        match self.format {
+            Format::Text => {
+                if self.rows == 0 {
+                    self.line("NODE", &T::heading())?;
+                }
+                self.line(&row.node, &row.said.line())?;
+            }
+            Format::Json => writeln!(self.out, "{}", serde_json::to_string(row)?)?,
+            Format::Yaml => write!(self.out, "---\n{}", serde_saphyr::to_string(row)?)?,
+        }
+        self.rows += 1;
+        Ok(())
+    }
+
+    fn line(&mut self, node: &str, rest: &str) -> io::Result<()> {
+        match self.node_width {
+            0 => writeln!(self.out, "{rest}"),
+            width => writeln!(self.out, "{node:width$}  {rest}"),
+        }
+    }
+
+    fn report<T: Serialize>(&mut self, report: &T, text: fn(&T) -> String) -> Result<()> {
+        let printed = match self.format {
+            Format::Text => text(report),
+            Format::Json => serde_json::to_string_pretty(report)? + "\n",
+            Format::Yaml => serde_saphyr::to_string(report)?,
+        };
+        Ok(self.out.write_all(printed.as_bytes())?)
+    }
+}
+
+/// Each node's own order stays.
+fn by_node<T>(said: &mut Vec<FromNode<T>>) -> Vec<FromNode<T>> {
+    said.sort_by(|a, b| a.node.cmp(&b.node));
+    std::mem::take(said)
+}

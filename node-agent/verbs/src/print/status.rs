@@ -1,0 +1,107 @@
+//! The nodes' views of a balancer, as one.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use super::{FromNode, text};
+use crate::answers::{BackendStatus, Condition, HostStatus, NodeStatus};
+
+#[derive(Default, Serialize)]
+pub struct Merged {
+    balancer: String,
+    addresses: Vec<IpAddr>,
+    ports: Vec<u16>,
+    conditions: Vec<Condition>,
+    nodes: Vec<FromNode<HostStatus>>,
+    backends: Vec<BackendStatus>,
+}
+
+impl Merged {
+    pub fn new(conditions: Vec<Condition>, statuses: Vec<FromNode<NodeStatus>>) -> Self {
+        let mut merged = Self { conditions, ..Self::default() };
+        let mut backends = BTreeMap::new();
+        for FromNode { node, said } in statuses {
+            merged.balancer = said.balancer;
+            merged.addresses.extend(said.addresses);
+            merged.ports.extend(said.ports);
+            merged.conditions.extend(said.conditions);
+            merged.nodes.push(FromNode { node, said: said.host });
+            for backend in said.backends {
+                let key = (backend.address.is_ipv6(), backend.name.clone(), backend.address);
+                backends.entry(key).and_modify(|known| add(known, &backend)).or_insert(backend);
+            }
+        }
+        merged.addresses.sort_unstable();
+        merged.addresses.dedup();
+        merged.ports.sort_unstable();
+        merged.ports.dedup();
+        merged.backends = backends.into_values().collect();
+        merged
+    }
+}
+
+fn add(known: &mut BackendStatus, other: &BackendStatus) {
+    known.associations += other.associations;
+    known.packets_to += other.packets_to;
+    known.packets_from += other.packets_from;
+    // A node that lags behind must not be hidden by the others.
+    if !known.state.split('/').any(|state| state == other.state) {
+        known.state = format!("{}/{}", known.state, other.state);
+    }
+}
+
+pub fn text(status: &Merged) -> String {
+    let summary = format!(
+        "Balancer:   {}\nAddresses:  {}\nPorts:      {}\n",
+        status.balancer,
+        text::list(&status.addresses),
+        text::list(&status.ports)
+    );
+    let conditions = status.conditions.iter().map(|condition| {
+        [&condition.kind, &condition.status, &condition.reason, &condition.message].map(String::clone)
+    });
+    let sections = [
+        if status.addresses.is_empty() { String::new() } else { summary },
+        text::table(["CONDITION", "STATUS", "REASON", "MESSAGE"], conditions),
+        text::table(
+            ["NODE", "PROGRAMMED", "INGRESS", "XDP", "ASSOCIATIONS", "DROPS"],
+            status.nodes.iter().map(node_row),
+        ) + &status.nodes.iter().filter_map(problem).collect::<String>(),
+        text::table(
+            ["BACKEND", "ADDRESS", "NODE", "STATE", "SHARE", "ASSOCIATIONS", "PACKETS TO", "PACKETS FROM"],
+            status.backends.iter().map(backend_row),
+        ),
+    ];
+    sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+fn node_row(FromNode { node, said }: &FromNode<HostStatus>) -> [String; 6] {
+    let drops = text::list(said.drops.iter().map(|(reason, count)| format!("{reason}={count}")));
+    [
+        node.clone(),
+        text::yes_or_no(said.programmed).into(),
+        text::yes_or_no(said.ingress).into(),
+        text::list(said.uplinks.iter().map(|uplink| format!("{}={}", uplink.name, uplink.xdp_mode))),
+        said.associations.to_string(),
+        if drops.is_empty() { "0".into() } else { drops },
+    ]
+}
+
+fn problem(FromNode { node, said }: &FromNode<HostStatus>) -> Option<String> {
+    Some(format!("{node}: {}\n", text::plain(said.problem.as_ref()?)))
+}
+
+fn backend_row(backend: &BackendStatus) -> [String; 8] {
+    [
+        backend.name.clone(),
+        backend.address.to_string(),
+        backend.node.clone().unwrap_or_else(|| "-".into()),
+        backend.state.clone(),
+        format!("{:.1}%", 100.0 * backend.share),
+        backend.associations.to_string(),
+        backend.packets_to.to_string(),
+        backend.packets_from.to_string(),
+    ]
+}

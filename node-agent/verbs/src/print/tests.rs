@@ -1,0 +1,58 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::answers::{Association, BackendStatus, HostStatus};
+use crate::{Associations, Filter, Status};
+
+fn status(state: &str, problem: Option<&str>) -> Record {
+    let backend = BackendStatus {
+        name: "echo-1".into(),
+        address: [10, 0, 0, 1].into(),
+        node: None,
+        state: state.into(),
+        share: 1.0,
+        associations: 2,
+        packets_to: 5,
+        packets_from: 3,
+    };
+    let host = HostStatus { problem: problem.map(Into::into), ..HostStatus::default() };
+    Record::Status(Box::new(NodeStatus { host, backends: vec![backend], ..NodeStatus::default() }))
+}
+
+fn printed_status(format: Format) -> String {
+    let mut out = Vec::new();
+    let mut printer = Printer::new(Verb::Status(Status { name: None }), format, ["a", "b"], &mut out);
+    printer.add("b", status("draining", Some("no \x1b[2Jroom"))).unwrap();
+    printer.add("a", status("ready", None)).unwrap();
+    printer.finish().unwrap();
+    String::from_utf8(out).unwrap()
+}
+
+#[test]
+fn a_status_sums_the_nodes_counts_and_shows_where_they_disagree() {
+    let merged: Value = serde_json::from_str(&printed_status(Format::Json)).unwrap();
+    let backend = json!({"name": "echo-1", "address": "10.0.0.1", "state": "ready/draining", "share": 1.0,
+        "associations": 4, "packetsTo": 10, "packetsFrom": 6});
+    assert_eq!(merged["backends"], json!([backend]));
+    assert_eq!([&merged["nodes"][0]["node"], &merged["nodes"][1]["node"]], ["a", "b"]);
+    assert_eq!(serde_saphyr::from_str::<Value>(&printed_status(Format::Yaml)).unwrap(), merged);
+}
+
+#[test]
+fn a_message_cannot_steer_the_terminal() {
+    assert!(printed_status(Format::Text).contains("b: no  [2Jroom\n"));
+}
+
+#[test]
+fn a_row_is_written_before_the_answer_ends() {
+    let verb = Verb::Associations(Associations { name: None, filter: Filter::default() });
+    let mut printer = Printer::new(verb, Format::Text, ["node1"], Vec::new());
+    let client = "10.0.0.1:53".parse().unwrap();
+    let row =
+        Association { client, backend: "echo-1".into(), vip: None, idle_seconds: 3725, established: true };
+    printer.add("node1", Record::Association(row)).unwrap();
+    printer.flush().unwrap();
+    let printed = String::from_utf8_lossy(printer.out.get_ref());
+    let cells: Vec<_> = printed.lines().nth(1).unwrap().split_whitespace().collect();
+    assert_eq!(cells, ["node1", "10.0.0.1:53", "-", "1h2m", "yes", "echo-1"]);
+}

@@ -1,0 +1,109 @@
+//! What can be asked. An unknown field is refused: an older agent that ignored a newer filter
+//! would forget too much.
+
+use std::net::SocketAddr;
+
+use clap::{ArgGroup, Args, Subcommand, value_parser};
+use serde::{Deserialize, Serialize};
+
+use crate::Filter;
+
+#[derive(Clone, Debug, PartialEq, Subcommand, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Verb {
+    /// Show a balancer's conditions, nodes and backends.
+    Status(Status),
+    /// List which client is on which backend, and how long it has been idle.
+    Associations(Associations),
+    /// Say where a client's packet goes and why, or why it is dropped.
+    Explain(Explain),
+    /// Show forwarding decisions as they are made, rate-limited.
+    Trace(Trace),
+    /// Drop associations, so that their clients get a new pick.
+    Forget(Forget),
+    /// Check what ulb needs of a host, and name the remedy for each fault.
+    Doctor,
+}
+
+impl Verb {
+    pub fn balancer(&self) -> Option<&str> {
+        match self {
+            Self::Status(Status { name })
+            | Self::Associations(Associations { name, .. })
+            | Self::Explain(Explain { name, .. })
+            | Self::Trace(Trace { name, .. })
+            | Self::Forget(Forget { name, .. }) => name.as_deref(),
+            Self::Doctor => None,
+        }
+    }
+
+    pub fn is_about_a_balancer(&self) -> bool {
+        *self != Self::Doctor
+    }
+}
+
+const NAME: &str = "The balancer. On a single host that has only one, it may be left out";
+
+#[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Status {
+    #[arg(help = NAME)]
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Associations {
+    #[arg(help = NAME)]
+    pub name: Option<String>,
+    #[command(flatten)]
+    pub filter: Filter,
+}
+
+#[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Explain {
+    #[arg(help = NAME)]
+    pub name: Option<String>,
+    /// Where the packet comes from.
+    #[arg(long, value_name = "IP:PORT", value_parser = endpoint)]
+    pub client: SocketAddr,
+    /// Where it is sent. [default: the VIP and port that the client last used, or else the first]
+    #[arg(long, value_name = "VIP:PORT", value_parser = endpoint)]
+    pub to: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Trace {
+    #[arg(help = NAME)]
+    pub name: Option<String>,
+    #[command(flatten)]
+    pub filter: Filter,
+    /// Show only dropped packets.
+    #[arg(long)]
+    pub drops: bool,
+    /// Stop after this many packets.
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub count: Option<u64>,
+    /// Stop after this long.
+    #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..))]
+    pub duration: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[command(group = ArgGroup::new("which").required(true).multiple(true).args(["client", "backend"]))]
+pub struct Forget {
+    #[arg(help = NAME)]
+    pub name: Option<String>,
+    #[command(flatten)]
+    pub filter: Filter,
+}
+
+fn endpoint(text: &str) -> Result<SocketAddr, &'static str> {
+    let endpoint: SocketAddr =
+        text.parse().map_err(|_| "give an address and a port, as in 192.0.2.7:5683 or [2001:db8::7]:5683")?;
+    // A dual-stack server logs its IPv4 clients as mapped addresses.
+    Ok(SocketAddr::new(endpoint.ip().to_canonical(), endpoint.port()))
+}
