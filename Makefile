@@ -1,5 +1,5 @@
 # Each target first installs the tools that it lacks: see scripts/setup.sh.
-# The lab makes namespaces, so demo, test, test-dist, lab-up and lab-down need root.
+# The lab makes namespaces, so demo, bench, test, test-dist, lab-up and lab-down need root.
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -8,7 +8,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Most tests wait for a cluster far longer than they compute.
 export RUST_TEST_THREADS ?= 6
 
-.PHONY: help demo test build lint lab-up lab-down dist test-dist echo-image programs
+.PHONY: help demo test build bench lint lab-up lab-down dist test-dist echo-image programs
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -25,6 +25,10 @@ test: programs ## Run all tests, or with ONLY=text those with that in their name
 build: ## Build the programs into target/release
 	@scripts/setup.sh build
 	cargo build --release --locked --workspace --exclude ulb-testbed
+
+bench: build programs ## Measure ulb beside its peers; BENCH_OPTIONS=--help lists the options
+	@scripts/setup.sh bench
+	@$(TARGET)/debug/ulb-bench --programs $(TARGET)/release --output $(TARGET)/bench $(BENCH_OPTIONS)
 
 lint: ## Check format, lints and generated files
 	@scripts/setup.sh build lint

@@ -150,6 +150,7 @@ group_lint() {
 group_monitoring() { system prometheus:prometheus prometheus:promtool; }
 
 group_bench() {
+    group_cluster
     system hping3:hping3 nginx-light:nginx libnginx-mod-stream:/usr/lib/nginx/modules/ngx_stream_module.so
 }
 

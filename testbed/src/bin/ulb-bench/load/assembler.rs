@@ -1,0 +1,83 @@
+//! The few BPF instructions that the sink needs: too few for a build of their own. RFC 9669 has
+//! the encoding.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+
+#[derive(Clone, Copy)]
+pub enum Register {
+    /// What the program returns.
+    R0,
+    /// The context, at the start.
+    R1,
+    R2,
+    R3,
+    R6 = 6,
+}
+
+#[derive(Clone, Copy)]
+pub enum Size {
+    U32 = 0x00,
+    U16 = 0x08,
+    U8 = 0x10,
+    U64 = 0x18,
+}
+
+#[derive(Clone, Copy)]
+pub enum Operation {
+    Add = 0x00,
+    ShiftLeft = 0x60,
+    Set = 0xb0,
+}
+
+use Register::{R0, R2, R3};
+
+#[derive(Default)]
+pub struct Code(pub Vec<[u8; 8]>);
+
+impl Code {
+    fn emit(&mut self, opcode: u8, to: Register, from: u8, offset: i16, constant: i32) -> &mut Self {
+        let ([o0, o1], [c0, c1, c2, c3]) = (offset.to_le_bytes(), constant.to_le_bytes());
+        self.0.push([opcode, from << 4 | to as u8, o0, o1, c0, c1, c2, c3]);
+        self
+    }
+
+    pub fn apply(&mut self, operation: Operation, to: Register, constant: i32) -> &mut Self {
+        self.emit(0x07 | operation as u8, to, 0, 0, constant)
+    }
+
+    pub fn combine(&mut self, operation: Operation, to: Register, from: Register) -> &mut Self {
+        self.emit(0x0f | operation as u8, to, from as u8, 0, 0)
+    }
+
+    pub fn load(&mut self, size: Size, to: Register, base: Register, offset: i16) -> &mut Self {
+        self.emit(0x61 | size as u8, to, base as u8, offset, 0)
+    }
+
+    /// It is not atomic: all traffic is on one core.
+    pub fn count(&mut self, counter: Register) -> &mut Self {
+        self.load(Size::U64, R3, counter, 0).apply(Operation::Add, R3, 1);
+        self.emit(0x63 | Size::U64 as u8, counter, R3 as u8, 0, 0)
+    }
+
+    /// Points a register at the only value of an array.
+    pub fn point_at(&mut self, to: Register, array: &OwnedFd) -> &mut Self {
+        const MAP_VALUE: u8 = 2;
+        self.emit(0x18, to, MAP_VALUE, 0, array.as_raw_fd()).emit(0, R0, 0, 0, 0)
+    }
+
+    pub fn finish(&mut self, verdict: i32) -> &mut Self {
+        self.apply(Operation::Set, R0, verdict).emit(0x95, R0, 0, 0, 0)
+    }
+
+    pub fn finish_unless(&mut self, register: Register, equals: i32, verdict: i32) -> &mut Self {
+        self.emit(0x15, register, 0, 2, equals).finish(verdict)
+    }
+
+    /// Points R6 at the packet, or ends if that is shorter than `length`. The context, in R1, has
+    /// the packet's start at `field` and its end right after.
+    pub fn packet_into_r6(&mut self, field: i16, length: i32, verdict: i32) -> &mut Self {
+        self.load(Size::U32, Register::R6, Register::R1, field).load(Size::U32, R2, Register::R1, field + 4);
+        self.combine(Operation::Set, R3, Register::R6).apply(Operation::Add, R3, length);
+        self.emit(0xbd, R3, R2 as u8, 2, 0).finish(verdict)
+    }
+}

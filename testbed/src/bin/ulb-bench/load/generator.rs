@@ -1,0 +1,110 @@
+//! Sends 64-byte UDP frames from many clients, through a packet socket.
+
+use std::net::SocketAddrV4;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result, anyhow};
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, bind, send, socket};
+use ulb_testbed::Interface;
+
+const LENGTH: usize = 64;
+/// As many as a network card's driver handles in one poll.
+pub const BATCH: u32 = 64;
+
+type Frame = [u8; LENGTH];
+
+pub struct Generator {
+    socket: OwnedFd,
+    template: Frame,
+    pub(super) clients: u32,
+    draws: AtomicU64,
+}
+
+impl Generator {
+    /// `from` and `to` are the ends of a veth.
+    pub fn new(from: &Interface, to: &Interface, target: SocketAddrV4, clients: u32) -> Result<Self> {
+        let socket = from.host().enter(|| {
+            let mut ours = getifaddrs()?.filter(|entry| entry.interface_name == from.name());
+            let link =
+                ours.find_map(|entry| entry.address?.as_link_addr().copied()).context("no interface")?;
+            let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
+            bind(socket.as_raw_fd(), &link)?;
+            Ok(socket)
+        })?;
+        Ok(Self { socket, template: template(mac(from)?, mac(to)?, target), clients, draws: 0.into() })
+    }
+
+    pub(super) fn random_clients(&self) -> impl Iterator<Item = u32> {
+        let random = || ulb_layout::table::mix(self.draws.fetch_add(1, Ordering::Relaxed));
+        std::iter::repeat_with(move || (random() % u64::from(self.clients)) as u32)
+    }
+
+    /// Sends a packet from each client, and then lets the core's other threads carry them.
+    pub(super) fn send_batch(&self, clients: impl Iterator<Item = u32>) -> Result<()> {
+        for client in clients {
+            send(self.socket.as_raw_fd(), &frame_of(client, self.template), MsgFlags::empty())?;
+        }
+        std::thread::yield_now();
+        Ok(())
+    }
+}
+
+/// Clients are 100.64.0.0/16, on ports from 1 up. Each word that is filled in gets its complement
+/// elsewhere, so that both checksums stay right.
+fn frame_of(client: u32, mut frame: Frame) -> Frame {
+    const IP_ID: usize = 18;
+    const SOURCE_HOST: usize = 28;
+    const SOURCE_PORT: usize = 34;
+    const PAYLOAD: usize = 42;
+    let (host, port) = (client as u16, (client >> 16) as u16 + 1);
+    for (at, word) in
+        [(SOURCE_HOST, host), (IP_ID, !host), (PAYLOAD, !host), (SOURCE_PORT, port), (PAYLOAD + 2, !port)]
+    {
+        [frame[at], frame[at + 1]] = word.to_be_bytes();
+    }
+    frame
+}
+
+fn template(from: [u8; 6], to: [u8; 6], target: SocketAddrV4) -> Frame {
+    const UDP: u8 = 17;
+    let (ip_length, udp_length) = (LENGTH as u8 - 14, LENGTH as u8 - 34);
+    let addresses = [[100, 64, 0, 0], target.ip().octets()].concat();
+    let ip = |sum: [u8; 2]| [&[0x45, 0, 0, ip_length, 0, 0, 0, 0, 64, UDP][..], &sum, &addresses].concat();
+    let udp = |sum| [[0, 0], target.port().to_be_bytes(), [0, udp_length], sum].concat();
+    let udp_sum = checksum(&[&addresses[..], &[0, UDP, 0, udp_length], &udp([0; 2])].concat());
+    let headers = [&to[..], &from, &[8, 0], &ip(checksum(&ip([0; 2]))), &udp(udp_sum)].concat();
+    let mut frame = [0; LENGTH];
+    frame[..headers.len()].copy_from_slice(&headers);
+    frame
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 2] {
+    let sum: u32 = bytes.as_chunks().0.iter().map(|word| u32::from(u16::from_be_bytes(*word))).sum();
+    (!((sum % 0xffff) as u16)).to_be_bytes()
+}
+
+fn mac(interface: &Interface) -> Result<[u8; 6]> {
+    let text = interface.mac()?;
+    let bytes = text.split(':').map(|byte| u8::from_str_radix(byte, 16)).collect::<Result<Vec<_>, _>>()?;
+    bytes.try_into().map_err(|_| anyhow!("{text} is no MAC address"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_client_has_its_own_source_and_right_checksums() {
+        let template = template([2; 6], [4; 6], crate::standalone::VIP);
+        let frames = [0, 1, 0xffff, 0x1_0000, 0xf_ffff].map(|client| frame_of(client, template));
+        let sources: std::collections::BTreeSet<_> =
+            frames.iter().map(|it| (&it[26..30], &it[34..36])).collect();
+        assert_eq!(sources.len(), frames.len());
+        for frame in &frames {
+            assert_eq!(checksum(&frame[14..34]), [0xff; 2]);
+            assert_eq!(checksum(&[&[0, 17, 0, 30], &frame[26..]].concat()), [0xff; 2]);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Traffic that is generated and counted, and what it costs to carry.
+
+mod assembler;
+mod bpf;
+mod cost;
+mod generator;
+mod receiver;
+mod sink;
+
+pub use cost::{Comparison, Cost, Route, compare};
+pub use generator::Generator;
+pub use receiver::Receiver;
+pub use sink::{Hook, Sink, SocketSink};

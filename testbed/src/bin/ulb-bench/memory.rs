@@ -1,0 +1,53 @@
+//! What ulb's processes and maps take, in bytes.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
+
+use anyhow::{Context, Result};
+use aya::maps::MapData;
+use ulb_testbed::Host;
+
+pub const MEGABYTE: f64 = 1e6;
+
+/// A process's resident memory, its code included and the BPF maps that it has mapped left out.
+pub fn resident(pid: u32) -> Result<u64> {
+    Ok(resident_in(&fs::read_to_string(format!("/proc/{pid}/smaps"))?))
+}
+
+fn resident_in(smaps: &str) -> u64 {
+    let (mut total, mut in_map) = (0, false);
+    for line in smaps.lines() {
+        let mut words = line.split_whitespace();
+        match words.next() {
+            Some("Rss:") if !in_map => total += words.next().and_then(|kib| kib.parse().ok()).unwrap_or(0),
+            Some(range) if !range.ends_with(':') => in_map = line.ends_with("bpf-map"),
+            _ => {}
+        }
+    }
+    total * 1024
+}
+
+/// The kernel's own account of each of ulb's maps on a host, by name.
+pub fn maps(host: &Host) -> Result<BTreeMap<String, u64>> {
+    let mut sizes = BTreeMap::new();
+    for pin in fs::read_dir(host.path(&format!("/sys/fs/bpf/ulb/v{}/maps", ulb_layout::VERSION)))? {
+        let pin = pin?;
+        let map = MapData::from_pin(pin.path())?;
+        let facts = fs::read_to_string(format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd()))?;
+        let bytes = facts.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse().ok());
+        sizes.insert(pin.file_name().display().to_string(), bytes.context("the kernel tells no map's size")?);
+    }
+    Ok(sizes)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_mapped_table_is_not_the_agents_own_memory() {
+        let smaps = "1000-2000 r-xp 0 00:01 7 /ulb-agent\nSize: 8 kB\nRss: 4 kB\n\
+                     3000-9000 rw-s 0 00:0f 9 anon_inode:bpf-map\nRss: 900 kB\n\
+                     a000-b000 rw-p 0 00:00 0\nRss: 2 kB\nVmFlags: rd wr\n";
+        assert_eq!(super::resident_in(smaps), 6 * 1024);
+    }
+}

@@ -1,0 +1,65 @@
+mod cluster;
+mod growth;
+mod ladder;
+mod limit;
+mod peers;
+
+use std::fmt;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::cpu::Core;
+use crate::options::Options;
+use crate::report::Findings;
+use crate::stage::Stage;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Part {
+    /// sbulb's benchmark: hping3 at rising rates.
+    Ladder,
+    /// Packets a second and CPU a packet, beside nftables and nginx.
+    Limit,
+    /// CPU, round trips and endpoint changes, beside kube-proxy.
+    Cluster,
+    /// 100 and 1,000 balancers.
+    Growth,
+}
+
+impl Part {
+    pub fn run(self, bench: &mut Bench) -> Result<Findings> {
+        let (options, core) = (bench.options, bench.core);
+        match self {
+            Self::Ladder => ladder::run(options),
+            Self::Limit => limit::run(options, core),
+            Self::Cluster => cluster::run(options, core, bench.stage()?),
+            Self::Growth => growth::run(options, bench.stage()?),
+        }
+    }
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+/// What the parts share.
+pub struct Bench<'a> {
+    options: &'a Options,
+    core: Core,
+    stage: Option<Stage>,
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(options: &'a Options) -> Result<Self> {
+        options.program("ulb-agent")?;
+        Ok(Self { options, core: Core::last()?, stage: None })
+    }
+
+    /// The cluster, which starts when a part first asks for it.
+    fn stage(&mut self) -> Result<&Stage> {
+        let stage = self.stage.take().map_or_else(|| Stage::set(self.options), Ok)?;
+        Ok(self.stage.insert(stage))
+    }
+}

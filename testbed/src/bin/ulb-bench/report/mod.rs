@@ -1,0 +1,132 @@
+//! The results, as plain tables and targets. The Markdown, the plot and the manual all come from these.
+
+mod conditions;
+mod manual;
+mod markdown;
+mod plot;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use self::conditions::Conditions;
+pub use self::markdown::figure;
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Report {
+    version: u32,
+    sections: Vec<Section>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Section {
+    pub part: String,
+    pub conditions: Conditions,
+    #[serde(flatten)]
+    pub findings: Findings,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Findings {
+    pub tables: Vec<Table>,
+    pub targets: Vec<Target>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Table {
+    title: String,
+    columns: Vec<String>,
+    /// Of texts and numbers.
+    rows: Vec<Vec<Value>>,
+    plot: Option<Bars>,
+}
+
+/// A bar for each row.
+#[derive(Clone, Serialize, Deserialize)]
+struct Bars {
+    /// How many of the first columns name it.
+    labels: usize,
+    column: usize,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Target {
+    figure: String,
+    /// `None` if it is not a number.
+    measured: Option<f64>,
+    at_most: f64,
+}
+
+/// A table's row, of texts and numbers.
+#[macro_export]
+macro_rules! row {
+    ($($cell:expr),+) => { vec![$(serde_json::Value::from($cell)),+] };
+}
+
+impl Table {
+    pub fn new(title: &str, columns: &[&str]) -> Self {
+        let columns = columns.iter().map(|&column| column.to_owned()).collect();
+        Self { title: title.to_owned(), columns, rows: Vec::new(), plot: None }
+    }
+
+    pub fn push(&mut self, row: Vec<Value>) {
+        assert_eq!(row.len(), self.columns.len(), "a row of {:?}", self.title);
+        self.rows.push(row);
+    }
+
+    /// Has the plot show a column, with bars named by the first `labels` columns.
+    pub fn plotting(self, labels: usize, column: &str) -> Self {
+        let column = self.columns.iter().position(|name| name == column).expect("the table has that column");
+        Self { plot: Some(Bars { labels, column }), ..self }
+    }
+}
+
+impl Target {
+    pub fn at_most(figure: &str, measured: f64, at_most: f64) -> Self {
+        Self { figure: figure.to_owned(), measured: measured.is_finite().then_some(measured), at_most }
+    }
+
+    /// A negative cost says that the baseline was noisy, and meets nothing.
+    fn is_met(&self) -> bool {
+        self.measured.is_some_and(|measured| (0.0..=self.at_most).contains(&measured))
+    }
+}
+
+impl Report {
+    pub fn new() -> Self {
+        Self { version: VERSION, sections: Vec::new() }
+    }
+
+    /// It takes the place of an earlier section of the same part.
+    pub fn add(&mut self, section: Section) {
+        match self.sections.iter_mut().find(|known| known.part == section.part) {
+            Some(known) => *known = section,
+            None => self.sections.push(section),
+        }
+    }
+
+    pub fn read(file: &Path) -> Result<Self> {
+        let read = || -> Result<Self> {
+            let json: Value = serde_json::from_slice(&fs::read(file)?)?;
+            ensure!(json["version"] == VERSION, "its version is {}, not {VERSION}", json["version"]);
+            Ok(serde_json::from_value(json)?)
+        };
+        read().with_context(|| format!("read the results in {}", file.display()))
+    }
+
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        fs::create_dir_all(folder).with_context(|| format!("make {}", folder.display()))?;
+        fs::write(folder.join("results.md"), self.markdown())?;
+        self.save_data(&folder.join("results"))
+    }
+
+    fn save_data(&self, stem: &Path) -> Result<()> {
+        fs::write(stem.with_extension("json"), serde_json::to_string_pretty(self)? + "\n")?;
+        Ok(fs::write(stem.with_extension("svg"), self.svg())?)
+    }
+}

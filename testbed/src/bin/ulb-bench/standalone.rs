@@ -1,0 +1,28 @@
+//! What the parts without a cluster share: one VIP, two servers, and the agent in native XDP.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::unix::net::UnixDatagram;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use ulb_testbed::{DEADLINE, Host, Process};
+
+use crate::options::Options;
+
+/// The balancer's own address.
+pub const VIP: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 1), 5683);
+pub const SERVERS: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 0, 0, 11), Ipv4Addr::new(10, 0, 0, 12)];
+pub const CAPACITY: u32 = 1 << 20;
+
+/// Returns once it forwards on `eth0`.
+pub fn start_agent(options: &Options, host: &Host) -> Result<Process> {
+    let path = host.lab().dir().join(format!("notify-{}", host.pid()));
+    let notices = UnixDatagram::bind(&path)?;
+    notices.set_read_timeout(Some(DEADLINE))?;
+    let ([first, second], vip, port) = (SERVERS, VIP.ip(), VIP.port());
+    let flags = format!("eth0 --xdp-mode native -vs {vip} -rs {first} {second} -p {port} -ma {CAPACITY}");
+    let mut command = Command::new(options.program("ulb-agent")?);
+    let agent = host.spawn(command.arg("standalone").args(flags.split(' ')).env("NOTIFY_SOCKET", &path))?;
+    notices.recv(&mut [0; 64]).with_context(|| format!("the agent did not get ready:\n{}", agent.log()))?;
+    Ok(agent)
+}
