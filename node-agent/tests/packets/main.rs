@@ -1,0 +1,12 @@
+//! The real kernel programs, run on described packets by `BPF_PROG_TEST_RUN`. Needs root.
+
+mod rig;
+
+mod associations;
+mod drops;
+mod hand_off;
+mod headers;
+mod model;
+mod paths;
+mod sweeps;
+mod table;

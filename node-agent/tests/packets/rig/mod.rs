@@ -1,0 +1,191 @@
+//! One loaded data plane, which the tests take in turn and program through the real planner.
+
+mod datagram;
+pub mod namespace;
+mod outcome;
+pub mod scene;
+pub mod test_run;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+use aya::maps::{Array, MapData};
+use ulb_agent::dataplane::{self, Dataplane, Maps, Programs, Sizes};
+use ulb_core::desired::{Backend, Balancer, Cluster};
+use ulb_core::image::Write;
+use ulb_core::plan::{HandOffDevice, Planner};
+use ulb_layout::table::{Key, Value};
+use ulb_layout::{BackendCounters, BackendId, Host, PoolCounters, Uplink};
+
+pub use self::datagram::{Datagram, ETHERNET};
+use self::namespace::{Namespace, PINS};
+pub use self::outcome::Fate;
+pub use self::scene::Family;
+use self::scene::{HAND_OFF_PORT, SECOND_UPLINK, UPLINK};
+
+/// How many associations a family has room for.
+pub const CAPACITY: u16 = 1024;
+/// How many ports of local and outside backends there is room for.
+pub const SENDERS: u16 = 256;
+pub const FIRST_TICK: u32 = 1000;
+
+pub fn sizes(backends: u32) -> Sizes {
+    let mut sizes = Sizes::cluster(CAPACITY.into());
+    (sizes.config.pools, sizes.config.frontends, sizes.config.senders) = (8, 128, SENDERS.into());
+    sizes.config.backends = backends;
+    sizes
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Xdp,
+    TcOnly,
+}
+
+struct Loaded {
+    namespace: Namespace,
+    dataplane: Dataplane,
+    host: Array<MapData, [u8; size_of::<Host>()]>,
+}
+
+static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(|| {
+    let namespace = Namespace::make();
+    let dataplane = Dataplane::open(Path::new(PINS), &sizes(128)).expect("loading the programs");
+    let host = MapData::from_pin(format!("{PINS}/v{}/maps/HOST", ulb_layout::VERSION)).unwrap();
+    Mutex::new(Loaded { namespace, dataplane, host: aya::maps::Map::Array(host).try_into().unwrap() })
+});
+
+pub struct Rig<'a> {
+    pub family: Family,
+    pub mode: Mode,
+    /// For the next call of [`Self::program`].
+    pub cluster: Cluster,
+    loaded: &'a mut Loaded,
+    planner: Planner,
+}
+
+/// Runs `test` on an empty data plane for each family, with XDP and with TC alone.
+pub fn in_each_mode(test: impl Fn(&mut Rig, Family)) {
+    for mode in [Mode::Xdp, Mode::TcOnly] {
+        Family::BOTH.into_iter().for_each(|family| test_in(family, mode, &test));
+    }
+}
+
+/// Runs `test` on an empty data plane for each family.
+pub fn with_xdp(test: impl Fn(&mut Rig, Family)) {
+    Family::BOTH.into_iter().for_each(|family| test_in(family, Mode::Xdp, &test));
+}
+
+pub fn test_in(family: Family, mode: Mode, test: impl FnOnce(&mut Rig, Family)) {
+    // What a failed test left behind is wiped like any other's.
+    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+    println!("{family:?}, {mode:?}");
+    let planner = planner_from(&loaded.dataplane.maps);
+    let mut rig = Rig { family, mode, cluster: scene::cluster(&[family]), loaded: &mut loaded, planner };
+    rig.wipe();
+    test(&mut rig, family);
+}
+
+fn planner_from(maps: &Maps) -> Planner {
+    Planner::new(maps.image().unwrap(), maps.capacity())
+}
+
+impl Rig<'_> {
+    pub fn maps(&self) -> &Maps {
+        &self.loaded.dataplane.maps
+    }
+
+    pub fn programs(&self) -> &Programs {
+        &self.loaded.dataplane.programs
+    }
+
+    /// One balancer, as the scene has it, with these backends.
+    pub fn serve(&mut self, backends: &[Backend]) {
+        self.program(&[self.family.balancer(backends)]);
+    }
+
+    pub fn program(&mut self, balancers: &[Balancer]) {
+        let desired = scene::desired(balancers, Some(self.cluster.clone()));
+        let device = HandOffDevice { ifindex: 99, port: HAND_OFF_PORT };
+        let plan = self.planner.plan(&desired, &Arc::new(scene::network()), Some(device));
+        assert_eq!(plan.refused, BTreeMap::new());
+        plan.writes.iter().for_each(|write| self.maps().write(write).unwrap());
+    }
+
+    /// Forgets all that the maps don't hold, as a new agent has.
+    pub fn restart_planner(&mut self) {
+        self.planner = planner_from(self.maps());
+    }
+
+    pub fn set_forwarding(&self, on: bool) {
+        self.loaded.namespace.set_forwarding(on);
+    }
+
+    pub fn set_uplinks(&self, modes: [u32; 2]) {
+        let uplinks = [UPLINK, SECOND_UPLINK].into_iter().zip(modes).map(|(ifindex, mode)| {
+            let mut mac = [0; 8];
+            mac[..6].copy_from_slice(&scene::link_mac(ifindex));
+            (Uplink::slot(ifindex), Uplink { mac: u64::from_ne_bytes(mac), ifindex, mode })
+        });
+        self.maps().host.set_uplinks(&uplinks.collect());
+    }
+
+    /// Takes or frees every lock of the tables, as other CPUs might.
+    pub fn set_locks(&mut self, taken: bool) {
+        let mut host = self.loaded.host.get(&0, 0).unwrap();
+        host[std::mem::offset_of!(Host, locks)..][..Host::LOCKS * size_of::<u64>()].fill(taken.into());
+        self.loaded.host.set(0, host, 0).unwrap();
+    }
+
+    /// Sorted by client. One that has two entries comes twice.
+    pub fn associations(&self) -> Vec<(SocketAddr, Value)> {
+        fn list<const W: usize>(table: &dataplane::Table<W>, all: &mut Vec<(SocketAddr, Value)>) {
+            let note = |key: &Key<W>, value| {
+                let (address, port) = key.client();
+                all.push((SocketAddr::new(address.into(), port.number()), value));
+                Ok(())
+            };
+            table.walk(note).unwrap();
+        }
+        let mut all = Vec::new();
+        list(&self.maps().associations_v4, &mut all);
+        list(&self.maps().associations_v6, &mut all);
+        all.sort_by_key(|(client, _)| *client);
+        all
+    }
+
+    pub fn backend_id(&self, backend: &Backend) -> BackendId {
+        let placed = &self.planner.placed()["echo"];
+        let mut backends = placed.pools.iter().flat_map(|pool| &pool.backends);
+        backends.find(|entry| placed.balancer.backends[entry.index].identity == backend.identity).unwrap().id
+    }
+
+    pub fn backend_counters(&self, backend: &Backend) -> BackendCounters {
+        self.maps().backend_counters(self.backend_id(backend)).unwrap()
+    }
+
+    /// Of the scene's balancer.
+    pub fn pool_counters(&self) -> PoolCounters {
+        self.maps().pool_counters(self.planner.placed()["echo"].pools[0].id).unwrap()
+    }
+
+    pub fn empty_tables(&self) {
+        let maps = self.maps();
+        maps.associations_v4.sweep(|_, _| dataplane::Verdict::Remove, |_, _| {}).unwrap();
+        maps.associations_v6.sweep(|_, _| dataplane::Verdict::Remove, |_, _| {}).unwrap();
+        maps.reply_records.sweep(|_, _| dataplane::Verdict::Remove, |_, _| {}).unwrap();
+    }
+
+    fn wipe(&mut self) {
+        self.set_forwarding(true);
+        self.program(&[]);
+        self.empty_tables();
+        self.restart_planner();
+        self.maps().write(&Write::ResetPoolCounters(0)).unwrap();
+        self.set_locks(false);
+        self.maps().host.set_tick(FIRST_TICK);
+        self.set_uplinks([if self.mode == Mode::Xdp { Uplink::NATIVE } else { Uplink::NO_XDP }; 2]);
+    }
+}

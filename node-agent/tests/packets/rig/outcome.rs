@@ -1,0 +1,153 @@
+//! Taking a frame through the hooks in the kernel's order, and saying what became of it.
+
+use std::net::SocketAddr;
+
+use ulb_agent::dataplane::Program;
+use ulb_core::desired::{Backend, Place};
+use ulb_layout::{DropReason, hand_off};
+
+use super::scene::{HAND_OFF_PORT, POD_LINK, UPLINK};
+use super::test_run::{self, Verdict};
+use super::{Datagram, Mode, Rig};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    pub verdict: Verdict,
+    /// Whether XDP had the last word.
+    pub by_xdp: bool,
+    pub frame: Vec<u8>,
+    /// The counter that went up, which it does for a drop and for nothing else.
+    pub dropped_for: Option<DropReason>,
+}
+
+/// An [`Outcome`] in terms that XDP and TC share.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// Out of an uplink.
+    Sent(Datagram),
+    /// To another node, with this inside.
+    HandedOff(Datagram),
+    /// To the kernel's stack.
+    Passed(Datagram),
+    Dropped(DropReason),
+}
+
+impl Fate {
+    /// What becomes of a client's datagram that goes to this backend's `port`th port.
+    pub fn reaching(backend: &Backend, port: usize, sent: &Datagram) -> Self {
+        let rewritten = sent.with_destination((backend.address, backend.ports[port].unwrap()).into());
+        match &backend.place {
+            Place::Outside => Self::Sent(rewritten.after_a_hop()),
+            Place::Node(node) if node == "this" => Self::Passed(rewritten),
+            Place::Node(_) => Self::HandedOff(sent.after_a_hop()),
+        }
+    }
+
+    /// What becomes of a backend's datagram that leaves from `vip`.
+    pub fn leaving_from(vip: SocketAddr, answer: &Datagram) -> Self {
+        Self::Sent(answer.with_source(vip).after_a_hop())
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn fate(&self) -> Fate {
+        if let Some(reason) = self.dropped_for {
+            return Fate::Dropped(reason);
+        }
+        let datagram = Datagram::parse(&self.frame);
+        if self.verdict == Verdict::Pass {
+            Fate::Passed(datagram)
+        } else if self.by_xdp && datagram.to.port() == HAND_OFF_PORT {
+            Fate::HandedOff(Datagram::parse(&datagram.payload[hand_off::VXLAN_HEADER..]))
+        } else if self.frame[0] == hand_off::VERSION {
+            // The VXLAN device is yet to wrap it.
+            Fate::HandedOff(datagram)
+        } else {
+            Fate::Sent(datagram)
+        }
+    }
+
+    pub fn left_alone(&self, frame: &[u8]) -> bool {
+        self.verdict == Verdict::Pass && self.frame == frame
+    }
+}
+
+impl Rig<'_> {
+    /// The datagram arrives on the uplink.
+    #[track_caller]
+    pub fn send(&self, datagram: &Datagram) -> Fate {
+        self.arrive(&datagram.frame()).fate()
+    }
+
+    /// Where the client's datagram to the first VIP goes: to a local pod or an outside server.
+    #[track_caller]
+    pub fn backend_of(&self, client: SocketAddr) -> SocketAddr {
+        match self.send(&Datagram::new(client, self.family.vip(0))) {
+            Fate::Sent(datagram) | Fate::Passed(datagram) => datagram.to,
+            other => panic!("{client} reached no backend here: {other:?}"),
+        }
+    }
+
+    /// The datagram arrives where this backend's do.
+    #[track_caller]
+    pub fn answer(&self, backend: &Backend, datagram: &Datagram) -> Fate {
+        match backend.place {
+            Place::Outside => self.send(datagram),
+            Place::Node(_) => {
+                self.run_tc(&self.programs().reply, POD_LINK, &datagram.frame_on(POD_LINK)).fate()
+            }
+        }
+    }
+
+    /// The host sends the datagram out of the uplink.
+    #[track_caller]
+    pub fn leave(&self, datagram: &Datagram) -> Fate {
+        self.run_tc(&self.programs().uplink_out, UPLINK, &datagram.frame()).fate()
+    }
+
+    #[track_caller]
+    pub fn arrive(&self, frame: &[u8]) -> Outcome {
+        self.counted(|| {
+            let (verdict, frame) = match self.mode {
+                Mode::Xdp => test_run::xdp(&self.programs().xdp, UPLINK, frame),
+                Mode::TcOnly => (Verdict::Pass, frame.to_vec()),
+            };
+            match verdict {
+                Verdict::Pass => (false, test_run::tc(&self.programs().uplink_in, UPLINK, &frame)),
+                _ => (true, (verdict, frame)),
+            }
+        })
+    }
+
+    #[track_caller]
+    pub fn run_tc(&self, program: &Program, ifindex: u32, frame: &[u8]) -> Outcome {
+        self.counted(|| (false, test_run::tc(program, ifindex, frame)))
+    }
+
+    #[track_caller]
+    fn counted(&self, run: impl FnOnce() -> (bool, (Verdict, Vec<u8>))) -> Outcome {
+        let before = self.drops();
+        let (by_xdp, (verdict, frame)) = run();
+        let after = self.drops();
+        let rise = |reason: DropReason| (after[reason as usize] - before[reason as usize]) as usize;
+        let counted: Vec<_> =
+            DropReason::ALL.into_iter().flat_map(|reason| vec![reason; rise(reason)]).collect();
+        assert_eq!(
+            counted.len(),
+            usize::from(verdict == Verdict::Drop),
+            "{verdict:?} was counted as {counted:?}"
+        );
+        Outcome { verdict, by_xdp, frame, dropped_for: counted.first().copied() }
+    }
+
+    /// By reason, over all pools.
+    fn drops(&self) -> Vec<u64> {
+        let mut drops = self.maps().pool_counters(0).unwrap().drops.to_vec();
+        for pool in self.planner.placed().values().flat_map(|placed| &placed.pools) {
+            let counters = self.maps().pool_counters(pool.id).unwrap();
+            drops.iter_mut().zip(counters.drops).for_each(|(total, count)| *total += count);
+        }
+        drops
+    }
+}

@@ -1,0 +1,156 @@
+//! Sweeps and the count of associations, under the real engine in a namespace of its own.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aya::programs::{ProgramFd, ProgramInfo};
+use tokio::sync::watch;
+use ulb_agent::engine::{Engine, Inspector, Settings, XdpChoice};
+use ulb_core::desired::{Backend, BackendState, Balancer, Desired};
+use ulb_layout::{BackendId, PoolId};
+
+use crate::rig::namespace::{Namespace, PINS};
+use crate::rig::scene::{self, UPLINK};
+use crate::rig::{self, Datagram, Family, test_run};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+struct Agent {
+    desired: watch::Sender<Option<Arc<Desired>>>,
+    inspector: Inspector,
+    xdp: ProgramFd,
+}
+
+/// Runs `test` beside an engine that has ids for two pods of each family, and no more.
+async fn with_agent(test: impl AsyncFnOnce(&Agent)) {
+    let settings = Settings {
+        interfaces: vec![scene::link_name(UPLINK)],
+        xdp_mode: XdpChoice::Generic,
+        pin_dir: PINS.into(),
+        sizes: rig::sizes(5),
+        hand_off_port: None,
+    };
+    let engine = Engine::start(settings).await.unwrap();
+    let xdp = ProgramInfo::from_pin(format!("{PINS}/v{}/programs/ulb_xdp", ulb_layout::VERSION)).unwrap();
+    let agent =
+        Agent { desired: watch::Sender::new(None), inspector: engine.inspector(), xdp: xdp.fd().unwrap() };
+    tokio::select! {
+        ended = engine.run(agent.desired.subscribe()) => panic!("the engine ended: {ended:?}"),
+        () = test(&agent) => {}
+    }
+}
+
+async fn until(what: &str, condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "waited in vain until {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// In both families.
+fn balancer(pods: &[(u16, BackendState)]) -> Balancer {
+    let of_family = |family: Family| {
+        pods.iter().map(move |&(number, state)| Backend { state, ..family.local_pod(number) })
+    };
+    let backends: Vec<_> = Family::BOTH.into_iter().flat_map(of_family).collect();
+    let vips = Family::BOTH.map(|family| scene::vip(family.vip(0).ip())).to_vec();
+    Balancer { vips, ..Family::V4.balancer(&backends) }
+}
+
+impl Agent {
+    async fn program(&self, balancer: Balancer) {
+        self.desired.send_replace(Some(Arc::new(scene::desired(std::slice::from_ref(&balancer), None))));
+        let placed = || self.inspector.snapshot.borrow().placed.get("echo").cloned();
+        until("the balancer is placed", || placed().is_some_and(|placed| *placed.balancer == balancer)).await;
+    }
+
+    fn pools(&self) -> Vec<PoolId> {
+        self.inspector.snapshot.borrow().placed["echo"].pools.iter().map(|pool| pool.id).collect()
+    }
+
+    fn backend_ids(&self) -> BTreeSet<BackendId> {
+        let snapshot = self.inspector.snapshot.borrow();
+        snapshot.placed["echo"]
+            .pools
+            .iter()
+            .flat_map(|pool| &pool.backends)
+            .map(|backend| backend.id)
+            .collect()
+    }
+
+    /// The pods that these clients of each family reach.
+    fn reached_by(&self, clients: Range<u16>) -> BTreeSet<IpAddr> {
+        let reach = |family: Family, number| {
+            let frame = Datagram::new(family.client(number), family.vip(0)).frame();
+            Datagram::parse(&test_run::xdp(&self.xdp, UPLINK, &frame).1).to.ip()
+        };
+        clients.flat_map(|number| Family::BOTH.map(|family| reach(family, number))).collect()
+    }
+
+    /// Associations in each of these pools, and reply records in all.
+    fn entries(&self, pools: &[PoolId]) -> (Vec<u64>, usize) {
+        let (mut associations, mut records) = (Vec::new(), 0);
+        let note = |association: ulb_agent::engine::Association| {
+            associations.push(association.pool);
+            Ok(())
+        };
+        self.inspector.associations(note).unwrap();
+        let count = |_: &_, _| {
+            records += 1;
+            Ok(())
+        };
+        self.inspector.maps().reply_records.walk(count).unwrap();
+        let of = |pool| associations.iter().filter(|owner| *owner == pool).count() as u64;
+        (pools.iter().map(of).collect(), records)
+    }
+
+    fn counts(&self) -> Vec<u64> {
+        self.pools().into_iter().map(|pool| self.inspector.count(pool).unwrap()).collect()
+    }
+}
+
+fn pod(number: u16) -> BTreeSet<IpAddr> {
+    Family::BOTH.map(|family| family.local_pod(number).address).into()
+}
+
+#[tokio::test]
+async fn an_id_is_used_again_only_after_its_sweep_and_the_count_follows_the_table() {
+    use BackendState::{Lingering, Ready};
+    let _namespace = Namespace::make();
+    with_agent(async |agent| {
+        agent.program(balancer(&[(0, Ready)])).await;
+        assert_eq!(agent.reached_by(0..30), pod(0));
+        agent.program(balancer(&[(0, Lingering), (1, Ready)])).await;
+        assert_eq!(agent.reached_by(30..50), pod(1));
+        let (pools, ids) = (agent.pools(), agent.backend_ids());
+        assert_eq!((agent.counts(), agent.entries(&pools)), (vec![50, 50], (vec![50, 50], 100)));
+
+        // The new pod must wait for the dead one's id. It takes no clients, so any that it gets are inherited.
+        agent.program(balancer(&[(1, Ready)])).await;
+        agent.program(balancer(&[(1, Ready), (2, Lingering)])).await;
+        assert_eq!(agent.backend_ids(), ids);
+        assert_eq!((agent.counts(), agent.entries(&pools)), (vec![20, 20], (vec![20, 20], 40)));
+        assert_eq!(agent.reached_by(0..50), pod(1));
+
+        let forgotten = Family::V4.client(7);
+        assert_eq!(agent.inspector.forget(|entry| SocketAddr::from(entry.client) == forgotten).unwrap(), 1);
+        assert_eq!(agent.counts(), [49, 50]);
+    })
+    .await;
+
+    // The next agent counts afresh, and a deleted balancer leaves nothing.
+    with_agent(async |agent| {
+        agent.program(balancer(&[(1, Ready)])).await;
+        assert_eq!(agent.counts(), [49, 50]);
+        let pools = agent.pools();
+        agent.desired.send_replace(Some(Arc::default()));
+        until("the tables are empty", || agent.entries(&pools) == (vec![0, 0], 0)).await;
+        let image = agent.inspector.maps().image().unwrap();
+        assert_eq!((image.pools, image.indexes), Default::default());
+    })
+    .await;
+}
