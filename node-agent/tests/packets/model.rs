@@ -167,7 +167,7 @@ impl Model {
             }
             Event::Stop(place) => drop(self.backends.remove(&place)),
             Event::Become(place, state) => {
-                drop(self.backends.entry(place).and_modify(|backend| backend.state = state))
+                self.backends.entry(place).and_modify(|backend| backend.state = state);
             }
         }
         rig.program(&[self.balancer()]);
