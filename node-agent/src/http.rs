@@ -41,7 +41,7 @@ fn listen_dual_stack(socket: TcpSocket, port: u16) -> io::Result<TcpListener> {
     socket.listen(128)
 }
 
-pub async fn serve(listener: TcpListener, health: Health) -> Result<()> {
+pub async fn serve(listener: TcpListener, health: Health, metrics: Router) -> Result<()> {
     let router = Router::new()
         .route("/healthz", get(async || ok()))
         .route("/readyz", get(async |State(health): State<Health>| health.readiness()))
@@ -51,7 +51,7 @@ pub async fn serve(listener: TcpListener, health: Health) -> Result<()> {
                 health.of_balancer(&namespace, &name)
             }),
         );
-    axum::serve(listener, router.with_state(health)).await.context("serving HTTP")
+    axum::serve(listener, router.with_state(health).merge(metrics)).await.context("serving HTTP")
 }
 
 impl Health {

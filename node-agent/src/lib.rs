@@ -5,6 +5,8 @@ pub mod commands;
 pub mod dataplane;
 pub mod engine;
 pub mod http;
+pub mod inspect;
 pub mod logging;
+pub mod metrics;
 pub mod netlink;
 pub mod source;

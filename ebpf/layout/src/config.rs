@@ -172,5 +172,10 @@ pub struct OwnFlow {
     pub reserved: u32,
 }
 
+impl OwnFlow {
+    /// In ticks. Longer than conntrack keeps a UDP flow by default.
+    pub const LIFETIME: u32 = 180;
+}
+
 const _: () = assert!(size_of::<Backend>() == 192 && core::mem::offset_of!(Backend, ports) == 64);
 const _: () = assert!(size_of::<Frontend>() == 32);

@@ -7,9 +7,6 @@ use crate::maps::{self, Host};
 use crate::packet::{End, Packet};
 use crate::{client, frontend};
 
-/// In ticks. Longer than conntrack keeps a UDP flow by default.
-const LIFETIME: u32 = 180;
-
 #[inline(always)]
 fn key<const F: usize>(packet: Packet<F>, remote: End, frontend: FrontendId) -> OwnFlow {
     OwnFlow { remote: packet.address(remote), remote_port: packet.port(remote), frontend, reserved: 0 }
@@ -34,5 +31,5 @@ pub fn is_answer<const F: usize>(host: Host, packet: Packet<F>, frontend: &Front
     }
     // SAFETY: at worst the entry was just reused, and holds another flow's tick.
     let sent = unsafe { maps::OWN_FLOWS.get(key(packet, End::Source, id)) };
-    sent.is_some_and(|sent| host.tick.wrapping_sub(*sent) <= LIFETIME)
+    sent.is_some_and(|sent| host.tick.wrapping_sub(*sent) <= OwnFlow::LIFETIME)
 }

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod ask;
 mod standalone;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use ulb_layout::MAX_ASSOCIATIONS;
 
 use crate::engine::XdpChoice;
 use crate::logging::Format;
+pub use ask::Ask;
 pub use standalone::{Standalone, expand_sbulb_flags};
 
 /// Where hosts usually mount the BPF file system.
@@ -33,6 +35,15 @@ pub enum Command {
     Run(Run),
     /// Run on a single host, from UdpBalancer manifests or from sbulb's flags.
     Standalone(Standalone),
+    #[command(flatten)]
+    Ask(Ask),
+    /// Pass a request of `kubectl ulb` to the running agent, until the input closes.
+    #[command(hide = true)]
+    Relay {
+        request: String,
+        #[arg(long, default_value = PIN_DIR)]
+        pin_dir: PathBuf,
+    },
     /// Stop forwarding, forget all associations, and remove what ulb has put on this host.
     Cleanup {
         /// The folder that the agent was given.

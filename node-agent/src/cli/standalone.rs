@@ -44,6 +44,9 @@ pub struct Standalone {
     /// Serve health checks and metrics on this TCP port. [default: none]
     #[arg(long, value_name = "PORT", value_parser = port())]
     pub http_port: Option<u16>,
+    /// Leave out the metrics that have a series for each backend.
+    #[arg(long)]
+    pub no_backend_metrics: bool,
 
     /// (-vs) The VIP, which also sets the address family.
     #[arg(long = "virtual_server", value_name = "IP", requires_all = ["servers", "ports"], help_heading = SBULB)]

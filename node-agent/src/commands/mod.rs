@@ -6,11 +6,14 @@ mod standalone;
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use tracing::{Level, info};
+use ulb_verbs::ignoring_closed_output;
+use ulb_verbs::wire::Request;
 
-use crate::cli::Command;
+use crate::cli::{Ask, Command};
 use crate::engine;
+use crate::inspect::client;
 use crate::logging::{self, Format};
 
 pub async fn execute(command: Command) -> Result<()> {
@@ -25,6 +28,13 @@ pub async fn execute(command: Command) -> Result<()> {
             // Before signals are caught, so that they can end a read from a pipe.
             let config = standalone::Config::read(&flags)?;
             until_stopped(standalone::run(flags, config)).await
+        }
+        Command::Ask(Ask { verb, flags }) => {
+            let ask = move || client::ask(&flags.pin_dir, &Request::new(flags.namespace, verb), flags.output);
+            ignoring_closed_output(spawn_blocking(ask).await?)
+        }
+        Command::Relay { request, pin_dir } => {
+            spawn_blocking(move || client::relay(&pin_dir, &request)).await?
         }
         Command::Cleanup { pin_dir } => {
             logging::start(Level::INFO, Format::Text);

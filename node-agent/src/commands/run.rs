@@ -9,6 +9,8 @@ use tokio::task::JoinSet;
 use crate::cli::Run;
 use crate::engine::{Engine, Settings, Sizes};
 use crate::http::{self, Health};
+use crate::inspect::{self, Agent};
+use crate::metrics::Metrics;
 use crate::source::kubernetes;
 
 pub async fn run(flags: Run) -> Result<()> {
@@ -21,7 +23,7 @@ pub async fn run(flags: Run) -> Result<()> {
     let engine = Engine::start(Settings {
         interfaces: flags.interfaces,
         xdp_mode: flags.kernel.xdp_mode,
-        pin_dir: flags.kernel.pin_dir,
+        pin_dir: flags.kernel.pin_dir.clone(),
         sizes: Sizes::cluster(flags.max_associations),
         hand_off_port: Some(flags.hand_off_port),
     })
@@ -35,11 +37,16 @@ pub async fn run(flags: Run) -> Result<()> {
     let (publisher, desired) = watch::channel(None);
     let (awaiting, awaited) = watch::channel(Vec::new());
     let programmed = engine.programmed();
+    let agent = Agent::new(&engine, desired.clone(), flags.kernel.pin_dir);
+    let metrics = Metrics::new(agent.clone(), !flags.no_backend_metrics)?;
 
     let mut tasks = JoinSet::new();
+    tasks.spawn(inspect::serve(agent));
+    tasks.spawn(metrics.clone().follow());
     tasks.spawn(http::serve(
         listener,
         Health { awaited, desired: desired.clone(), programmed: programmed.clone() },
+        metrics.route(),
     ));
     tasks.spawn(async move {
         tokio::select! {

@@ -12,7 +12,9 @@ use ulb_core::desired::Desired;
 use crate::cli::{BPFFS, Standalone};
 use crate::engine::{self, Engine, Settings, Sizes};
 use crate::http::{self, Health};
+use crate::inspect::{self, Agent};
 use crate::logging::PacketLog;
+use crate::metrics::Metrics;
 use crate::source::file::{self, ConfigFile, Format, VirtualServer};
 
 pub struct Config {
@@ -63,7 +65,7 @@ pub async fn run(flags: Standalone, config: Config) -> Result<()> {
     let engine = Engine::start(Settings {
         interfaces: flags.interfaces,
         xdp_mode: flags.kernel.xdp_mode,
-        pin_dir: flags.kernel.pin_dir,
+        pin_dir: flags.kernel.pin_dir.clone(),
         sizes: match flags.virtual_server {
             Some(vip) => Sizes::one_balancer(flags.max_associations, vip),
             None => Sizes::single_host(flags.max_associations),
@@ -82,10 +84,14 @@ pub async fn run(flags: Standalone, config: Config) -> Result<()> {
     if let Some(log) = PacketLog::open(flags.packet_level, &engine) {
         tasks.spawn(log.run());
     }
+    let agent = Agent::new(&engine, desired.clone(), flags.kernel.pin_dir);
+    tasks.spawn(inspect::serve(agent.clone()));
     if let Some(listener) = listener {
+        let metrics = Metrics::new(agent, !flags.no_backend_metrics)?;
+        tasks.spawn(metrics.clone().follow());
         let (_, awaited) = watch::channel(Vec::new());
         let health = Health { awaited, desired: desired.clone(), programmed: engine.programmed() };
-        tasks.spawn(http::serve(listener, health));
+        tasks.spawn(http::serve(listener, health, metrics.route()));
     }
     super::supervise(engine.run(desired), tasks).await
 }

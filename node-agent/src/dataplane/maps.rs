@@ -7,8 +7,8 @@ use bytemuck::{Pod, Zeroable};
 use ulb_core::image::{Image, Indexes, Write};
 use ulb_core::plan::Capacity;
 use ulb_layout::{
-    Address, Backend, BackendCounters, BackendId, Endpoint, Frontend, FrontendId, Hop, Page, PageKey, Peer,
-    Pool, PoolCounters, PoolId, Prefix, Sender,
+    Address, Backend, BackendCounters, BackendId, Endpoint, Frontend, FrontendId, Hop, OwnFlow, Page,
+    PageKey, Peer, Pool, PoolCounters, PoolId, Prefix, Sender,
 };
 
 use super::host::HostEntry;
@@ -31,6 +31,7 @@ pub struct Maps {
     pub nodes: Map<Address, Peer>,
     pub source_ranges: Map<Prefix, u8>,
     pub routes: Map<Prefix, Hop>,
+    pub own_flows: Map<OwnFlow, u32>,
     backend_counters: Map<u32, BackendCounters>,
     pool_counters: Map<u32, PoolCounters>,
 }
@@ -53,6 +54,7 @@ impl Maps {
             nodes: Map::open(folder, "NODES")?,
             source_ranges: Map::open(folder, "SOURCE_RANGES")?,
             routes: Map::open(folder, "ROUTES")?,
+            own_flows: Map::open(folder, "OWN_FLOWS")?,
             backend_counters: Map::open(folder, "BACKEND_COUNTERS")?,
             pool_counters: Map::open(folder, "POOL_COUNTERS")?,
         })

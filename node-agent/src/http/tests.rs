@@ -29,7 +29,7 @@ async fn ask(state: Option<(Desired, Programmed)>, path: &str) -> String {
     };
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
     let mut stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-    tokio::spawn(serve(listener, health));
+    tokio::spawn(serve(listener, health, Router::new()));
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
     let mut answer = String::new();
     stream.read_to_string(&mut answer).await.unwrap();

@@ -1,0 +1,61 @@
+//! `associations` and `forget`, which choose alike.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::net::SocketAddr;
+
+use anyhow::{Result, ensure};
+use tracing::info;
+use ulb_layout::{Endpoint, FrontendId, PoolId};
+use ulb_verbs::Filter;
+use ulb_verbs::answers::{self, Forgotten};
+use ulb_verbs::wire::Record;
+
+use super::{Agent, Reply, Subject};
+use crate::dataplane::Maps;
+use crate::engine::Association;
+
+pub fn list(agent: &Agent, subject: &Subject, filter: &Filter, reply: &mut Reply) -> Result<()> {
+    let (maps, is_chosen) = (agent.inspector.maps(), chooser(subject, filter)?);
+    let mut vips = BTreeMap::new();
+    agent.inspector.associations(|association| {
+        let Association { pool, client, value } = association;
+        let Some(backend) = subject.backend(value.backend()).filter(|_| is_chosen(&association)) else {
+            return Ok(());
+        };
+        let vip = match vips.entry((pool, value.frontend())) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(vip(maps, pool, value.frontend())?),
+        };
+        reply.send(&Record::Association(answers::Association {
+            client: client.into(),
+            backend: backend.name.clone(),
+            vip,
+            idle_seconds: maps.host.tick().saturating_sub(value.tick()),
+            established: value.established(),
+        }))
+    })
+}
+
+pub fn forget(agent: &Agent, subject: &Subject, filter: &Filter, reply: &mut Reply) -> Result<()> {
+    ensure!(*filter != Filter::default(), "say which associations to forget, with --client or --backend");
+    let forgotten = agent.inspector.forget(chooser(subject, filter)?)?;
+    let balancer = &subject.placed.balancer;
+    info!(namespace = balancer.namespace, name = balancer.name, forgotten, "forgot associations on request");
+    reply.send(&Record::Forgotten(Forgotten { forgotten }))
+}
+
+/// An association whose backend is gone counts as none, as it does for the programs.
+fn chooser(subject: &Subject, filter: &Filter) -> Result<impl Fn(&Association) -> bool> {
+    let (pools, backends) = (subject.pools(), subject.chosen_backends(filter)?);
+    Ok(move |association: &Association| {
+        pools.contains(&association.pool)
+            && backends.contains(&association.value.backend())
+            && filter.admits_client(association.client.into())
+    })
+}
+
+/// `None` if the pool no longer has the frontend.
+pub fn vip(maps: &Maps, pool: PoolId, frontend: FrontendId) -> Result<Option<SocketAddr>> {
+    let frontend = maps.frontends.get(&frontend.into())?.filter(|frontend| frontend.pool == pool);
+    Ok(frontend.map(|frontend| Endpoint::new(frontend.address, frontend.port).into()))
+}

@@ -1,0 +1,111 @@
+//! Reads the facts. It runs no other program, and needs only `CAP_NET_ADMIN`.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::Result;
+use tokio::runtime::Handle;
+use ulb_core::desired::{Backend, Place};
+use ulb_core::hooks::{self, Needs};
+use ulb_core::network::Network;
+use ulb_core::plan::Family;
+use ulb_core::programmed::Programmed;
+
+use super::facts::{AgentState, Facts, Uplink};
+use super::firewall;
+use crate::dataplane::{Hook, is_on_bpffs};
+use crate::inspect::Agent;
+use crate::inspect::subject::full_name;
+use crate::netlink::Netlink;
+
+const STRICT: u8 = 1;
+
+pub fn facts(agent: Option<&Agent>, pin_dir: &Path) -> Result<Facts> {
+    // The agent's own view may not show an XDP program yet.
+    let network = Handle::current().block_on(async { Netlink::connect()?.watch().await })?.borrow().clone();
+    let programmed = agent.and_then(Agent::programmed);
+    let desired = agent.map(Agent::desired).unwrap_or_default();
+    let balancers = || desired.balancers.values();
+    let mut families: BTreeSet<_> =
+        balancers().flat_map(|it| &it.vips).map(|vip| Family::of(vip.address)).collect();
+    if families.is_empty() {
+        families.insert(Family::V4);
+    }
+    let this_node = desired.cluster.as_ref().map(|cluster| &cluster.this_node);
+    let is_next = |backend: &&Backend| match &backend.place {
+        Place::Node(node) => Some(node) == this_node,
+        Place::Outside => true,
+    };
+    let mtus = balancers().flat_map(|balancer| &balancer.backends).filter(is_next).filter_map(|backend| {
+        let hop = network
+            .next_hop(backend.address)
+            .filter(|_| !network.addresses.contains_key(&backend.address))?;
+        Some((hop.mtu, backend.name.clone()))
+    });
+    let switches = families.iter().map(|family| match family {
+        Family::V4 => "net.ipv4.ip_forward",
+        Family::V6 => "net.ipv6.conf.all.forwarding",
+    });
+    Ok(Facts {
+        kernel: sysctl("kernel/osrelease").unwrap_or_default(),
+        pin_dir: pin_dir.to_owned(),
+        has_bpffs: is_on_bpffs(pin_dir)?,
+        agent: agent.map_or(AgentState::Absent, state),
+        uplinks: uplinks(programmed.as_deref(), &network, pin_dir),
+        delivers: programmed.is_some().then_some(this_node.is_some()),
+        narrowest: mtus.min(),
+        forwarding_off: switches.filter(|name| sysctl(&name.replace('.', "/")) == Some(0)).collect(),
+        dropping_chains: firewall::dropping_chains(&families).map_err(|error| format!("{error:#}")),
+        conntrack: sysctl("net/netfilter/nf_conntrack_count").zip(sysctl("net/netfilter/nf_conntrack_max")),
+    })
+}
+
+fn state(agent: &Agent) -> AgentState {
+    let Some(programmed) = agent.programmed() else { return AgentState::AwaitingConfig };
+    let desired = agent.desired();
+    let refusals = programmed.balancers.iter().filter_map(|(uid, outcome)| {
+        Some(format!("{}: {}", full_name(desired.balancers.get(uid)?), outcome.result.as_ref().err()?))
+    });
+    let problems = programmed.problem.iter().cloned().chain(refusals).collect();
+    AgentState::Running { problems, unresolved: programmed.unresolved }
+}
+
+/// The agent's uplinks, or else those that it would choose.
+fn uplinks(programmed: Option<&Programmed>, network: &Network, pin_dir: &Path) -> Vec<Uplink> {
+    let attached = programmed.map_or(&[][..], |programmed| &programmed.uplinks);
+    let ifindexes = match attached {
+        [] => hooks::uplinks(&[], &Needs::default(), None, network).ifindexes,
+        _ => attached.iter().map(|uplink| uplink.ifindex).collect(),
+    };
+    let describe = |ifindex: u32| {
+        let link = network.links.get(&ifindex)?;
+        let is_pinned = |hook: &Hook| pin_dir.join(format!("links/{}-{ifindex}", hook.name())).exists();
+        let is_ours = [Hook::XdpNative, Hook::XdpGeneric].iter().any(is_pinned);
+        let rp_filter = |scope: &str| sysctl::<u8>(&format!("net/ipv4/conf/{scope}/rp_filter"));
+        let uplink = attached.iter().find(|uplink| uplink.ifindex == ifindex);
+        Some(Uplink {
+            name: link.name.clone(),
+            driver: link.kind.clone().or_else(|| driver(&link.name)).unwrap_or_else(|| "unknown".into()),
+            mtu: link.mtu,
+            up: link.up,
+            mode: uplink.map(|uplink| (uplink.mode, uplink.reason.clone())),
+            foreign_program: link.xdp_program.filter(|_| !is_ours),
+            // The kernel goes by the greater of the two.
+            strict_rp_filter: rp_filter("all").max(rp_filter(&link.name)) == Some(STRICT),
+            has_default_route: (network.routes.iter().filter(|(prefix, _)| prefix.prefix_len() == 0)).any(
+                |(prefix, route)| prefix.addr().is_ipv4() && route.is_some_and(|it| it.ifindex == ifindex),
+            ),
+        })
+    };
+    ifindexes.into_iter().filter_map(describe).collect()
+}
+
+fn driver(interface: &str) -> Option<String> {
+    let module = std::fs::read_link(format!("/sys/class/net/{interface}/device/driver")).ok()?;
+    Some(module.file_name()?.to_string_lossy().into_owned())
+}
+
+fn sysctl<T: FromStr>(path: &str) -> Option<T> {
+    std::fs::read_to_string(Path::new("/proc/sys").join(path)).ok()?.trim().parse().ok()
+}

@@ -1,0 +1,68 @@
+//! Whether ulb can run here, and does.
+
+use ulb_verbs::answers::Finding;
+
+use super::Check;
+use super::facts::{AgentState, Facts};
+
+/// The first with TCX links.
+const OLDEST_KERNEL: (u32, u32) = (6, 6);
+
+pub fn kernel(facts: &Facts) -> Finding {
+    let (check, release) = (Check("kernel"), &facts.kernel);
+    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map_while(|it| it.parse().ok());
+    let is_recent = numbers.next().zip(numbers.next()).is_some_and(|version| version >= OLDEST_KERNEL);
+    let has_attached = matches!(&facts.agent, AgentState::Running { problems, .. } if problems.is_empty());
+    let (major, minor) = OLDEST_KERNEL;
+    if is_recent {
+        check.ok(format!("Linux {release}"))
+    } else if has_attached {
+        check.ok(format!("Linux {release} is older than {major}.{minor}, but runs ulb's programs"))
+    } else {
+        check.fault(
+            format!("Linux {release} is older than {major}.{minor}, and may lack what ulb's programs need"),
+            format!("upgrade to Linux {major}.{minor} or later"),
+        )
+    }
+}
+
+pub fn bpffs(facts: &Facts) -> Finding {
+    let (check, folder) = (Check("bpffs"), facts.pin_dir.display());
+    if facts.has_bpffs {
+        return check.ok(format!("{folder} is on a BPF file system"));
+    }
+    check.fault(
+        format!("{folder} is not on a BPF file system, so nothing can be pinned"),
+        "run `ulb-agent mount-bpffs`, or set the chart's agent.mountBpffs",
+    )
+}
+
+pub fn agent(facts: &Facts) -> Vec<Finding> {
+    let check = Check("agent");
+    match &facts.agent {
+        AgentState::Absent => {
+            vec![check.warning(
+                "no agent is running, so nothing follows changes",
+                "start one, or give its --pin-dir",
+            )]
+        }
+        AgentState::AwaitingConfig => vec![check.fault(
+            "the agent is still waiting for its config",
+            "check that the node reaches the API server; /readyz names what is awaited",
+        )],
+        AgentState::Running { problems, unresolved } => {
+            let remedy = "mend what this names; the agent tries again by itself";
+            let mut findings: Vec<_> = problems.iter().map(|problem| check.fault(problem, remedy)).collect();
+            if findings.is_empty() {
+                findings.push(check.ok("every balancer is programmed"));
+            }
+            findings.extend((*unresolved > 0).then(|| {
+                Check("next-hops").warning(
+                    format!("the next hop of {unresolved} of the backends has no route, or does not answer"),
+                    "check that they are up, and see `ip route get` and `ip neighbour`",
+                )
+            }));
+            findings
+        }
+    }
+}

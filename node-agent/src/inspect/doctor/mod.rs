@@ -1,0 +1,50 @@
+//! `doctor`: facts are gathered from the kernel, and then judged.
+
+mod facts;
+mod firewall;
+mod gather;
+mod host;
+mod routing;
+#[cfg(test)]
+mod tests;
+mod uplinks;
+
+use std::path::Path;
+
+use anyhow::Result;
+use ulb_verbs::answers::{Finding, Level};
+
+use self::facts::Facts;
+use super::Agent;
+
+/// Blocks, on a thread that has entered the runtime.
+pub fn examine(agent: Option<&Agent>, pin_dir: &Path) -> Result<Vec<Finding>> {
+    Ok(judge(&gather::facts(agent, pin_dir)?))
+}
+
+fn judge(facts: &Facts) -> Vec<Finding> {
+    let mut findings = vec![host::kernel(facts), host::bpffs(facts)];
+    findings.extend(host::agent(facts));
+    findings.extend(uplinks::all(facts));
+    findings
+        .extend([routing::forwarding, routing::forward_policy, routing::conntrack].map(|check| check(facts)));
+    findings
+}
+
+/// A check, by its name.
+#[derive(Clone, Copy)]
+struct Check(&'static str);
+
+impl Check {
+    fn ok(self, message: impl Into<String>) -> Finding {
+        Finding { check: self.0.into(), level: Level::Ok, message: message.into(), remedy: None }
+    }
+
+    fn warning(self, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
+        Finding { level: Level::Warning, remedy: Some(remedy.into()), ..self.ok(message) }
+    }
+
+    fn fault(self, message: impl Into<String>, remedy: impl Into<String>) -> Finding {
+        Finding { level: Level::Fault, ..self.warning(message, remedy) }
+    }
+}

@@ -1,0 +1,59 @@
+//! The kernel's own forwarding, which a packet for a pod goes through. One for an outside server
+//! does so only if it is too big for the way there.
+
+use ulb_verbs::answers::Finding;
+
+use super::Check;
+use super::facts::Facts;
+
+pub fn forwarding(facts: &Facts) -> Finding {
+    let check = Check("ip-forwarding");
+    if facts.forwarding_off.is_empty() {
+        return check.ok("on");
+    }
+    let remedy = format!("`sysctl -w {}=1`", facts.forwarding_off.join("=1 "));
+    let widest = facts.uplinks.iter().map(|uplink| uplink.mtu).max();
+    match (facts.delivers, &facts.narrowest) {
+        (Some(true), _) => check.fault("off, so no packet reaches a pod on this node", remedy),
+        (None, _) => check.warning("off: pods need it, and outside servers do not", remedy),
+        (Some(false), Some((mtu, backend))) if Some(*mtu) < widest => check.warning(
+            format!("off, so a packet of over {mtu} bytes for {backend} is lost in silence"),
+            remedy,
+        ),
+        (Some(false), _) => check.ok("off, and outside servers do not need it"),
+    }
+}
+
+pub fn forward_policy(facts: &Facts) -> Finding {
+    let check = Check("forward-policy");
+    match facts.dropping_chains.as_ref().map(|chains| chains.join(", ")) {
+        Err(why) => {
+            check.warning(format!("unknown: {why}"), "see `nft list chains` and `iptables -S FORWARD`")
+        }
+        Ok(chains) if chains.is_empty() => check.ok("no forward chain drops by default"),
+        Ok(chains) if facts.delivers == Some(false) => {
+            check.ok(format!("DROP in {chains}, which packets for outside servers bypass"))
+        }
+        Ok(chains) => check.warning(
+            format!("DROP in {chains}: a packet for a pod is lost unless a rule accepts it"),
+            "accept UDP to the pods' range there, whatever its conntrack state: answers bypass conntrack",
+        ),
+    }
+}
+
+pub fn conntrack(facts: &Facts) -> Finding {
+    let check = Check("conntrack");
+    let Some((count, limit)) = facts.conntrack.filter(|(_, limit)| *limit > 0) else {
+        return check.ok("no table that could fill up");
+    };
+    let (message, percent) = (format!("{count} of {limit} entries in use"), count * 100 / limit);
+    let remedy =
+        "raise net.netfilter.nf_conntrack_max, or kube-proxy's conntrack.maxPerCore where that sets it";
+    match (percent, facts.delivers) {
+        (..80, _) | (_, Some(false)) => check.ok(message),
+        (99.., Some(true)) => {
+            check.fault(message + ": packets for pods are dropped, or evict other flows", remedy)
+        }
+        _ => check.warning(message + ", and each recent client of a pod takes one", remedy),
+    }
+}

@@ -1,0 +1,94 @@
+use ulb_core::programmed::XdpMode;
+use ulb_verbs::answers::Level::{self, Fault, Warning};
+
+use super::facts::{AgentState, Facts, Uplink};
+use super::judge;
+
+fn healthy_node() -> Facts {
+    Facts {
+        kernel: "6.12.0-1-cloud-amd64".into(),
+        pin_dir: "/sys/fs/bpf/ulb".into(),
+        has_bpffs: true,
+        agent: AgentState::Running { problems: Vec::new(), unresolved: 0 },
+        uplinks: vec![Uplink {
+            name: "eth0".into(),
+            driver: "ena".into(),
+            mtu: 1500,
+            up: true,
+            mode: Some((XdpMode::Native, None)),
+            foreign_program: None,
+            strict_rp_filter: true,
+            has_default_route: true,
+        }],
+        delivers: Some(true),
+        narrowest: Some((1500, "echo-1".into())),
+        forwarding_off: Vec::new(),
+        dropping_chains: Ok(Vec::new()),
+        conntrack: Some((79, 100)),
+    }
+}
+
+#[track_caller]
+fn finds(change: impl FnOnce(&mut Facts), expected: &[(&str, Level)]) {
+    let mut facts = healthy_node();
+    change(&mut facts);
+    let findings: Vec<_> = judge(&facts).into_iter().filter(|finding| finding.level != Level::Ok).collect();
+    assert_eq!(findings.iter().map(|it| (it.check.as_str(), it.level)).collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn a_healthy_node_has_nothing_to_mend() {
+    finds(|_| {}, &[]);
+}
+
+#[test]
+fn an_old_kernel_is_a_fault_unless_the_programs_run_on_it() {
+    let old = || "5.14.0-570.el9.x86_64".to_owned();
+    finds(
+        |facts| (facts.kernel, facts.agent) = (old(), AgentState::Absent),
+        &[("kernel", Fault), ("agent", Warning)],
+    );
+    finds(|facts| facts.agent = AgentState::Absent, &[("agent", Warning)]);
+    finds(|facts| facts.kernel = old(), &[]);
+}
+
+#[test]
+fn each_fault_of_a_node_is_found_by_its_own_check() {
+    finds(|facts| facts.has_bpffs = false, &[("bpffs", Fault)]);
+    finds(|facts| facts.agent = AgentState::AwaitingConfig, &[("agent", Fault)]);
+    let troubled = AgentState::Running { problems: vec!["no room".into()], unresolved: 1 };
+    finds(|facts| facts.agent = troubled, &[("agent", Fault), ("next-hops", Warning)]);
+    finds(|facts| facts.uplinks[0].up = false, &[("driver", Fault)]);
+    finds(|facts| facts.uplinks[0].foreign_program = Some(7), &[("foreign-xdp", Warning)]);
+    finds(|facts| facts.narrowest = Some((1450, "echo-1".into())), &[("mtu", Warning)]);
+    finds(|facts| facts.uplinks[0].has_default_route = false, &[("rp-filter", Warning)]);
+    finds(|facts| facts.uplinks.push(facts.uplinks[0].clone()), &[("rp-filter", Warning); 2]);
+    finds(|facts| facts.forwarding_off.push("net.ipv4.ip_forward"), &[("ip-forwarding", Fault)]);
+    finds(|facts| facts.dropping_chains = Ok(vec!["FORWARD".into()]), &[("forward-policy", Warning)]);
+    finds(|facts| facts.dropping_chains = Err("not permitted".into()), &[("forward-policy", Warning)]);
+    finds(|facts| facts.conntrack = Some((80, 100)), &[("conntrack", Warning)]);
+    finds(|facts| facts.conntrack = Some((100, 100)), &[("conntrack", Fault)]);
+}
+
+#[test]
+fn jumbo_frames_are_named_where_the_driver_refuses_native_xdp() {
+    let jumbo = |facts: &mut Facts, mode| {
+        (facts.uplinks[0].mtu, facts.uplinks[0].mode, facts.narrowest) = (9001, Some((mode, None)), None);
+    };
+    finds(|facts| jumbo(facts, XdpMode::Generic), &[("driver", Warning), ("mtu", Warning)]);
+    finds(|facts| jumbo(facts, XdpMode::Native), &[]);
+}
+
+#[test]
+fn a_single_host_needs_the_kernels_forwarding_only_toward_a_smaller_mtu() {
+    let closed = |facts: &mut Facts, mtu| {
+        facts.delivers = Some(false);
+        facts.narrowest = Some((mtu, "10.0.0.4".into()));
+        facts.forwarding_off.push("net.ipv4.ip_forward");
+        facts.dropping_chains = Ok(vec!["FORWARD".into()]);
+        facts.conntrack = Some((100, 100));
+        facts.uplinks[0].has_default_route = false;
+    };
+    finds(|facts| closed(facts, 1500), &[]);
+    finds(|facts| closed(facts, 1400), &[("mtu", Warning), ("ip-forwarding", Warning)]);
+}

@@ -1,0 +1,89 @@
+//! The interfaces that clients' packets arrive on.
+
+use ulb_core::programmed::XdpMode;
+use ulb_verbs::answers::Finding;
+
+use super::Check;
+use super::facts::{Facts, Uplink};
+
+/// Above this, a frame and XDP's headroom don't fit a page of 4 KiB, which many drivers insist on.
+const ONE_PAGE_MTU: u32 = 3498;
+
+pub fn all(facts: &Facts) -> Vec<Finding> {
+    if facts.uplinks.is_empty() {
+        let remedy = "name the interface that clients' packets arrive on, when you start the agent";
+        return vec![Check("driver").warning("no Ethernet interface has a default route", remedy)];
+    }
+    let checks = |uplink| [driver(uplink), foreign_xdp(uplink), mtu(uplink, facts), rp_filter(uplink, facts)];
+    facts.uplinks.iter().flat_map(checks).collect()
+}
+
+fn driver(uplink: &Uplink) -> Finding {
+    let (check, Uplink { name, driver, .. }) = (Check("driver"), uplink);
+    if !uplink.up {
+        return check
+            .fault(format!("{name} is down"), format!("check its cable, and `ip link set {name} up`"));
+    }
+    let Some((mode, reason)) = &uplink.mode else { return check.ok(format!("{name} is a {driver} device")) };
+    let message = format!("{name} ({driver}) has XDP {mode}");
+    match (mode, reason.as_deref().unwrap_or("no reason is known")) {
+        (XdpMode::Native, _) => check.ok(message),
+        (XdpMode::Generic, _) if driver == "veth" => check.ok(message + ", which suits a veth"),
+        (_, reason) => check.warning(
+            format!("{message}, which is slower: {reason}"),
+            match driver.as_str() {
+                "ena" | "gve" | "virtio_net" => format!(
+                    "leave half of the queues to XDP (`ethtool -L {name}`), and restart the agent with --xdp-mode auto"
+                ),
+                _ => "for speed, use --xdp-mode auto on an interface whose driver has XDP".into(),
+            },
+        ),
+    }
+}
+
+fn foreign_xdp(uplink: &Uplink) -> Finding {
+    let (check, name) = (Check("foreign-xdp"), &uplink.name);
+    match uplink.foreign_program {
+        None => check.ok(format!("no other XDP program is on {name}")),
+        Some(id) => check.warning(
+            format!(
+                "another owner's XDP program, id {id}, is on {name}: ulb gets only what it passes, in TC"
+            ),
+            format!("`bpftool prog show id {id}` names it; turn it off in its owner, and restart the agent"),
+        ),
+    }
+}
+
+fn mtu(uplink: &Uplink, facts: &Facts) -> Finding {
+    let (check, Uplink { name, mtu, .. }) = (Check("mtu"), uplink);
+    let is_native = matches!(uplink.mode, Some((XdpMode::Native, _)));
+    match &facts.narrowest {
+        Some((narrowest, backend)) if narrowest < mtu => check.warning(
+            format!("{name} has MTU {mtu}, but the way to {backend} has {narrowest}: a longer datagram can't pass whole"),
+            format!("raise the backends' MTU, or keep clients' IP packets within {narrowest} bytes"),
+        ),
+        _ if *mtu > ONE_PAGE_MTU && !is_native && uplink.driver != "veth" => check.warning(
+            format!("{name} has MTU {mtu}, at which many drivers refuse native XDP"),
+            format!("if no traffic needs more: `ip link set {name} mtu {ONE_PAGE_MTU}`"),
+        ),
+        _ => check.ok(format!("{name} has MTU {mtu}")),
+    }
+}
+
+fn rp_filter(uplink: &Uplink, facts: &Facts) -> Finding {
+    let (check, name) = (Check("rp-filter"), &uplink.name);
+    if !uplink.strict_rp_filter {
+        check.ok(format!("not strict on {name}"))
+    } else if facts.delivers == Some(false) {
+        check.ok(format!("strict on {name}, which packets for outside servers bypass"))
+    } else if facts.uplinks.len() == 1 && uplink.has_default_route {
+        check.ok(format!("strict on {name}, which is also the way back to clients"))
+    } else {
+        check.warning(
+            format!(
+                "strict on {name}: a packet for a pod is dropped if the route to its client leads elsewhere"
+            ),
+            format!("`sysctl -w net/ipv4/conf/{name}/rp_filter=2`"),
+        )
+    }
+}

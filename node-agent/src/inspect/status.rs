@@ -1,0 +1,118 @@
+//! `status`: a balancer as this host has it.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use ulb_core::desired::Place;
+use ulb_core::programmed::Programmed;
+use ulb_layout::{BackendId, DropReason, PICKS_PER_PAGE, PageKey, PoolId};
+use ulb_verbs::answers::{BackendStatus, Condition, HostStatus, NodeStatus, Uplink};
+use ulb_verbs::wire::Request;
+
+use super::subject::{self, Subject};
+use super::{Agent, snake_case};
+use crate::dataplane::Maps;
+
+pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
+    let programmed = agent.programmed().unwrap_or_default();
+    let is_single_host = agent.desired().cluster.is_none();
+    let uplinks = programmed.uplinks.iter().map(|uplink| Uplink {
+        name: uplink.name.clone(),
+        xdp_mode: uplink.mode.to_string(),
+        reason: uplink.reason.clone(),
+    });
+    let host = HostStatus { uplinks: uplinks.collect(), ..HostStatus::default() };
+    let mut status = NodeStatus { host, ..NodeStatus::default() };
+    let balancer = match subject::named(agent, request) {
+        Ok(balancer) => balancer,
+        Err(error) if is_single_host => return Err(error),
+        // The API server has the balancer, so that this node lacks it is part of its status.
+        Err(error) => {
+            status.host.problem = Some(error.to_string());
+            return Ok(status);
+        }
+    };
+    status.balancer = subject::full_name(&balancer);
+    status.addresses = balancer.vips.iter().map(|vip| vip.address).collect();
+    status.ports.clone_from(&balancer.ports);
+    status.host.ingress = balancer.vips.iter().any(|vip| vip.ingress);
+    status.host.problem = problem(&programmed, &balancer.uid);
+    status.host.programmed = status.host.problem.is_none();
+    if let Some(subject) = Subject::of(agent, &balancer.uid) {
+        add_counts(agent, &subject, &mut status)?;
+    }
+    if is_single_host {
+        status.conditions = conditions(&status);
+    }
+    Ok(status)
+}
+
+pub fn problem(programmed: &Programmed, uid: &str) -> Option<String> {
+    programmed.problem.clone().or_else(|| match programmed.balancers.get(uid) {
+        Some(outcome) => outcome.result.clone().err(),
+        None => Some("not programmed yet".into()),
+    })
+}
+
+fn add_counts(agent: &Agent, subject: &Subject, status: &mut NodeStatus) -> Result<()> {
+    let maps = agent.inspector.maps();
+    let mut associations = vec![0; 1 << BackendId::BITS];
+    agent.inspector.associations(|association| {
+        associations[usize::from(association.value.backend())] += 1;
+        Ok(())
+    })?;
+    for pool in &subject.placed.pools {
+        let drops = maps.pool_counters(pool.id)?.drops;
+        for reason in DropReason::ALL.into_iter().filter(|reason| drops[*reason as usize] > 0) {
+            *status.host.drops.entry(reason.name().into()).or_default() += drops[reason as usize];
+        }
+        let shares = shares(maps, pool.id)?;
+        for placed in &pool.backends {
+            let backend = &subject.placed.balancer.backends[placed.index];
+            let counters = maps.backend_counters(placed.id)?;
+            status.backends.push(BackendStatus {
+                name: backend.name.clone(),
+                address: backend.address,
+                node: if let Place::Node(node) = &backend.place { Some(node.clone()) } else { None },
+                state: snake_case(backend.state),
+                share: shares.get(&placed.id).copied().unwrap_or(0.0),
+                associations: associations[usize::from(placed.id)],
+                packets_to: counters.packets_to,
+                packets_from: counters.packets_from,
+            });
+        }
+    }
+    status.host.associations = status.backends.iter().map(|backend| backend.associations).sum();
+    Ok(())
+}
+
+/// Each backend's part of the sequence that the programs pick from.
+fn shares(maps: &Maps, pool: PoolId) -> Result<BTreeMap<BackendId, f64>> {
+    let length = maps.pools.get(&pool.into())?.unwrap_or_default().picks as usize;
+    let mut places = BTreeMap::<_, u32>::new();
+    for (page, start) in (0..).zip((0..length).step_by(PICKS_PER_PAGE)) {
+        for id in maps.picks.get(&PageKey { pool, page })?.into_iter().flatten().take(length - start) {
+            *places.entry(id).or_default() += 1;
+        }
+    }
+    Ok(places.into_iter().map(|(id, count)| (id, f64::from(count) / length as f64)).collect())
+}
+
+fn conditions(status: &NodeStatus) -> Vec<Condition> {
+    use ulb_crds::condition::{BACKENDS_AVAILABLE, PROGRAMMED, READY};
+    let unserved = status.addresses.iter().find(|vip| {
+        !status
+            .backends
+            .iter()
+            .any(|backend| backend.share > 0.0 && backend.address.is_ipv4() == vip.is_ipv4())
+    });
+    let backends = unserved.map(|vip| ("NoBackends", format!("No backend takes new clients of {vip}")));
+    let programmed = status.host.problem.clone().map(|problem| ("Failed", problem));
+    let ready = programmed.clone().or(backends.clone());
+    let condition = |(kind, fault): (&str, Option<(&str, String)>)| {
+        let status = if fault.is_none() { "True" } else { "False" };
+        let (reason, message) = fault.unwrap_or((kind, String::new()));
+        Condition { kind: kind.into(), status: status.into(), reason: reason.into(), message }
+    };
+    [(BACKENDS_AVAILABLE, backends), (PROGRAMMED, programmed), (READY, ready)].map(condition).into()
+}

@@ -1,0 +1,64 @@
+//! `trace`: the programs' events, with names for their ids.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use tokio::runtime::Handle;
+use ulb_layout::{Decision, DropReason, TraceEvent};
+use ulb_verbs::answers::Event;
+use ulb_verbs::wire::Record;
+use ulb_verbs::{Filter, Trace};
+
+use super::{Agent, Reply, Subject};
+
+/// How often a quiet trace looks whether it should end.
+const LOOK_UP_EVERY: Duration = Duration::from_millis(250);
+
+pub fn follow(agent: &Agent, mut subject: Subject, verb: &Trace, reply: &mut Reply) -> Result<()> {
+    subject.chosen_backends(&verb.filter)?;
+    let mut pools = subject.pools();
+    // A subscription to no pool would be one to all.
+    ensure!(!pools.is_empty(), "the balancer has no address on this node");
+    let mut events = agent.tracer.subscribe(mask(verb), &pools);
+    let mut snapshots = agent.inspector.snapshot.clone();
+    reply.send(&Record::Tracing)?;
+
+    let end = verb.duration.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
+    while end.is_none_or(|end| Instant::now() < end) && !reply.is_abandoned() {
+        reply.flush()?;
+        let next = Handle::current().block_on(tokio::time::timeout(LOOK_UP_EVERY, events.next()));
+        if snapshots.has_changed()? {
+            snapshots.mark_unchanged();
+            subject = Subject::of(agent, &subject.placed.balancer.uid).context("the balancer is gone")?;
+            if subject.pools() != pools && !subject.pools().is_empty() {
+                pools = subject.pools();
+                events = agent.tracer.subscribe(mask(verb), &pools);
+            }
+        }
+        if let Ok(event) = next
+            && let Some(event) = describe(&event.context("the agent is stopping")?, &subject, &verb.filter)
+        {
+            reply.send(&Record::Event(event))?;
+        }
+    }
+    Ok(())
+}
+
+fn mask(verb: &Trace) -> u32 {
+    let decisions =
+        Decision::ALL.into_iter().filter(|decision| !verb.drops && *decision != Decision::Untouched);
+    decisions.map(Decision::bit).chain(DropReason::ALL.map(DropReason::bit)).fold(0, |mask, bit| mask | bit)
+}
+
+fn describe(event: &TraceEvent, subject: &Subject, filter: &Filter) -> Option<Event> {
+    let (source, destination) = (SocketAddr::from(event.source), SocketAddr::from(event.destination));
+    let backend = subject.backend(event.backend);
+    let is_from_backend = backend.is_some_and(|backend| backend.address == source.ip());
+    let is_chosen = subject.pools().contains(&event.pool)
+        && filter.admits_client(if is_from_backend { destination } else { source })
+        && backend.map_or(filter.backend.is_none(), |it| filter.admits_backend(&it.name, it.address));
+    let outcome = super::outcome(event.outcome()?, backend.map(|backend| backend.name.clone()));
+    let unix_millis = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    is_chosen.then_some(Event { unix_millis, source, destination, outcome })
+}

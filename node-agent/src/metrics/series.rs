@@ -1,0 +1,144 @@
+//! The series of one scrape. docs/metrics.md describes each.
+
+use anyhow::Result;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::{Metric, Registry};
+use ulb_core::desired::{BackendState, Balancer};
+use ulb_core::plan;
+use ulb_layout::{BackendCounters, DropReason, PoolCounters};
+
+use super::ledger::Ledger;
+use crate::inspect::{Agent, snake_case};
+
+type Labels = Vec<(&'static str, String)>;
+type Counters = Family<Labels, Counter>;
+type Gauges = Family<Labels, Gauge>;
+
+/// These have a series even at 0.
+const STATES: [BackendState; 3] = [BackendState::Ready, BackendState::Draining, BackendState::Lingering];
+
+pub fn registry(agent: &Agent, ledger: &Ledger, per_backend: bool) -> Result<Registry> {
+    let mut registry = Registry::with_prefix("ulb");
+    node(&mut registry, agent);
+    traffic(&mut registry, ledger, per_backend);
+    backends(&mut registry, ledger);
+    pools(&mut registry, agent, ledger)?;
+    Ok(registry)
+}
+
+fn node(registry: &mut Registry, agent: &Agent) {
+    let build: Gauges = add(registry, "agent_build_info", "The agent's version");
+    build.get_or_create(&vec![("version", env!("CARGO_PKG_VERSION").into())]).set(1);
+    add::<Counter>(registry, "reconcile_errors", "Attempts to program the kernel that failed")
+        .inc_by(agent.inspector.snapshot.borrow().failures);
+
+    let programmed = agent.programmed();
+    let is_programmed = programmed.as_ref().is_some_and(|programmed| programmed.problem.is_none());
+    add::<Gauge>(registry, "node_programmed", "Whether the node's hooks and maps are in order")
+        .set(is_programmed.into());
+    let programmed = programmed.unwrap_or_default();
+    let modes: Gauges = add(registry, "xdp_mode_info", "The XDP mode of each uplink");
+    for uplink in &programmed.uplinks {
+        modes
+            .get_or_create(&vec![("interface", uplink.name.clone()), ("mode", uplink.mode.to_string())])
+            .set(1);
+    }
+    let balancers: Gauges =
+        add(registry, "balancer_programmed", "Whether the node runs the balancer's config");
+    for (uid, balancer) in &agent.desired().balancers {
+        let is_placed = programmed.balancers.get(uid).is_some_and(|outcome| outcome.result.is_ok());
+        balancers.get_or_create(&labels(balancer)).set((is_programmed && is_placed).into());
+    }
+}
+
+fn traffic(registry: &mut Registry, ledger: &Ledger, per_backend: bool) {
+    let mut counters = |of: &str| {
+        let packets: Counters = add(registry, &format!("{of}_packets"), &format!("Packets carried, by {of}"));
+        let bytes: Counters = add(registry, &format!("{of}_bytes"), &format!("IP bytes carried, by {of}"));
+        move |labels: &Labels, counted: &BackendCounters| {
+            for (direction, packet_count, byte_count) in [
+                ("to_backend", counted.packets_to, counted.bytes_to),
+                ("from_backend", counted.packets_from, counted.bytes_from),
+            ] {
+                let labels = with(labels, "direction", direction);
+                packets.get_or_create(&labels).inc_by(packet_count);
+                bytes.get_or_create(&labels).inc_by(byte_count);
+            }
+        }
+    };
+    let (count_balancer, count_backend) = (counters("balancer"), counters("backend"));
+    for account in ledger.accounts() {
+        let balancer = labels(&account.placed.balancer);
+        count_balancer(&balancer, &account.total);
+        for (name, counted) in account.backends.iter().filter(|_| per_backend) {
+            count_backend(&with(&balancer, "backend", name), counted);
+        }
+    }
+}
+
+fn backends(registry: &mut Registry, ledger: &Ledger) {
+    let backends: Gauges = add(registry, "backends", "Backends, by state");
+    for placed in ledger.accounts().map(|account| &account.placed) {
+        for pool in &placed.pools {
+            let pool_labels = with(&labels(&placed.balancer), "family", family_name(pool.family));
+            let present = pool.backends.iter().map(|it| (placed.balancer.backends[it.index].state, 1));
+            for (state, count) in STATES.map(|state| (state, 0)).into_iter().chain(present) {
+                backends.get_or_create(&with(&pool_labels, "state", &snake_case(state))).inc_by(count);
+            }
+        }
+    }
+}
+
+fn pools(registry: &mut Registry, agent: &Agent, ledger: &Ledger) -> Result<()> {
+    let maps = agent.inspector.maps();
+    let capacity: Gauges = add(registry, "association_capacity", "Associations that the table has room for");
+    let geometries = [maps.associations_v4.geometry(), maps.associations_v6.geometry()];
+    for (family, geometry) in plan::Family::BOTH.into_iter().zip(geometries) {
+        capacity.get_or_create(&vec![("family", family_name(family).into())]).set(geometry.capacity().into());
+    }
+
+    let associations: Gauges = add(registry, "associations", "Associations in the table");
+    let made: Counters = add(registry, "associations_created", "Associations that were made");
+    let evicted: Counters = add(registry, "associations_evicted", "Associations that gave way to another");
+    let drops: Counters = add(registry, "dropped_packets", "Packets dropped, by reason");
+    let count_drops = |labels: &Labels, counters: &PoolCounters| {
+        for reason in DropReason::ALL {
+            drops
+                .get_or_create(&with(labels, "reason", reason.name()))
+                .inc_by(counters.drops[reason as usize]);
+        }
+    };
+    count_drops(&Labels::new(), &maps.pool_counters(0)?);
+    for placed in ledger.accounts().map(|account| &account.placed) {
+        let balancer = labels(&placed.balancer);
+        for pool in &placed.pools {
+            let labels = with(&balancer, "family", family_name(pool.family));
+            let counters = maps.pool_counters(pool.id)?;
+            associations.get_or_create(&labels).set(agent.inspector.count(pool.id)? as i64);
+            made.get_or_create(&labels).inc_by(counters.made);
+            evicted.get_or_create(&labels).inc_by(counters.evicted);
+            count_drops(&balancer, &counters);
+        }
+    }
+    Ok(())
+}
+
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+fn labels(balancer: &Balancer) -> Labels {
+    vec![("namespace", balancer.namespace.clone()), ("balancer", balancer.name.clone())]
+}
+
+fn with(labels: &Labels, name: &'static str, value: &str) -> Labels {
+    labels.iter().cloned().chain([(name, value.to_owned())]).collect()
+}
+
+fn family_name(family: plan::Family) -> &'static str {
+    if family == plan::Family::V4 { "ipv4" } else { "ipv6" }
+}
