@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::DeleteParams;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 use ulb_crds::{UdpBalancerStatus, report};
 
@@ -20,15 +20,17 @@ use crate::decide::fleet::Fleet;
 use crate::decide::keys::{Keys, Rotation};
 use crate::decide::plan::Plan;
 use crate::decide::status::Statuses;
-use crate::decide::{config_files, events};
+use crate::decide::{config_files, daemon_set, events};
 use crate::http::Readiness;
-use crate::settings::Settings;
+use crate::settings::{AGENT, Settings};
 use crate::watch::Watches;
 use crate::world::{Balancer, Cached, DaemonSetMark, Delta, Key, Stale, Update, World};
 use crate::writer::{PARALLEL, Unwritten, Writer};
 
 /// Lets a burst of changes share a pass.
 const GATHER: Duration = Duration::from_millis(10);
+/// A pod's two families arrive in two slices, and the gap between them is no fault to report.
+const GATHER_ENDPOINTS: Duration = Duration::from_millis(250);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(30);
 /// Cleaning a node has a step that only time brings on.
@@ -88,13 +90,23 @@ impl<'a> Controller<'a> {
             if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
                 self.stale.mark_everything();
             }
-            if !self.stale.is_empty() {
-                sleep(GATHER).await;
+            self.gather(&mut watches).await;
+        }
+    }
+
+    async fn gather(&mut self, watches: &mut Watches) {
+        let started = Instant::now();
+        while !self.stale.is_empty() {
+            let window = if self.stale.is_only_endpoints() { GATHER_ENDPOINTS } else { GATHER };
+            tokio::select! {
+                biased;
+                () = sleep_until(started + window) => break,
+                Some(update) = watches.updates.recv() => self.world.update(update, &mut self.stale),
             }
-            for _ in 0..watches.updates.len() {
-                let Ok(update) = watches.updates.try_recv() else { break };
-                self.world.update(update, &mut self.stale);
-            }
+        }
+        for _ in 0..watches.updates.len() {
+            let Ok(update) = watches.updates.try_recv() else { break };
+            self.world.update(update, &mut self.stale);
         }
     }
 
@@ -160,7 +172,12 @@ impl<'a> Controller<'a> {
         }
         let mut wanted = self.settings.agent_daemon_set.clone();
         wanted.metadata.owner_references = Some(vec![owner.clone()]);
-        let result = self.writer.apply(&wanted).await;
+        let mut result = self.writer.apply(&wanted).await;
+        if let Ok(applied) = &result
+            && let Some(spec) = daemon_set::without_additions(&wanted, applied)
+        {
+            result = self.writer.replace_spec(AGENT, &spec).await;
+        }
         self.daemon_set = result.as_ref().ok().cloned().and_then(DaemonSetMark::new);
         self.record([result.map(|applied| Update::DaemonSet(Delta::written(applied)))]);
     }

@@ -4,6 +4,7 @@ mod backends;
 mod claims;
 pub mod cleanup;
 pub mod config_files;
+pub mod daemon_set;
 pub mod events;
 pub mod fleet;
 mod guards;

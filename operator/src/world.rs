@@ -69,7 +69,14 @@ impl Stale {
     }
 
     pub fn is_empty(&self) -> bool {
-        *self == Self::default()
+        self.services.is_empty() && self.is_only_endpoints()
+    }
+
+    pub fn is_only_endpoints(&self) -> bool {
+        let Self { install, fleet, plan, config_files, every_status, statuses, services: _, vnis } = self;
+        !(*install || *fleet || *plan || *config_files || *every_status)
+            && statuses.is_empty()
+            && vnis.is_empty()
     }
 }
 

@@ -66,6 +66,16 @@ impl Writer {
         self.send::<K, _>(&name, api.patch(&name, &params, &patch)).await
     }
 
+    pub async fn replace_spec<K: Namespaced>(
+        &self,
+        name: &str,
+        spec: &impl Serialize,
+    ) -> Result<K, Unwritten> {
+        let steps = json!([{"op": "replace", "path": "/spec", "value": spec}]);
+        let patch = Patch::<()>::Json(serde_json::from_value(steps).expect("the steps are a JSON patch"));
+        self.send::<K, _>(name, self.api::<K>(&self.namespace).patch(name, &patch_params(), &patch)).await
+    }
+
     pub async fn create<K: Namespaced + Serialize>(&self, object: &K) -> Result<K, Unwritten> {
         let api = self.api::<K>(object.meta().namespace.as_ref().unwrap_or(&self.namespace));
         let params = PostParams { field_manager: Some(OPERATOR.into()), ..PostParams::default() };
@@ -101,7 +111,7 @@ impl Writer {
                 "data": {config::KEY_CURRENT: current, config::KEY_OTHER: other},
             }));
             let (api, name) = (self.api::<Secret>(&self.namespace), config::KEY_SECRET);
-            return self.send::<Secret, _>(name, api.patch(name, &merge_params(), &patch)).await;
+            return self.send::<Secret, _>(name, api.patch(name, &patch_params(), &patch)).await;
         }
         let data = [(config::KEY_CURRENT, Some(current)), (config::KEY_OTHER, other)];
         let secret = Secret {
@@ -166,7 +176,7 @@ impl Writer {
 
     async fn patch_status(&self, key: &Key, patch: Value) -> Result<RawBalancer, Unwritten> {
         let (api, patch) = (self.api::<RawBalancer>(&key.namespace), Patch::Merge(patch));
-        self.send::<RawBalancer, _>(&key.to_string(), api.patch_status(&key.name, &merge_params(), &patch))
+        self.send::<RawBalancer, _>(&key.to_string(), api.patch_status(&key.name, &patch_params(), &patch))
             .await
     }
 
@@ -197,6 +207,6 @@ impl Writer {
     }
 }
 
-fn merge_params() -> PatchParams {
+fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some(OPERATOR.into()), ..PatchParams::default() }
 }

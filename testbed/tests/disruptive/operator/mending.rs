@@ -61,7 +61,11 @@ fn what_is_edited_or_deleted_is_mended_while_traffic_flows() -> Result<()> {
         expect_mended(cluster, report, "spec", &["delete lease ulb-agent-node1".into()])?;
 
         let (object, agents) = ("daemonset/ulb-agent", cluster.wait_for_agents()?);
-        let damages = [format!("set image {object} agent=localhost/absent"), format!("delete {object}")];
+        let damages = [
+            format!("set image {object} agent=localhost/absent"),
+            format!("set env {object} --containers=agent ADDED=1"),
+            format!("delete {object}"),
+        ];
         expect_mended(cluster, DAEMON_SET, "spec", &damages)?;
         wait_for("new agents", || {
             ensure!(cluster.wait_for_agents()?.iter().all(|new| agents.iter().all(|old| old.uid != new.uid)));
