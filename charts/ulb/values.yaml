@@ -127,3 +127,21 @@ serviceMonitor:
   labels: {}
   # Empty is Prometheus's own interval.
   interval: ""
+
+prometheusRule:
+  # The alerts in files/alerts.yaml. Needs the Prometheus Operator's definitions.
+  enabled: false
+  # What your Prometheus selects rules by.
+  labels: {}
+  # Alerts to leave out, such as [UlbTableNearlyFull].
+  without: []
+
+dashboard:
+  # files/dashboard.json in a ConfigMap, for Grafana's sidecar to load.
+  enabled: false
+  # Empty is the release's.
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+  # Such as {grafana_folder: Network}.
+  annotations: {}

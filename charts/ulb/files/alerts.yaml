@@ -1,0 +1,62 @@
+# Prometheus can also load this file as it is, by `rule_files`.
+groups:
+  - name: ulb
+    rules:
+      - alert: UlbNoBackends
+        expr: max by (namespace, balancer, family) (ulb_backends{state="ready"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A balancer has no ready backend.
+          description: >-
+            No {{ $labels.family }} backend is ready.
+            See `kubectl ulb status -n {{ $labels.namespace }} {{ $labels.balancer }}`.
+
+      - alert: UlbTableNearlyFull
+        expr: >-
+          sum by (instance, node, family) (ulb_associations)
+          / max by (instance, node, family) (ulb_association_capacity) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A node's association table is nearly full.
+          description: >-
+            The {{ $labels.family }} table of {{ or $labels.node $labels.instance }} is at
+            {{ $value | humanizePercentage }} of its capacity. Beyond that, the longest idle clients
+            may lose their backend. Raise agent.maxAssociations.
+
+      - alert: UlbDroppingPackets
+        # Turning away strangers is what sourceRanges is for.
+        expr: >-
+          sum by (namespace, balancer, reason)
+          (rate(ulb_dropped_packets_total{reason!="source_range"}[5m])) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: ulb keeps dropping packets.
+          description: >-
+            {{ $value | humanize }} packets a second are dropped as {{ $labels.reason }}.
+            {{- with $labels.balancer }} See `kubectl ulb trace -n {{ $labels.namespace }} {{ . }} --drops`.{{ end }}
+
+      - alert: UlbNodeNotProgrammed
+        expr: min by (instance, node) (ulb_node_programmed or up{job="ulb-agent"} == 0) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A node's agent is down, or can't program the kernel.
+          description: >-
+            {{ or $labels.node $labels.instance }} follows no change, and may not forward.
+            See `kubectl ulb doctor`.
+
+      - alert: UlbBalancerNotProgrammed
+        # The operator also knows of nodes that have no agent at all, and a single host has no operator.
+        expr: >-
+          max by (namespace, balancer) (ulb_operator_balancer_nodes_not_programmed) > 0
+          or count by (namespace, balancer) (ulb_balancer_programmed == 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Some nodes lack a balancer's current config.
+          description: >-
+            It is not programmed on {{ $value }} of the nodes.
+            See `kubectl ulb status -n {{ $labels.namespace }} {{ $labels.balancer }}`.
