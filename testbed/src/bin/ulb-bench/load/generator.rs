@@ -10,6 +10,8 @@ use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, bind, send, 
 use ulb_testbed::Interface;
 
 const LENGTH: usize = 64;
+/// Masquerading has few ports to give to clients on privileged ones.
+const FIRST_PORT: u16 = 40_000;
 /// As many as a network card's driver handles in one poll.
 pub const BATCH: u32 = 64;
 
@@ -51,14 +53,14 @@ impl Generator {
     }
 }
 
-/// Clients are 100.64.0.0/16, on ports from 1 up. Each word that is filled in gets its complement
+/// Clients are 100.64.0.0/16, on a few ports. Each word that is filled in gets its complement
 /// elsewhere, so that both checksums stay right.
 fn frame_of(client: u32, mut frame: Frame) -> Frame {
     const IP_ID: usize = 18;
     const SOURCE_HOST: usize = 28;
     const SOURCE_PORT: usize = 34;
     const PAYLOAD: usize = 42;
-    let (host, port) = (client as u16, (client >> 16) as u16 + 1);
+    let (host, port) = (client as u16, FIRST_PORT + (client >> 16) as u16);
     for (at, word) in
         [(SOURCE_HOST, host), (IP_ID, !host), (PAYLOAD, !host), (SOURCE_PORT, port), (PAYLOAD + 2, !port)]
     {
