@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 use std::process::Command;
 
-use anyhow::{Context, Result};
-use aya::maps::{MapData, MapType};
+use anyhow::{Context, Result, ensure};
+use aya::maps::{Array, Map, MapData, MapType};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
-use crate::Host;
+use crate::{Host, wait_for};
 
 impl Host {
     /// How many entries one of ulb's pinned maps has. In an array, zeroes are no entry.
@@ -20,6 +20,19 @@ impl Host {
         }
         let dump = self.run(Command::new("bpftool").args(["--json", "map", "dump", "pinned", &pin]))?;
         Ok(serde_json::from_str::<Vec<serde_json::Value>>(&dump)?.len())
+    }
+
+    /// Waits until the kernel programs are asked for no event.
+    pub fn wait_until_tracing_is_off(&self) -> Result<()> {
+        let pin = self.path(&format!("/sys/fs/bpf/ulb/v{}/maps/HOST", ulb_layout::VERSION));
+        let entries: Array<_, [u8; size_of::<ulb_layout::Host>()]> =
+            Map::Array(MapData::from_pin(pin)?).try_into()?;
+        wait_for("tracing to be off", || {
+            let entry = entries.get(&0, 0)?;
+            let mask = &entry[std::mem::offset_of!(ulb_layout::Host, trace_mask)..][..4];
+            ensure!(mask == [0; 4], "the mask is {mask:?}");
+            Ok(())
+        })
     }
 }
 

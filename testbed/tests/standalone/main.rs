@@ -15,9 +15,12 @@ macro_rules! in_variants {
     };
 }
 
+mod doctor;
 mod forwarding;
 mod lifecycle;
 mod logs;
 mod manifests;
+mod metrics;
 mod reloads;
 mod site;
+mod verbs;
