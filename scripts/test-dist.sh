@@ -6,7 +6,6 @@ set -euo pipefail
 lab=$(realpath "${1:?usage: $0 ULB_LAB [package] [clone]}")
 shift
 root=$(cd "$(dirname "$0")/.." && pwd)
-target_dir=$(cd "$root" && realpath -m "${CARGO_TARGET_DIR:-target}")
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' "$root/Cargo.toml")
 programs=(ulb-agent ulb-operator kubectl-ulb)
 
@@ -44,9 +43,10 @@ test_clone() {
     cd "$work/clone"
     # To save time, the tools and compiled dependencies are the checkout's, and nothing is optimised.
     ln -s "$root/.tools" .tools
+    mkdir -p target/debug
+    cp -a "$(dirname "$lab")"/{.fingerprint,build,deps} target/debug
     for crate in node-agent operator node-agent/kubectl; do
-        cargo install --locked --path "$crate" --root "$work/installed" --debug \
-            --target-dir "$target_dir" --target "$(rustc --print host-tuple)"
+        cargo install --locked --path "$crate" --root "$work/installed" --debug --target-dir target
     done
     check_versions "$work/installed/bin"
     deploy/image.sh "localhost/ulb:$version" "$work/image.tar" "$work/installed/bin"/ulb-{agent,operator}
