@@ -1,6 +1,6 @@
 //! What an agent tells the operator: an annotation on a Lease of its own, written on change only.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
@@ -38,6 +38,9 @@ pub struct NodeReport {
     /// Why a balancer is not programmed, by VNI.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub failed: BTreeMap<u32, String>,
+    /// The VNIs of the balancers whose addresses the node announces.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub announcing: BTreeSet<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use ulb_testbed::checkout;
 use ulb_testbed::cluster::{Tenant, shared};
 
-fn render(tenant: &Tenant, arguments: &str) -> Result<String> {
+pub fn render(tenant: &Tenant, arguments: &str) -> Result<String> {
     let mut helm = tenant.cluster.command("helm");
     helm.args(["template", "ulb", "--namespace", &tenant.namespace]).arg(checkout().join("charts/ulb"));
     tenant.cluster.control.run(helm.args(arguments.split_whitespace()))

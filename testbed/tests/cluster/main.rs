@@ -7,6 +7,8 @@ mod changes;
 mod chart;
 mod conditions;
 mod guards;
+mod kubectl_ulb;
+mod monitoring;
 mod outside_servers;
 mod packets;
 mod schema;

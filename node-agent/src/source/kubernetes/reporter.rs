@@ -107,6 +107,7 @@ fn node_report(node: &str, programmed: &Programmed) -> NodeReport {
         keys: programmed.keys.map(|keys| report::keys_digest(keys.current, keys.other)),
         programmed: revisions,
         failed,
+        announcing: Default::default(),
     }
 }
 

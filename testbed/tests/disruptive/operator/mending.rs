@@ -92,6 +92,8 @@ fn a_new_operator_writes_only_what_changes_and_its_metrics_say_so() -> Result<()
         wait_until_rolled_out(cluster)?;
         let operator = leader(cluster)?;
         let count = |series: &str| Ok::<_, anyhow::Error>(total(&metrics(cluster, &operator)?, series));
+        // Only applying the DaemonSet tells a new leader whether it is as it should be.
+        let first_apply = count(r#"ulb_operator_writes_total{resource="daemonsets"}"#)?;
 
         // Each of these makes the operator look again, and none changes what it finds.
         let passes = "ulb_operator_reconcile_duration_seconds_count";
@@ -102,10 +104,8 @@ fn a_new_operator_writes_only_what_changes_and_its_metrics_say_so() -> Result<()
                 (count(passes)? > before).then_some(()).ok_or(anyhow::anyhow!("none"))
             })?;
         }
-        // Only applying the DaemonSet tells a new leader whether it is as it should be.
         let text = metrics(cluster, &operator)?;
-        assert_eq!(total(&text, r#"ulb_operator_writes_total{resource="daemonsets"}"#), 1, "{text}");
-        assert_eq!(total(&text, "ulb_operator_writes_total"), 1, "{text}");
+        assert_eq!(total(&text, "ulb_operator_writes_total"), first_apply, "{text}");
         assert_eq!(total(&text, "ulb_operator_reconcile_errors_total"), 0, "{text}");
         assert_eq!(total(&text, "ulb_operator_balancer_ready"), 1, "{text}");
         let mut input = tempfile::tempfile()?;

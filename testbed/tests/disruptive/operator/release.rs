@@ -47,7 +47,17 @@ fn an_upgrade_that_rolls_the_agents_keeps_the_key_and_loses_nothing() -> Result<
     alone(&Layout::THREE_NODES, |tenant| {
         let (cluster, traffic) = (&tenant.cluster, steady_traffic(tenant)?);
         let (key, old) = (keys(cluster)?, cluster.wait_for_agents()?);
-        let values = ["logFormat=json", "agent.podLabels.track=next", "agent.maxUnavailable=100%"];
+        let values = [
+            "logFormat=json",
+            "logLevel=debug",
+            "imagePullSecrets[0].name=absent",
+            "agent.interfaces={eth0}",
+            "agent.backendMetrics=false",
+            "agent.mountBpffs=false",
+            "agent.podLabels.track=next",
+            "agent.maxUnavailable=100%",
+            "operator.tolerations[0].operator=Exists",
+        ];
         upgrade(cluster, &values)?;
         let new = cluster.wait_for_pods(ULB_NAMESPACE, "track=next", old.len())?;
         let log = kubectl(cluster, &format!("logs {} --container=agent", new[0].name))?;

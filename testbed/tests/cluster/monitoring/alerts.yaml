@@ -1,0 +1,94 @@
+# For `promtool test rules`. Each case has series that must fire, beside series that must not.
+rule_files: [../../../../charts/ulb/files/alerts.yaml]
+tests:
+  - name: no backends
+    interval: 1m
+    input_series:
+      - {series: 'ulb_backends{namespace="a", balancer="dead", family="ipv4", state="ready", node="n1"}', values: 0x9}
+      - {series: 'ulb_backends{namespace="a", balancer="dead", family="ipv4", state="ready", node="n2"}', values: 0x9}
+      - {series: 'ulb_backends{namespace="a", balancer="dead", family="ipv6", state="ready", node="n1"}', values: 2x9}
+      - {series: 'ulb_backends{namespace="a", balancer="well", family="ipv4", state="ready", node="n1"}', values: 1x9}
+      - {series: 'ulb_backends{namespace="a", balancer="well", family="ipv4", state="draining", node="n1"}', values: 0x9}
+      - {series: 'ulb_backends{namespace="a", balancer="blip", family="ipv4", state="ready", node="n1"}', values: 1 1 0 0}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: UlbNoBackends
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a, balancer: dead, family: ipv4}
+            exp_annotations:
+              summary: A balancer has no ready backend.
+              description: No ipv4 backend is ready. See `kubectl ulb status -n a dead`.
+
+  - name: a table that two balancers fill together
+    interval: 1m
+    input_series:
+      - {series: 'ulb_association_capacity{instance="i1", node="n1", family="ipv4"}', values: 1000x20}
+      - {series: 'ulb_association_capacity{instance="i1", node="n1", family="ipv6"}', values: 1000x20}
+      - {series: 'ulb_association_capacity{instance="i2", node="n2", family="ipv4"}', values: 1000x20}
+      - {series: 'ulb_associations{instance="i1", node="n1", family="ipv4", balancer="x"}', values: 500x20}
+      - {series: 'ulb_associations{instance="i1", node="n1", family="ipv4", balancer="y"}', values: 450x20}
+      - {series: 'ulb_associations{instance="i1", node="n1", family="ipv6", balancer="x"}', values: 500x20}
+      - {series: 'ulb_associations{instance="i2", node="n2", family="ipv4", balancer="x"}', values: 900x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: UlbTableNearlyFull, exp_alerts: []}
+      - eval_time: 11m
+        alertname: UlbTableNearlyFull
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: i1, node: n1, family: ipv4}
+            exp_annotations:
+              summary: A node's association table is nearly full.
+              description: >-
+                The ipv4 table of n1 is at 95% of its capacity. Beyond that, the longest idle clients
+                may lose their backend. Raise agent.maxAssociations.
+
+  - name: steady drops, but not strangers, a trickle or one burst
+    interval: 1m
+    input_series:
+      - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="no_route"}', values: 0+120x20}
+      - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="source_range"}', values: 0+9000x20}
+      - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="malformed"}', values: 0+30x20}
+      - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="no_backend"}', values: 0x12 9000x7}
+      - {series: 'ulb_dropped_packets_total{reason="hand_off_bad_tag"}', values: 0+180x20}
+    alert_rule_test:
+      - eval_time: 16m
+        alertname: UlbDroppingPackets
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, balancer: x, reason: no_route}
+            exp_annotations:
+              summary: ulb keeps dropping packets.
+              description: 2 packets a second are dropped as no_route. See `kubectl ulb trace -n a x --drops`.
+          - exp_labels: {severity: warning, reason: hand_off_bad_tag}
+            exp_annotations:
+              summary: ulb keeps dropping packets.
+              description: 3 packets a second are dropped as hand_off_bad_tag.
+
+  - name: a failing agent and a dead one, but not one that restarts
+    interval: 1m
+    input_series:
+      - {series: 'ulb_node_programmed{job="ulb-agent", instance="i1", node="failing"}', values: 0x9}
+      - {series: 'up{job="ulb-agent", instance="i1", node="failing"}', values: 1x9}
+      - {series: 'up{job="ulb-agent", instance="i2", node="dead"}', values: 0x9}
+      - {series: 'ulb_node_programmed{job="ulb-agent", instance="i3", node="restarts"}', values: 1x3 stale _ 0 1}
+      - {series: 'up{job="ulb-agent", instance="i3", node="restarts"}', values: 1x3 0 0 1 1}
+      - {series: 'up{job="other", instance="i4"}', values: 0x9}
+    promql_expr_test:
+      - eval_time: 6m
+        expr: count by (alertname, node) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="UlbNodeNotProgrammed", node="failing"}', value: 1}
+          - {labels: '{alertname="UlbNodeNotProgrammed", node="dead"}', value: 1}
+
+  - name: a balancer that the operator or an agent finds not programmed
+    interval: 1m
+    input_series:
+      - {series: 'ulb_operator_balancer_nodes_not_programmed{namespace="a", balancer="x"}', values: 2x9}
+      - {series: 'ulb_balancer_programmed{namespace="a", balancer="x", node="n1"}', values: 0x9}
+      - {series: 'ulb_balancer_programmed{namespace="a", balancer="y", node="n1"}', values: 0x9}
+      - {series: 'ulb_operator_balancer_nodes_not_programmed{namespace="a", balancer="well"}', values: 0x9}
+      - {series: 'ulb_balancer_programmed{namespace="a", balancer="well", node="n1"}', values: 1x9}
+    promql_expr_test:
+      - eval_time: 6m
+        expr: count by (alertname, balancer) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="UlbBalancerNotProgrammed", balancer="x"}', value: 1}
+          - {labels: '{alertname="UlbBalancerNotProgrammed", balancer="y"}', value: 1}
