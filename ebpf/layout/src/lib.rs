@@ -7,6 +7,7 @@
 
 mod address;
 mod config;
+pub mod connection_id;
 pub mod hand_off;
 mod host;
 mod observe;

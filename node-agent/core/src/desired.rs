@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipnet::IpNet;
+use ulb_layout::connection_id::Format;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Desired {
@@ -15,6 +17,26 @@ pub struct Desired {
     pub frozen: BTreeSet<String>,
     /// `None` on a single host.
     pub cluster: Option<Arc<Cluster>>,
+    /// What the agents of a cluster have agreed. A source leaves it empty.
+    pub roles: Arc<Roles>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Roles {
+    /// The addresses that this node announces. A single host announces all that it is asked to.
+    pub announced: BTreeSet<IpAddr>,
+    /// By UID. A balancer with none has this node as its only home.
+    pub homes: BTreeMap<String, Arc<Homes>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Homes {
+    /// The nodes that make associations now: at most [`ulb_layout::MAX_HOMES`].
+    pub nodes: BTreeSet<String>,
+    /// Whether that is one node, which announces the balancer's addresses.
+    pub announcing: bool,
+    /// Whether this node has caught up, and is sent every new association.
+    pub has_copies: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +45,10 @@ pub struct Cluster {
     /// Each node's own addresses, the preferred one of each family first.
     pub nodes: BTreeMap<String, Vec<IpAddr>>,
     pub keys: HandOffKeys,
+    /// The ranges of pods and Services. A backend's packet to one is never taken for one to a client.
+    pub inside: Vec<IpNet>,
+    /// Nodes that are being drained or removed, and should give up their roles.
+    pub leaving: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +65,7 @@ impl fmt::Debug for HandOffKeys {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Balancer {
     /// Associations belong to the UID: they last as long as it does, across restarts too.
     pub uid: String,
@@ -50,15 +76,76 @@ pub struct Balancer {
     /// Names the balancer in hand-offs. Unused on a single host.
     pub vni: u32,
     pub vips: Vec<Vip>,
-    pub ports: Vec<u16>,
+    pub ports: Vec<PortRange>,
+    /// The nodes that take clients' packets. `None` is every node.
+    pub ingress_nodes: Option<BTreeSet<String>>,
+    /// Whether a node answers ARP and NDP for the VIPs that are no node's own.
+    pub announce: bool,
     pub algorithm: Algorithm,
     pub affinity: Affinity,
     /// `None` admits everyone.
     pub source_ranges: Option<Vec<IpNet>>,
-    /// Whether an outside server's packet to a client with no association makes one.
-    pub server_initiated: bool,
+    /// The clients to which a backend may speak first.
+    pub server_initiated: Vec<IpNet>,
+    /// How long a silent client keeps its association. `None` is until the room is needed.
+    pub idle_timeout: Option<Duration>,
+    pub limits: Limits,
+    pub reply_path: ReplyPath,
+    pub connection_id: Option<Format>,
     /// Both families. Round robin follows this order.
     pub backends: Vec<Backend>,
+}
+
+impl Balancer {
+    /// See [`ulb_layout::table::Key::end_of_period`]. A copy's age is off by at most a period: a
+    /// minute, or a quarter of the idle timeout.
+    pub fn period_shift(&self) -> u8 {
+        let quarter = self.idle_timeout.map_or(u64::MAX, |timeout| timeout.as_secs() / 4);
+        quarter.clamp(1, 64).ilog2() as u8
+    }
+}
+
+/// Both ends count. A range of several keeps the port number on the way to a backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PortRange {
+    pub first: u16,
+    pub last: u16,
+}
+
+impl PortRange {
+    pub fn contains(self, port: u16) -> bool {
+        (self.first..=self.last).contains(&port)
+    }
+
+    pub fn is_single(self) -> bool {
+        self.first == self.last
+    }
+}
+
+impl From<u16> for PortRange {
+    fn from(port: u16) -> Self {
+        Self { first: port, last: port }
+    }
+}
+
+impl fmt::Display for PortRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_single() { write!(f, "{}", self.first) } else { write!(f, "{}-{}", self.first, self.last) }
+    }
+}
+
+/// On each node, and for each address family.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Limits {
+    pub associations: Option<u32>,
+    pub new_clients_per_second: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ReplyPath {
+    #[default]
+    Direct,
+    ViaIngress,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,21 +155,26 @@ pub struct Vip {
     pub ingress: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Algorithm {
+    #[default]
     Maglev,
     RoundRobin,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Affinity {
+    #[default]
     AddressAndPort,
     Address,
+    /// Each packet gets its own pick.
+    None,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backend {
-    /// What its clients are tied to: a pod's UID, or an outside server's address.
+    /// What its clients are tied to: a pod's UID, its server id under `holdFor`, or an outside
+    /// server's address.
     pub identity: String,
     /// For people: the pod's name, or the address.
     pub name: String,
@@ -90,7 +182,12 @@ pub struct Backend {
     pub place: Place,
     pub state: BackendState,
     /// Its port for each of the balancer's `ports`, in that order. `None` where it has none.
+    /// For a range, any number will do.
     pub ports: Vec<Option<u16>>,
+    /// Its share of new clients, against the others' weights. With 0 it gets none.
+    pub weight: u16,
+    /// What connection ids call it. Of several with one id, the one in the best state has it.
+    pub server_id: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,4 +206,7 @@ pub enum BackendState {
     Draining,
     /// Not serving, or in no EndpointSlice, for a short while yet: takes no new clients.
     Lingering,
+    /// Gone, but awaited under `holdFor`. Its clients' packets are dropped, since its address may
+    /// be another's by now.
+    Absent,
 }

@@ -21,7 +21,7 @@ pub struct Taker {
 /// or ones that lack a port, are used only when there is nothing better.
 pub(crate) fn rank(backend: &Backend) -> Option<(BackendState, usize)> {
     let lacking = backend.ports.iter().filter(|port| port.is_none()).count();
-    (backend.state != BackendState::Lingering && lacking < backend.ports.len())
+    (backend.state < BackendState::Lingering && lacking < backend.ports.len())
         .then_some((backend.state, lacking))
 }
 

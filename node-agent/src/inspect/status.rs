@@ -34,7 +34,7 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
     };
     status.balancer = subject::full_name(&balancer);
     status.addresses = balancer.vips.iter().map(|vip| vip.address).collect();
-    status.ports.clone_from(&balancer.ports);
+    status.ports = balancer.ports.iter().map(ToString::to_string).collect();
     status.host.ingress = balancer.vips.iter().any(|vip| vip.ingress);
     status.host.problem = problem(&programmed, &balancer.uid);
     status.host.programmed = status.host.problem.is_none();

@@ -27,7 +27,7 @@ fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         revision: config.revision.clone(),
         vni: config.vni,
         vips: vips.collect(),
-        ports: config.ports.iter().map(|port| port.port).collect(),
+        ports: config.ports.iter().map(|port| port.port.into()).collect(),
         algorithm: match config.algorithm {
             ulb_crds::Algorithm::Maglev => Algorithm::Maglev,
             ulb_crds::Algorithm::RoundRobin => Algorithm::RoundRobin,
@@ -37,8 +37,8 @@ fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
             ulb_crds::AffinityBy::Address => Affinity::Address,
         },
         source_ranges: config.source_ranges.clone(),
-        server_initiated: false,
         backends: static_backends(config),
+        ..Balancer::default()
     }
 }
 
@@ -55,6 +55,8 @@ fn static_backends(config: &BalancerConfig) -> Vec<Backend> {
         place: Place::Outside,
         state: BackendState::Ready,
         ports: ports.clone().collect(),
+        weight: 1,
+        server_id: None,
     });
     backends.collect()
 }

@@ -134,7 +134,10 @@ fn a_new_pod_at_a_dead_pods_address_inherits_neither_clients_nor_reply_records()
 fn a_server_that_speaks_first_gets_the_client_unless_that_is_a_node() {
     in_each_mode(|rig, family| {
         let servers = servers(family, 2);
-        rig.program(&[Balancer { server_initiated: true, ..family.balancer(&servers) }]);
+        rig.program(&[Balancer {
+            server_initiated: vec!["0.0.0.0/0".parse().unwrap(), "::/0".parse().unwrap()],
+            ..family.balancer(&servers)
+        }]);
         for node in [family.this_node(), family.other_node()] {
             let datagram = Datagram::new(socket(&servers[1]), (node, 40000).into());
             assert_eq!(rig.send(&datagram), Fate::Passed(datagram));

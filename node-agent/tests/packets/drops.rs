@@ -83,7 +83,10 @@ fn with_wrong_lengths(datagram: &Datagram, family: Family) -> Vec<Vec<u8>> {
 fn lengths_that_contradict_each_other_are_dropped_and_make_no_association() {
     in_each_mode(|rig, family| {
         let server = family.server(0);
-        rig.program(&[Balancer { server_initiated: true, ..family.balancer(std::slice::from_ref(&server)) }]);
+        rig.program(&[Balancer {
+            server_initiated: vec!["0.0.0.0/0".parse().unwrap(), "::/0".parse().unwrap()],
+            ..family.balancer(std::slice::from_ref(&server))
+        }]);
         for datagram in
             [Datagram::new(family.client(1), family.vip(0)), Datagram::new(socket(&server), family.client(1))]
         {

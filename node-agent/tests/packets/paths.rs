@@ -239,7 +239,8 @@ fn a_server_can_be_replaced_while_all_room_for_backends_ports_is_taken() {
     with_xdp(|rig, family| {
         let ports: Vec<u16> = (PORT..PORT + 64).collect();
         for first in [0, 1] {
-            let mut balancer = Balancer { ports: ports.clone(), ..family.balancer(&[]) };
+            let mut balancer =
+                Balancer { ports: ports.iter().map(|&port| port.into()).collect(), ..family.balancer(&[]) };
             balancer.backends.extend((first..first + SENDERS / 64).map(|number| family.server(number)));
             balancer
                 .backends

@@ -13,7 +13,8 @@ pub struct NodeStatus {
     /// As `namespace/name`.
     pub balancer: String,
     pub addresses: Vec<IpAddr>,
-    pub ports: Vec<u16>,
+    /// Such as `53` or `10000-20000`.
+    pub ports: Vec<String>,
     /// Only a single host has these. On a cluster they are the operator's.
     pub conditions: Vec<Condition>,
     pub host: HostStatus,

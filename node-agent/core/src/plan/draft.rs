@@ -64,10 +64,11 @@ pub(super) struct DraftBackend {
 impl Draft {
     /// `None` if the balancer has no VIP of this family. It must have at most `MAX_PORTS` ports.
     pub fn new(balancer: &Balancer, family: Family, old: &PoolImage, around: &Surroundings) -> Option<Self> {
-        let slots = port_slots(&balancer.ports, old);
+        let ports: Vec<_> = balancer.ports.iter().map(|range| range.first).collect();
+        let slots = port_slots(&ports, old);
         let vips = balancer.vips.iter().filter(|vip| Family::of(vip.address) == family);
         let frontends: Vec<_> = vips
-            .flat_map(|vip| balancer.ports.iter().zip(&slots).map(move |(port, slot)| (vip, *port, *slot)))
+            .flat_map(|vip| ports.iter().zip(&slots).map(move |(port, slot)| (vip, *port, *slot)))
             .map(|(vip, port, slot)| frontend(balancer, vip, port, slot, around.network))
             .collect();
         if frontends.is_empty() {
@@ -136,7 +137,7 @@ fn frontend(
         (!vip.ingress, Frontend::NOT_INGRESS),
         (balancer.source_ranges.is_some(), Frontend::RESTRICTED),
         (network.addresses.contains_key(&vip.address), Frontend::HOST_ADDRESS),
-        (balancer.server_initiated, Frontend::SERVER_INITIATED),
+        (!balancer.server_initiated.is_empty(), Frontend::SERVER_INITIATED),
     ];
     Frontend {
         address: vip.address.into(),

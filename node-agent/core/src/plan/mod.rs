@@ -235,7 +235,8 @@ impl Planner {
             plan.writes.push(Write::HandOff(hand_off));
         }
 
-        let server_initiated = desired.balancers.values().any(|balancer| balancer.server_initiated);
+        let server_initiated =
+            desired.balancers.values().any(|balancer| !balancer.server_initiated.is_empty());
         let nodes = host::nodes(cluster, network, server_initiated);
         plan.writes.extend(changes(&self.nodes, &nodes).map(|(address, peer)| Write::Node(address, peer)));
         self.nodes = nodes;

@@ -27,7 +27,10 @@ pub(super) struct Gate<'a> {
 }
 
 fn frontends(balancer: &Balancer) -> impl Iterator<Item = SocketAddr> {
-    balancer.vips.iter().flat_map(|vip| balancer.ports.iter().map(|port| SocketAddr::new(vip.address, *port)))
+    balancer
+        .vips
+        .iter()
+        .flat_map(|vip| balancer.ports.iter().map(|port| SocketAddr::new(vip.address, port.first)))
 }
 
 impl<'a> Gate<'a> {
@@ -44,7 +47,7 @@ impl<'a> Gate<'a> {
         }
         for (uid, balancer) in &desired.balancers {
             let wanted = |held: &SocketAddr| {
-                balancer.ports.contains(&held.port())
+                balancer.ports.contains(&held.port().into())
                     && balancer.vips.iter().any(|vip| vip.address == held.ip())
             };
             claims.extend(held(uid).filter(wanted).map(|frontend| (frontend, uid.as_str())));

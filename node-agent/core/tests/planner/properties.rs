@@ -126,7 +126,11 @@ fn balancers() -> impl Strategy<Value = Balancer> {
             Balancer {
                 algorithm: if maglev { Algorithm::Maglev } else { Algorithm::RoundRobin },
                 affinity: if by_address { Affinity::Address } else { Affinity::AddressAndPort },
-                server_initiated,
+                server_initiated: if server_initiated {
+                    vec!["0.0.0.0/0".parse().unwrap(), "::/0".parse().unwrap()]
+                } else {
+                    Vec::new()
+                },
                 source_ranges,
                 ..balancer
             }

@@ -39,21 +39,30 @@ pub fn balancer(uid: &str, vips: &[&str], ports: &[u16], backends: &[Backend]) -
         revision: "1".into(),
         vni: uid.bytes().map(u32::from).sum(),
         vips: vips.iter().map(|vip| Vip { address: ip(vip), ingress: true }).collect(),
-        ports: ports.to_vec(),
+        ports: ports.iter().map(|&port| port.into()).collect(),
         algorithm: Algorithm::RoundRobin,
         affinity: Affinity::AddressAndPort,
         source_ranges: None,
-        server_initiated: false,
         backends: backends
             .iter()
             .map(|backend| Backend { ports: backend_ports.clone(), ..backend.clone() })
             .collect(),
+        ..Balancer::default()
     }
 }
 
 fn backend(address: &str, place: Place) -> Backend {
     let (identity, name) = (address.into(), address.into());
-    Backend { identity, name, address: ip(address), place, state: BackendState::Ready, ports: Vec::new() }
+    Backend {
+        identity,
+        name,
+        address: ip(address),
+        place,
+        state: BackendState::Ready,
+        ports: Vec::new(),
+        weight: 1,
+        server_id: None,
+    }
 }
 
 pub fn server(address: &str) -> Backend {
@@ -73,6 +82,8 @@ pub fn desired(balancers: &[&Balancer]) -> Desired {
         this_node: "this".into(),
         nodes: [("this".into(), vec![ip(THIS_NODE)]), ("other".into(), vec![ip(OTHER_NODE)])].into(),
         keys: HandOffKeys { current: [7; 16], other: None },
+        inside: Vec::new(),
+        leaving: [].into(),
     };
     Desired {
         balancers: balancers

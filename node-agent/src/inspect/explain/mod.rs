@@ -44,7 +44,7 @@ fn likely_destination(agent: &Agent, subject: &Subject, client: SocketAddr) -> R
     let (balancer, maps) = (&subject.placed.balancer, agent.inspector.maps());
     let vips = balancer.vips.iter().filter(|vip| Family::of(vip.address) == Family::of(client.ip()));
     let vip = vips.min_by_key(|vip| !vip.ingress).zip(balancer.ports.first());
-    let first = (vip.map(|(vip, port)| SocketAddr::new(vip.address, *port)))
+    let first = (vip.map(|(vip, port)| SocketAddr::new(vip.address, port.first)))
         .with_context(|| format!("the balancer has no address of the family of {}", client.ip()))?;
     let Some((_, frontend)) = frontend(maps, subject, first)? else { return Ok(first) };
     let Some(known) = agent.inspector.association(frontend.pool, as_keyed(client, &frontend))? else {

@@ -13,6 +13,8 @@ fn pod(name: &str) -> Candidate {
         place: Place::Node("node2".into()),
         state: BackendState::Ready,
         ports: vec![Some(53)],
+        weight: 1,
+        server_id: None,
     };
     Candidate { backend, path: Backend::REMOTE, port: Some(53), has_route: true, is_resolved: true }
 }

@@ -125,7 +125,7 @@ impl Accepted {
         }
         for (i, &port) in balancer.ports.iter().enumerate() {
             for vip in &balancer.vips {
-                match self.owners.entry(SocketAddr::new(vip.address, port)) {
+                match self.owners.entry(SocketAddr::new(vip.address, port.first)) {
                     Entry::Vacant(free) => drop(free.insert(uid.clone())),
                     Entry::Occupied(taken) => {
                         let problem = format!(

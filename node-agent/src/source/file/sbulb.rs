@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Result, anyhow, ensure};
+use ipnet::{Ipv4Net, Ipv6Net};
 use ulb_core::desired::{Balancer, Desired};
 use ulb_crds::{Algorithm, Backends, Port, StaticBackend, UdpBalancerSpec, is_unicast, limits};
 
@@ -64,7 +65,8 @@ impl VirtualServer {
             ..UdpBalancerSpec::default()
         };
         let balancer = super::balancer(super::DEFAULT_NAMESPACE, NAME, &spec);
-        super::desired([Balancer { server_initiated: true, ..balancer }])
+        let everyone = vec![Ipv4Net::default().into(), Ipv6Net::default().into()];
+        super::desired([Balancer { server_initiated: everyone, ..balancer }])
     }
 }
 

@@ -115,5 +115,7 @@ fn backend(member: &Member, ports: &[PortConfig]) -> Backend {
         place,
         state: member.state(),
         ports: ports.collect(),
+        weight: 1,
+        server_id: None,
     }
 }

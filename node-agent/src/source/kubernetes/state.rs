@@ -225,7 +225,13 @@ impl State {
         self.desired.balancers.retain(|uid, _| config.balancers.contains(uid));
         let mut changed = self.desired.balancers.len() != running || self.desired.frozen != frozen;
         self.desired.frozen = frozen;
-        let cluster = Cluster { this_node: self.node.clone(), nodes: config.nodes.clone(), keys };
+        let cluster = Cluster {
+            this_node: self.node.clone(),
+            nodes: config.nodes.clone(),
+            keys,
+            inside: Vec::new(),
+            leaving: BTreeSet::new(),
+        };
         if self.desired.cluster.as_deref() != Some(&cluster) {
             self.desired.cluster = Some(Arc::new(cluster));
             changed = true;

@@ -102,12 +102,12 @@ impl Family {
             revision: "1".into(),
             vni: VNI,
             vips: vec![vip(self.vip(0).ip())],
-            ports: vec![PORT, SECOND_PORT],
+            ports: vec![PORT.into(), SECOND_PORT.into()],
             algorithm: Algorithm::RoundRobin,
             affinity: Affinity::AddressAndPort,
             source_ranges: None,
-            server_initiated: false,
             backends: backends.to_vec(),
+            ..Balancer::default()
         }
     }
 }
@@ -124,6 +124,8 @@ fn backend(address: IpAddr, place: Place) -> Backend {
         place,
         state: BackendState::Ready,
         ports: vec![Some(7000), Some(7001)],
+        weight: 1,
+        server_id: None,
     }
 }
 
@@ -143,6 +145,8 @@ pub fn cluster(families: &[Family]) -> Cluster {
         ]
         .into(),
         keys: HandOffKeys { current: KEY, other: None },
+        inside: Vec::new(),
+        leaving: [].into(),
     }
 }
 

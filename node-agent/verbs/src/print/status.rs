@@ -12,7 +12,7 @@ use crate::answers::{BackendStatus, Condition, HostStatus, NodeStatus};
 pub struct Merged {
     balancer: String,
     addresses: Vec<IpAddr>,
-    ports: Vec<u16>,
+    ports: Vec<String>,
     conditions: Vec<Condition>,
     nodes: Vec<FromNode<HostStatus>>,
     backends: Vec<BackendStatus>,
@@ -35,7 +35,7 @@ impl Merged {
         }
         merged.addresses.sort_unstable();
         merged.addresses.dedup();
-        merged.ports.sort_unstable();
+        merged.ports.sort_by_cached_key(|ports| (ports.split('-').next().map(str::len), ports.clone()));
         merged.ports.dedup();
         merged.backends = backends.into_values().collect();
         merged

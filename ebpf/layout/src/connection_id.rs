@@ -1,0 +1,63 @@
+//! Reading a server id from the connection id at the start of a datagram.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::PoolId;
+
+/// How much of a payload is looked at.
+pub const PEEK: usize = 24;
+/// In bytes.
+pub const MAX_SERVER_ID_LENGTH: u8 = 6;
+
+/// DTLS 1.2's content type for a record with a connection id (RFC 9146).
+const TLS12_CID: u8 = 25;
+/// DTLS 1.3's unified header, `001CSLEE`, with the C bit set (RFC 9147).
+const UNIFIED_WITH_CID: u8 = 0b0011;
+const QUIC_LONG_HEADER: u8 = 0x80;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Format {
+    /// 0 for none.
+    pub protocol: u8,
+    /// Of the whole connection id.
+    pub length: u8,
+    pub server_id_length: u8,
+    /// QUIC-LB's config id.
+    pub config_id: u8,
+}
+
+impl Format {
+    pub const DTLS: u8 = 1;
+    pub const QUIC_LB: u8 = 2;
+
+    /// `start` is the start of a payload of `length` bytes. What lies past its end is ignored.
+    #[inline(always)]
+    pub fn server_id(self, start: &[u8; PEEK], length: u32) -> Option<u64> {
+        let holds_id_at = |offset: u32| length >= offset + u32::from(self.length);
+        let is_ours = |first_octet: u8| first_octet >> 5 == self.config_id;
+        let leading = match self.protocol {
+            Self::DTLS if start[0] == TLS12_CID && start[1] == 0xfe && holds_id_at(11) => word::<11>(start),
+            Self::DTLS if start[0] >> 4 == UNIFIED_WITH_CID && holds_id_at(1) => word::<1>(start),
+            Self::QUIC_LB if start[0] & QUIC_LONG_HEADER == 0 => {
+                (is_ours(start[1]) && holds_id_at(1)).then(|| word::<2>(start))?
+            }
+            Self::QUIC_LB if start[5] >= self.length && is_ours(start[6]) && holds_id_at(6) => {
+                word::<7>(start)
+            }
+            _ => return None,
+        };
+        Some(leading.wrapping_shr(64 - 8 * u32::from(self.server_id_length & 7)))
+    }
+}
+
+#[inline(always)]
+fn word<const OFFSET: usize>(bytes: &[u8; PEEK]) -> u64 {
+    u64::from_be_bytes(core::array::from_fn(|index| bytes[OFFSET + index]))
+}
+
+/// The key in `SERVER_IDS`, whose value is a backend's id.
+#[inline(always)]
+pub const fn key(pool: PoolId, server_id: u64) -> u64 {
+    (pool as u64) << (8 * MAX_SERVER_ID_LENGTH) | server_id
+}
