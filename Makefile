@@ -19,7 +19,7 @@ demo: programs ## Balance some clients on a cluster in namespaces, and remove it
 	@$(LAB) demo
 
 test: programs ## Run all tests, or with ONLY=text those with that in their name
-	@scripts/setup.sh cluster monitoring
+	@scripts/setup.sh cluster monitoring protocols
 	cargo test --workspace --locked --no-fail-fast -- $(ONLY)
 
 build: ## Build the programs into target/release

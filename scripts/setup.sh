@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what ulb's builds and tests need, and nothing that is already there.
 #
-#   scripts/setup.sh [build] [hosts] [cluster] [helm] [lint] [monitoring] [bench]
+#   scripts/setup.sh [build] [hosts] [cluster] [helm] [lint] [monitoring] [protocols] [bench]
 #
 # System packages come from apt, which takes root on Debian; elsewhere they are only named.
 # All else goes into .tools/.
@@ -15,6 +15,7 @@ LLVM=22
 BPF_LINKER=0.13.0
 KUBERNETES=1.34.3
 HELM=4.2
+MBEDTLS=3.6
 RATTLER=0.30.0
 
 say() { echo "setup: $*" >&2; }
@@ -148,6 +149,12 @@ group_lint() {
 }
 
 group_monitoring() { system prometheus:prometheus prometheus:promtool; }
+
+# Debian's Mbed TLS is built without connection ids.
+group_protocols() {
+    system dnsmasq-base:dnsmasq dnsperf:dnsperf libcoap3-bin:coap-server-notls conntrack:conntrack
+    conda mbedtls "mbedtls=$MBEDTLS"
+}
 
 group_bench() {
     group_cluster
