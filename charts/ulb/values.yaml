@@ -26,12 +26,13 @@ grants: {}
 #  team-a:
 #    addresses: [203.0.113.0/28]       # VIPs
 #    staticBackends: [10.20.0.0/24]    # static backends, and endpoints that are no pod
+#    serverInitiated: [100.64.0.0/10]  # the clients to which its backends may speak first
 
 reserved:
   # Ranges that may hold no VIP, beside the nodes' podCIDRs and the Service ranges, which the operator
   # finds itself. List the pod ranges of a CNI with its own address management here.
   ranges: []
-  # UDP ports that no balancer may take on a node's own address, beside agent.handOffPort.
+  # UDP ports that no balancer may take on a node's own address, beside agent.handOffPort and the next.
   nodePorts:
     - 68            # DHCP
     - 546           # DHCPv6

@@ -4,12 +4,16 @@
 //! [`VERSION`].
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{AffinityBy, Algorithm};
+use crate::pods::Pods;
+use crate::{AffinityBy, Algorithm, ConnectionId, NodeLimits, ProbeProtocol, ReplyPath};
 
 /// The format of both kinds of config.
 pub const VERSION: u32 = 1;
@@ -43,6 +47,12 @@ pub struct ClusterConfig {
     /// Those of `nodes` that should run no agent.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub without_agent: BTreeSet<String>,
+    /// Those of `nodes` that are cordoned or being deleted.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub leaving: BTreeSet<String>,
+    /// The ranges of pods and Services.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inside: Vec<IpNet>,
     /// The UIDs of the balancers that should run. An agent drops a balancer only once it is not
     /// listed here, so a ConfigMap deleted by mistake costs no association.
     pub balancers: BTreeSet<String>,
@@ -65,7 +75,7 @@ pub struct BalancerConfig {
     pub name: String,
     /// The generation of the spec that this came from.
     pub generation: i64,
-    /// A short digest of the other fields. Agents quote it in their reports.
+    /// A short digest of the other fields but `pods`. Agents quote it in their reports.
     pub revision: String,
     /// Names the balancer in hand-offs, for as long as it exists. 24 bits, never 0.
     pub vni: u32,
@@ -87,13 +97,57 @@ pub struct BalancerConfig {
     /// The nodes that take clients' packets. `None` is every node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ingress_nodes: Option<BTreeSet<String>>,
+    #[serde(default)]
+    pub announce: bool,
+    /// The clients to which a backend may speak first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub server_initiated: Vec<IpNet>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_timeout: Option<Duration>,
+    /// Never zero.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold_for: Option<Duration>,
+    #[serde(default)]
+    pub limits: NodeLimits,
+    #[serde(default)]
+    pub reply_path: ReplyPath,
+    #[serde(default)]
+    pub connection_id: ConnectionId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health_check: Option<HealthCheckConfig>,
+    /// Follows the Service's pods, and so is no part of what a status waits for.
+    #[serde(default)]
+    pub pods: Pods,
+}
+
+impl BalancerConfig {
+    /// Whether a node must answer ARP or NDP for it.
+    pub fn needs_announcer(&self) -> bool {
+        self.announce && self.address_owners.len() < self.addresses.len()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PortConfig {
     pub port: u16,
+    /// Above `port`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end_port: Option<u16>,
     pub target: PortTarget,
+}
+
+impl PortConfig {
+    pub fn range(&self) -> RangeInclusive<u16> {
+        self.port..=self.end_port.unwrap_or(self.port)
+    }
+}
+
+impl fmt::Display for PortConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.port)?;
+        self.end_port.map_or(Ok(()), |last| write!(f, "-{last}"))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,7 +155,7 @@ pub struct PortConfig {
 pub enum PortTarget {
     /// The name of a port in the Service's EndpointSlices: empty for a Service's unnamed port.
     SlicePort(String),
-    /// A static backend's port.
+    /// A static backend's port, or the start of a range. Every backend has it.
     Number(u16),
 }
 
@@ -130,4 +184,21 @@ pub enum BackendsConfig {
 #[serde(rename_all = "camelCase")]
 pub struct StaticConfig {
     pub address: IpAddr,
+    pub weight: u16,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server_id: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HealthCheckConfig {
+    pub protocol: ProbeProtocol,
+    /// `None` is each backend's port for the balancer's first.
+    pub port: Option<u16>,
+    pub interval: Duration,
+    pub timeout: Duration,
+    pub failure_threshold: u8,
+    /// Both are empty but for `Custom`.
+    pub send: Vec<u8>,
+    pub expect: Vec<u8>,
 }

@@ -2,6 +2,9 @@
 
 pub mod config;
 pub mod endpoints;
+mod frontends;
+pub mod pods;
+mod refusal;
 pub mod report;
 mod resolve;
 mod schema;
@@ -9,21 +12,46 @@ mod spec;
 mod status;
 mod validate;
 
+pub use frontends::Frontends;
 pub use resolve::Identity;
 pub use spec::{
-    AddressesFrom, Affinity, AffinityBy, Algorithm, BackendPort, Backends, FromNodes, NodeSelector, Operator,
-    Port, Requirement, ServiceRef, StaticBackend, UdpBalancer, UdpBalancerSpec,
+    AddressesFrom, Affinity, AffinityBy, Algorithm, Announce, AnnounceMode, BackendPort, Backends,
+    ConnectionId, Dtls, FromNodes, HealthCheck, Limits, NodeLimits, NodeSelector, Operator, Payload, Port,
+    ProbeProtocol, QuicLb, ReplyPath, Requirement, ServerInitiated, ServiceRef, StaticBackend, UdpBalancer,
+    UdpBalancerSpec,
 };
 pub use status::{BackendCounts, NodeCounts, Summary, UdpBalancerStatus, condition};
 pub use validate::{Invalid, is_unicast, validate};
 
 /// How much a balancer, and a cluster, may hold.
 pub mod limits {
+    use std::ops::RangeInclusive;
+    use std::time::Duration;
+
     pub const ADDRESSES: usize = 16;
     pub const PORTS: usize = 64;
     pub const STATIC_BACKENDS: usize = 1024;
     pub const SOURCE_RANGES: usize = 1024;
     pub const BALANCERS: usize = 4096;
+    pub const TARGET_RANGES: usize = 1024;
+    /// With a weight or a server id, or under `holdFor`. Their list must fit a ConfigMap.
+    pub const NAMED_PODS: usize = 2048;
+    pub const WEIGHT: u16 = 1000;
+    /// In bytes.
+    pub const SERVER_ID_LENGTH: u8 = 6;
+    pub const SERVER_ID: u64 = (1 << (8 * SERVER_ID_LENGTH)) - 1;
+    pub const ASSOCIATIONS: u32 = 1 << 25;
+    pub(crate) const NEW_CLIENTS_PER_SECOND: u32 = 100_000_000;
+    pub(crate) const IDLE_TIMEOUT: RangeInclusive<Duration> =
+        Duration::from_secs(1)..=Duration::from_hours(8760);
+    pub(crate) const HOLD_FOR: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_hours(24);
+    pub(crate) const PROBE_INTERVAL: RangeInclusive<Duration> =
+        Duration::from_millis(100)..=Duration::from_hours(1);
+    pub(crate) const PROBE_TIMEOUT: RangeInclusive<Duration> =
+        Duration::from_millis(10)..=Duration::from_mins(1);
+    pub(crate) const FAILURE_THRESHOLD: u8 = 100;
+    /// In characters, as written.
+    pub(crate) const PAYLOAD_LENGTH: usize = 1024;
     pub(crate) const SELECTOR_EXPRESSIONS: usize = 64;
     pub(crate) const NAME_LENGTH: usize = 63;
 }

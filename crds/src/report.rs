@@ -1,6 +1,7 @@
 //! What an agent tells the operator: an annotation on a Lease of its own, written on change only.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
@@ -41,6 +42,9 @@ pub struct NodeReport {
     /// The VNIs of the balancers whose addresses the node announces.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub announcing: BTreeSet<u32>,
+    /// By VNI, this node's pods that have said "port unreachable" since they stopped being ready.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub refusing: BTreeMap<u32, BTreeSet<IpAddr>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;
+use std::time::Duration;
 
 use siphasher::sip::SipHasher13;
 
-use crate::config::{self, BackendsConfig, BalancerConfig, PortConfig, PortTarget, StaticConfig};
-use crate::{BackendPort, UdpBalancerSpec};
+use crate::config::{
+    self, BackendsConfig, BalancerConfig, HealthCheckConfig, PortConfig, PortTarget, StaticConfig,
+};
+use crate::pods::Pods;
+use crate::{BackendPort, HealthCheck, Payload, StaticBackend, UdpBalancerSpec};
 
 /// Which balancer a config is for.
 #[derive(Clone, Copy, Debug)]
@@ -23,10 +27,11 @@ impl BalancerConfig {
     /// backends and no node selector.
     ///
     /// The rest takes a cluster, so the operator fills it in: the addresses of `addressesFrom`, the
-    /// ingress nodes, and the Service's name for each port that is given by number.
+    /// ingress nodes, the pods, and the Service's name for each port that is given by number.
     pub fn from_spec(identity: Identity<'_>, spec: &UdpBalancerSpec) -> Self {
         let ports = spec.ports.iter().map(|port| PortConfig {
             port: port.port,
+            end_port: port.end_port.filter(|&last| last > port.port),
             target: match port.backend_port_or_default() {
                 BackendPort::Number(number) => PortTarget::Number(number),
                 BackendPort::Name(name) => PortTarget::SlicePort(name),
@@ -36,7 +41,13 @@ impl BalancerConfig {
         let backends = match &spec.backends.service {
             Some(service) => BackendsConfig::Service { name: service.name.clone(), outside_ranges: None },
             None => BackendsConfig::Static(
-                servers.map(|server| StaticConfig { address: server.address }).collect(),
+                servers
+                    .map(|&StaticBackend { address, weight, server_id }| StaticConfig {
+                        address,
+                        weight,
+                        server_id,
+                    })
+                    .collect(),
             ),
         };
         Self {
@@ -56,6 +67,15 @@ impl BalancerConfig {
             affinity_by: spec.affinity.by,
             source_ranges: spec.source_ranges.clone(),
             ingress_nodes: None,
+            announce: spec.announces(),
+            server_initiated: spec.server_initiated.iter().flat_map(|given| &given.to).copied().collect(),
+            idle_timeout: spec.affinity.idle_timeout.map(Duration::from),
+            hold_for: spec.affinity.hold_for.map(Duration::from).filter(|time| !time.is_zero()),
+            limits: spec.limits.map(|limits| limits.per_node).unwrap_or_default(),
+            reply_path: spec.reply_path,
+            connection_id: spec.connection_id.unwrap_or_default(),
+            health_check: spec.health_check.as_ref().map(health_check),
+            pods: Pods::default(),
         }
         .with_revision()
     }
@@ -64,9 +84,23 @@ impl BalancerConfig {
     #[must_use]
     pub fn with_revision(mut self) -> Self {
         self.revision.clear();
+        let pods = std::mem::take(&mut self.pods);
         let mut digest = SipHasher13::new();
         digest.write(&serde_json::to_vec(&self).expect("every map in a config has keys that JSON can hold"));
         self.revision = format!("{:016x}", digest.finish());
-        self
+        Self { pods, ..self }
+    }
+}
+
+fn health_check(check: &HealthCheck) -> HealthCheckConfig {
+    let bytes = |payload: &Option<Payload>| payload.as_ref().and_then(Payload::bytes).unwrap_or_default();
+    HealthCheckConfig {
+        protocol: check.protocol,
+        port: check.port,
+        interval: check.interval.into(),
+        timeout: check.timeout_or_default(),
+        failure_threshold: check.failure_threshold,
+        send: bytes(&check.send),
+        expect: bytes(&check.expect),
     }
 }

@@ -3,10 +3,13 @@
 //! The API server prices a CEL rule at its worst case, so every list and string that one reads has
 //! a bound.
 
+mod options;
+
 use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
-use crate::limits;
+pub use self::options::*;
+use crate::{limits, refusal};
 
 const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 /// The longest way to write an IPv6 address.
@@ -37,6 +40,42 @@ pub fn spec_rules(schema: &mut Schema) {
                  self.ports.all(p, !has(p.backendPort) || type(p.backendPort) == int)",
                 "static backends have no named ports: give each backendPort as a number",
             ),
+            (
+                "!has(self.announce) || self.announce.mode == 'None' || \
+                 !has(self.addressesFrom) || !has(self.addressesFrom.nodes)",
+                refusal::ANNOUNCED_NODES,
+            ),
+            (
+                "!has(self.affinity) || self.affinity.by != 'None' || !(has(self.serverInitiated) || \
+                 has(self.limits) || has(self.connectionId) || has(self.affinity.idleTimeout) || \
+                 has(self.affinity.holdFor))",
+                refusal::NO_AFFINITY,
+            ),
+            (
+                "!has(self.backends.static) || !has(self.affinity) || !has(self.affinity.holdFor)",
+                refusal::HELD_SERVERS,
+            ),
+            (&server_ids_fit("dtls"), refusal::LONG_SERVER_ID),
+            (&server_ids_fit("quicLb"), refusal::LONG_SERVER_ID),
+        ],
+    );
+}
+
+fn server_ids_fit(protocol: &str) -> String {
+    let bounds: Vec<_> = (0..=limits::SERVER_ID_LENGTH).map(|bytes| 1_u64 << (8 * bytes)).collect();
+    format!(
+        "!has(self.backends.static) || !has(self.connectionId) || !has(self.connectionId.{protocol}) || \
+         self.backends.static.all(s, !has(s.serverId) || \
+         s.serverId < {bounds:?}[self.connectionId.{protocol}.serverIdLength])"
+    )
+}
+
+pub fn port_rules(schema: &mut Schema) {
+    rules(
+        schema,
+        &[
+            ("!has(self.endPort) || self.endPort >= self.port", refusal::BACKWARD_RANGE),
+            ("!has(self.endPort) || !has(self.backendPort)", refusal::MAPPED_RANGE),
         ],
     );
 }
@@ -103,10 +142,16 @@ pub fn ports(schema: &mut Schema) {
     );
     rules(
         schema,
-        &[(
-            "self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))",
-            "two ports have the same name: rename one",
-        )],
+        &[
+            (
+                "self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))",
+                "two ports have the same name: rename one",
+            ),
+            (
+                "self.all(a, !has(a.endPort) || !self.exists(b, a.port < b.port && b.port <= a.endPort))",
+                "a range overlaps another entry: list each port once",
+            ),
+        ],
     );
 }
 
@@ -134,6 +179,14 @@ pub fn static_backends(schema: &mut Schema) {
 }
 
 pub fn source_ranges(schema: &mut Schema) {
+    ranges(schema, limits::SOURCE_RANGES, refusal::NO_SOURCES);
+}
+
+pub fn target_ranges(schema: &mut Schema) {
+    ranges(schema, limits::TARGET_RANGES, refusal::NO_TARGETS);
+}
+
+fn ranges(schema: &mut Schema, most: usize, if_empty: &str) {
     let mut item = json_schema!({"type": "string", "maxLength": ADDRESS_LENGTH + "/128".len()});
     rules(
         &mut item,
@@ -145,9 +198,6 @@ pub fn source_ranges(schema: &mut Schema) {
             ),
         ],
     );
-    set(schema, json!({"items": item, "maxItems": limits::SOURCE_RANGES}));
-    rules(
-        schema,
-        &[("size(self) > 0", "an empty list would admit no one: remove the field to admit everyone")],
-    );
+    set(schema, json!({"items": item, "maxItems": most}));
+    rules(schema, &[("size(self) > 0", if_empty)]);
 }

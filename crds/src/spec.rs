@@ -2,7 +2,11 @@
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns repeat their types")]
 
-use std::collections::BTreeMap;
+mod associations;
+mod connection_id;
+mod health_check;
+mod selector;
+
 use std::fmt;
 use std::net::IpAddr;
 
@@ -11,7 +15,11 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{UdpBalancerStatus, schema};
+pub use self::associations::{Affinity, AffinityBy, Limits, NodeLimits, ServerInitiated};
+pub use self::connection_id::{ConnectionId, Dtls, QuicLb};
+pub use self::health_check::{HealthCheck, Payload, ProbeProtocol};
+pub use self::selector::{NodeSelector, Operator, Requirement};
+use crate::{UdpBalancerStatus, limits, schema};
 
 /// What to answer on, and where to send it.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -38,6 +46,7 @@ use crate::{UdpBalancerStatus, schema};
         type_ = "string",
         json_path = ".status.conditions[?(@.type=='Ready')].reason"
     ),
+    printcolumn(name = "Announcer", type_ = "string", json_path = ".status.announcingNode", priority = "1"),
     printcolumn(name = "Algorithm", type_ = "string", json_path = ".spec.algorithm", priority = "1"),
     printcolumn(name = "Affinity", type_ = "string", json_path = ".spec.affinity.by", priority = "1"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
@@ -45,8 +54,7 @@ use crate::{UdpBalancerStatus, schema};
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[schemars(transform = schema::spec_rules)]
 pub struct UdpBalancerSpec {
-    /// The IPv4 and IPv6 addresses (VIPs) to answer on. Clients need a route to them through a node.
-    /// Set either this or `addressesFrom`.
+    /// The IPv4 and IPv6 addresses (VIPs) to answer on. Set either this or `addressesFrom`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(transform = schema::addresses)]
     pub addresses: Option<Vec<IpAddr>>,
@@ -73,6 +81,28 @@ pub struct UdpBalancerSpec {
     /// run on any node with an agent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ingress_node_selector: Option<NodeSelector>,
+    /// How the network learns where the addresses are. Unset is `Layer2` with `addresses`, and `None`
+    /// with `addressesFrom`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub announce: Option<Announce>,
+    /// Lets a backend speak first: its packet to a client that has no association makes one. Unset, a
+    /// backend can write only to the clients that it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server_initiated: Option<ServerInitiated>,
+    /// Bounds what this balancer's clients may take.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limits: Option<Limits>,
+    /// Where a pod's replies leave the cluster. `Direct` is the pod's own node. `ViaIngress` is the node
+    /// that takes the clients' packets, for networks that drop a foreign source address.
+    #[serde(default)]
+    pub reply_path: ReplyPath,
+    /// Sends a packet that carries a connection id to the backend whose server id is in it, so that a
+    /// session outlasts a change of the client's address. Set at most one field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connection_id: Option<ConnectionId>,
+    /// Probes each backend over UDP. One that fails gets no new clients, unless all fail.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health_check: Option<HealthCheck>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -104,6 +134,7 @@ pub struct ServiceRef {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[schemars(transform = schema::port_rules)]
 pub struct Port {
     /// A name for people to read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -112,8 +143,13 @@ pub struct Port {
     /// The port that clients send to.
     #[schemars(transform = schema::port)]
     pub port: u16,
+    /// Makes this a range, from `port` to here. A packet keeps its port number on the way to a backend.
+    /// A Service need not list the range, but must have some UDP port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = schema::port)]
+    pub end_port: Option<u16>,
     /// The Service's port, by name or number (not its `targetPort`), or the static backends' port.
-    /// Unset is the same number as `port`.
+    /// Unset is the same number as `port`. A range takes none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::backend_port")]
     pub backend_port: Option<BackendPort>,
@@ -155,11 +191,31 @@ pub struct Backends {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct StaticBackend {
     /// The server's IPv4 or IPv6 address. It serves the clients of its own family.
     #[schemars(transform = schema::address)]
     pub address: IpAddr,
+    /// Its share of new clients, against the others' weights. With 0 it gets none, and keeps those that
+    /// it has. A pod's is its annotation `ulb.dev/weight`.
+    #[serde(default = "default_weight")]
+    #[schemars(with = "i32", range(min = 0, max = limits::WEIGHT))]
+    pub weight: u16,
+    /// What connection ids call it. A server's IPv4 and IPv6 address may share one. A pod's is its
+    /// annotation `ulb.dev/server-id`, else its StatefulSet ordinal.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i64>", range(min = 0, max = limits::SERVER_ID))]
+    pub server_id: Option<u64>,
+}
+
+impl From<IpAddr> for StaticBackend {
+    fn from(address: IpAddr) -> Self {
+        Self { address, weight: default_weight(), server_id: None }
+    }
+}
+
+pub(crate) const fn default_weight() -> u16 {
+    1
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -169,73 +225,29 @@ pub enum Algorithm {
     RoundRobin,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Affinity {
-    /// What tells clients apart. With `Address`, all the ports of one address share a backend.
-    #[serde(default)]
-    pub by: AffinityBy,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum AffinityBy {
-    #[default]
-    AddressAndPort,
-    Address,
-}
-
-/// A Kubernetes label selector. It is a type of our own so that a misspelt field is refused, where
-/// it would otherwise select every node.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-#[schemars(extend("x-kubernetes-map-type" = "atomic"))]
-pub struct NodeSelector {
-    /// Labels that a node must all have.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub match_labels: BTreeMap<String, String>,
-    /// Requirements that a node must all meet.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = crate::limits::SELECTOR_EXPRESSIONS))]
-    pub match_expressions: Vec<Requirement>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[schemars(transform = schema::requirement_rules)]
-pub struct Requirement {
-    /// The label's key.
-    pub key: String,
-    /// How the label relates to `values`.
-    pub operator: Operator,
-    /// Needed by `In` and `NotIn`, and refused with the others.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub values: Vec<String>,
+pub struct Announce {
+    /// With `Layer2`, one node answers ARP and NDP for each address that is no node's own. With `None`,
+    /// something else must bring the packets to an ingress node: a route, BGP or a cloud.
+    pub mode: AnnounceMode,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Operator {
-    In,
-    NotIn,
-    Exists,
-    DoesNotExist,
+pub enum AnnounceMode {
+    Layer2,
+    None,
 }
 
-impl NodeSelector {
-    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && self.match_expressions.iter().all(|requirement| requirement.matches(labels))
-    }
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ReplyPath {
+    #[default]
+    Direct,
+    ViaIngress,
 }
 
-impl Requirement {
-    fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
-        let value = labels.get(&self.key);
-        let listed = value.is_some_and(|value| self.values.contains(value));
-        match self.operator {
-            Operator::In => listed,
-            Operator::NotIn => !listed,
-            Operator::Exists => value.is_some(),
-            Operator::DoesNotExist => value.is_none(),
-        }
+impl UdpBalancerSpec {
+    pub fn announces(&self) -> bool {
+        self.announce.as_ref().map_or(self.addresses.is_some(), |given| given.mode == AnnounceMode::Layer2)
     }
 }

@@ -25,6 +25,9 @@ pub struct UdpBalancerStatus {
     /// Counts of the Ready nodes that should run an agent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nodes: Option<NodeCounts>,
+    /// The node that answers ARP and NDP for the addresses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub announcing_node: Option<String>,
     /// The number that names the balancer in hand-offs between nodes: their VXLAN network identifier.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>")]

@@ -1,13 +1,16 @@
 //! The schema's checks, for specs that have not passed through an API server.
 
+mod options;
+
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::hash::Hash;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 
-use crate::{BackendPort, NodeSelector, Operator, UdpBalancerSpec, limits};
+use crate::{BackendPort, NodeSelector, Operator, Port, UdpBalancerSpec, limits, refusal};
 
 /// One thing that is wrong with a spec.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,8 +29,9 @@ pub fn validate(spec: &UdpBalancerSpec) -> Result<(), Vec<Invalid>> {
     found.ports(spec);
     found.backends(spec);
     if let Some(ranges) = &spec.source_ranges {
-        found.source_ranges(ranges);
+        found.ranges(".sourceRanges", ranges, limits::SOURCE_RANGES, refusal::NO_SOURCES);
     }
+    found.options(spec);
     if let Some(selector) = &spec.ingress_node_selector {
         found.selector(selector);
     }
@@ -63,6 +67,9 @@ impl Findings {
             }
         }
         if let Some(from) = &spec.addresses_from {
+            if from.nodes.is_some() && spec.announces() {
+                self.add(".announce.mode", refusal::ANNOUNCED_NODES);
+            }
             if from.nodes.is_some() == from.service.is_some() {
                 self.add(".addressesFrom", "set exactly one of nodes and service");
             }
@@ -91,6 +98,26 @@ impl Findings {
                 Some(BackendPort::Name(name)) => self.name(&field("backendPort"), name),
                 None => {}
             }
+            if let Some(last) = port.end_port {
+                // A list that is too long is refused anyway, and must not take long.
+                self.port_range(i, port, last, &spec.ports[..spec.ports.len().min(limits::PORTS)]);
+            }
+        }
+    }
+
+    fn port_range(&mut self, index: usize, port: &Port, last: u16, all: &[Port]) {
+        let field = |name| format!(".ports[{index}].{name}");
+        if last < port.port {
+            self.add(field("endPort"), refusal::BACKWARD_RANGE);
+        }
+        if port.backend_port.is_some() {
+            self.add(field("backendPort"), refusal::MAPPED_RANGE);
+        }
+        if let Some(other) = all.iter().find(|other| port.port < other.port && other.port <= last) {
+            self.add(
+                field("endPort"),
+                format!("the range overlaps port {}: list each port once", other.port),
+            );
         }
     }
 
@@ -104,20 +131,29 @@ impl Findings {
         }
         if let Some(servers) = &backends.statics {
             self.length(".backends.static", servers.len(), limits::STATIC_BACKENDS);
-            let mut seen = HashSet::new();
+            let (mut seen, mut ids) = (HashSet::new(), [HashSet::new(), HashSet::new()]);
+            let id_length = spec.connection_id.and_then(|format| format.server_id_length());
             for (i, server) in servers.iter().enumerate() {
-                self.address(&format!(".backends.static[{i}].address"), server.address, &mut seen);
+                let field = |name| format!(".backends.static[{i}].{name}");
+                self.address(&field("address"), server.address, &mut seen);
+                self.within(&field("weight"), server.weight, 0..=limits::WEIGHT);
+                let Some(id) = server.server_id else { continue };
+                self.within(&field("serverId"), id, 0..=limits::SERVER_ID);
+                self.unique(&field("serverId"), id, &mut ids[usize::from(server.address.is_ipv6())]);
+                if id_length.is_some_and(|length| !crate::pods::fits(id, length)) {
+                    self.add(field("serverId"), refusal::LONG_SERVER_ID);
+                }
             }
         }
     }
 
-    fn source_ranges(&mut self, ranges: &[IpNet]) {
+    fn ranges(&mut self, field: &str, ranges: &[IpNet], most: usize, if_empty: &str) {
         if ranges.is_empty() {
-            self.add(".sourceRanges", "an empty list would admit no one: remove the field to admit everyone");
+            self.add(field, if_empty);
         }
-        self.at_most(".sourceRanges", ranges.len(), limits::SOURCE_RANGES);
+        self.at_most(field, ranges.len(), most);
         for (i, range) in ranges.iter().enumerate() {
-            let field = format!(".sourceRanges[{i}]");
+            let field = format!("{field}[{i}]");
             if range.addr().to_canonical() != range.addr() {
                 self.add(field, format!("{range} is IPv4 written as IPv6: write it as IPv4"));
             } else if range.trunc() != *range {
@@ -153,8 +189,12 @@ impl Findings {
     }
 
     fn port(&mut self, field: &str, port: u16) {
-        if port == 0 {
-            self.add(field, "must be from 1 to 65535");
+        self.within(field, port, 1..=u16::MAX);
+    }
+
+    fn within<T: Display + PartialOrd>(&mut self, field: &str, value: T, range: RangeInclusive<T>) {
+        if !range.contains(&value) {
+            self.add(field, format!("must be from {} to {}", range.start(), range.end()));
         }
     }
 

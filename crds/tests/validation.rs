@@ -40,6 +40,7 @@ fn each_list_may_reach_its_limit_and_not_pass_it() {
             json!({"addresses": list(limits::ADDRESSES + extra, |n| json!(format!("10.0.0.{n}")))}),
             json!({"ports": list(limits::PORTS + extra, |n| json!({"port": n}))}),
             json!({"sourceRanges": list(limits::SOURCE_RANGES + extra, |n| json!(format!("fd00:{n}::/32")))}),
+            json!({"serverInitiated": {"to": list(limits::TARGET_RANGES + extra, |n| json!(format!("fd00:{n}::/32")))}}),
             json!({"backends": {"static": servers}}),
         ] {
             assert_eq!(check(&change).map_err(|error| error.contains("at most")), [Ok(()), Err(true)][extra]);

@@ -38,6 +38,7 @@ pub struct Settings {
 pub struct Grant {
     pub addresses: Vec<IpNet>,
     pub static_backends: Vec<IpNet>,
+    pub server_initiated: Vec<IpNet>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -79,7 +80,8 @@ impl Settings {
 
     /// `None` where there are no grants, and so no limits.
     pub fn grant(&self, namespace: &str) -> Option<&Grant> {
-        static NOTHING: Grant = Grant { addresses: Vec::new(), static_backends: Vec::new() };
+        static NOTHING: Grant =
+            Grant { addresses: Vec::new(), static_backends: Vec::new(), server_initiated: Vec::new() };
         (!self.grants.is_empty()).then(|| self.grants.get(namespace).unwrap_or(&NOTHING))
     }
 }

@@ -32,6 +32,10 @@ spec:
     - jsonPath: .status.conditions[?(@.type=='Ready')].reason
       name: Reason
       type: string
+    - jsonPath: .status.announcingNode
+      name: Announcer
+      priority: 1
+      type: string
     - jsonPath: .spec.algorithm
       name: Algorithm
       priority: 1
@@ -54,9 +58,9 @@ spec:
             description: What to answer on, and where to send it.
             properties:
               addresses:
-                description: |-
-                  The IPv4 and IPv6 addresses (VIPs) to answer on. Clients need a route to them through a node.
-                  Set either this or `addressesFrom`.
+                description: >-
+                  The IPv4 and IPv6 addresses (VIPs) to answer on. Set either this or
+                  `addressesFrom`.
                 items:
                   maxLength: 45
                   type: string
@@ -111,13 +115,34 @@ spec:
                 properties:
                   by:
                     default: AddressAndPort
-                    description: >-
-                      What tells clients apart. With `Address`, all the ports of one address share a
-                      backend.
+                    description: |-
+                      What tells clients apart. With `Address`, all the ports of one address share a backend. With
+                      `None`, each packet gets its own pick, and no association is kept.
                     enum:
                     - AddressAndPort
                     - Address
+                    - None
                     type: string
+                  holdFor:
+                    description: |-
+                      How long the clients of a pod that is gone wait for a pod with the same server id, up to `24h`.
+                      Their packets are dropped meanwhile. Unset or `0s`, they get a new pick at once.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 0s to 24h, in the units h, m, s and ms
+                      rule: duration(self) >= duration('0s') && duration(self) <= duration('24h')
+                  idleTimeout:
+                    description: >-
+                      How long a silent client keeps its backend, from `1s` to `8760h`. Unset is
+                      until the room is needed.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 8760h, in the units h, m, s and ms
+                      rule: duration(self) >= duration('1s') && duration(self) <= duration('8760h')
                 type: object
               algorithm:
                 default: Maglev
@@ -128,6 +153,23 @@ spec:
                 - Maglev
                 - RoundRobin
                 type: string
+              announce:
+                description: |-
+                  How the network learns where the addresses are. Unset is `Layer2` with `addresses`, and `None`
+                  with `addressesFrom`.
+                nullable: true
+                properties:
+                  mode:
+                    description: |-
+                      With `Layer2`, one node answers ARP and NDP for each address that is no node's own. With `None`,
+                      something else must bring the packets to an ingress node: a route, BGP or a cloud.
+                    enum:
+                    - Layer2
+                    - None
+                    type: string
+                required:
+                - mode
+                type: object
               backends:
                 description: Where packets go. Set exactly one field.
                 properties:
@@ -158,6 +200,24 @@ spec:
                             rule: isIP(self)
                           - message: "must be a unicast address: not unspecified, loopback, link-local, multicast or broadcast"
                             rule: "!isIP(self) || ip(self).isGlobalUnicast()"
+                        serverId:
+                          description: |-
+                            What connection ids call it. A server's IPv4 and IPv6 address may share one. A pod's is its
+                            annotation `ulb.dev/server-id`, else its StatefulSet ordinal.
+                          format: int64
+                          maximum: 281474976710655.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        weight:
+                          default: 1
+                          description: |-
+                            Its share of new clients, against the others' weights. With 0 it gets none, and keeps those that
+                            it has. A pod's is its annotation `ulb.dev/weight`.
+                          format: int32
+                          maximum: 1000.0
+                          minimum: 0.0
+                          type: integer
                       required:
                       - address
                       type: object
@@ -172,6 +232,143 @@ spec:
                 x-kubernetes-validations:
                 - message: set exactly one of service and static
                   rule: has(self.service) != has(self.static)
+              connectionId:
+                description: |-
+                  Sends a packet that carries a connection id to the backend whose server id is in it, so that a
+                  session outlasts a change of the client's address. Set at most one field.
+                nullable: true
+                properties:
+                  dtls:
+                    description: The connection ids of DTLS 1.2 (RFC 9146) and DTLS 1.3 (RFC 9147).
+                    nullable: true
+                    properties:
+                      length:
+                        description: The length of the servers' connection ids, in bytes.
+                        format: int32
+                        maximum: 255.0
+                        minimum: 1.0
+                        type: integer
+                      serverIdLength:
+                        description: How many of its first bytes are the server id, big-endian.
+                        format: int32
+                        maximum: 6.0
+                        minimum: 1.0
+                        type: integer
+                    required:
+                    - length
+                    - serverIdLength
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "the server id is part of the connection id: raise length to serverIdLength or more"
+                      rule: self.serverIdLength <= self.length
+                  quicLb:
+                    description: QUIC's connection ids, in the plaintext form of QUIC-LB.
+                    nullable: true
+                    properties:
+                      configId:
+                        default: 0
+                        description: >-
+                          The top three bits of the connection id's first byte. An id with others is not
+                          read.
+                        format: int32
+                        maximum: 6.0
+                        minimum: 0.0
+                        type: integer
+                      nonceLength:
+                        description: How many bytes follow the server id. Both lengths may add up to 19 at most.
+                        format: int32
+                        maximum: 18.0
+                        minimum: 4.0
+                        type: integer
+                      serverIdLength:
+                        description: How many bytes after the first are the server id, big-endian.
+                        format: int32
+                        maximum: 6.0
+                        minimum: 1.0
+                        type: integer
+                    required:
+                    - nonceLength
+                    - serverIdLength
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "serverIdLength and nonceLength may add up to 19 at most: lower one"
+                      rule: self.serverIdLength + self.nonceLength < 20
+                type: object
+                x-kubernetes-validations:
+                - message: set at most one of dtls and quicLb
+                  rule: "!has(self.dtls) || !has(self.quicLb)"
+              healthCheck:
+                description: >-
+                  Probes each backend over UDP. One that fails gets no new clients, unless all
+                  fail.
+                nullable: true
+                properties:
+                  expect:
+                    description: >-
+                      For `Custom`, what the answer must contain, written as `send` is. Unset, any
+                      answer will do.
+                    maxLength: 1024
+                    nullable: true
+                    pattern: ^([^\\]|\\\\|\\x[0-9a-fA-F]{2})*$
+                    type: string
+                  failureThreshold:
+                    default: 3
+                    description: How many probes in a row must fail before the backend counts as failed.
+                    format: int32
+                    maximum: 100.0
+                    minimum: 1.0
+                    type: integer
+                  interval:
+                    default: 2s
+                    description: The time from one probe to the next, from `100ms` to `1h`.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 100ms to 1h, in the units h, m, s and ms
+                      rule: duration(self) >= duration('100ms') && duration(self) <= duration('1h')
+                  port:
+                    description: The backend's own port to probe. Unset is its port for the first of `ports`.
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  protocol:
+                    description: "What a probe is: an empty confirmable CoAP message, a DNS query, a STUN binding request, or `send`."
+                    enum:
+                    - CoapPing
+                    - Dns
+                    - Stun
+                    - Custom
+                    type: string
+                  send:
+                    description: |-
+                      For `Custom`, the probe's payload, as text of up to 1,024 characters. `\xNN` is any byte, and
+                      `\\` a backslash.
+                    maxLength: 1024
+                    nullable: true
+                    pattern: ^([^\\]|\\\\|\\x[0-9a-fA-F]{2})*$
+                    type: string
+                  timeout:
+                    description: |-
+                      How long a probe waits for its answer, from `10ms` to `60s`, and at most `interval`. Unset is
+                      `1s`, or `interval` if that is shorter.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 10ms to 60s, in the units h, m, s and ms
+                      rule: duration(self) >= duration('10ms') && duration(self) <= duration('60s')
+                required:
+                - protocol
+                type: object
+                x-kubernetes-validations:
+                - message: "timeout is longer than interval: lower it"
+                  rule: "!has(self.timeout) || duration(self.timeout) <= duration(self.interval)"
+                - message: Custom needs send
+                  rule: self.protocol != 'Custom' || has(self.send)
+                - message: "send and expect are for the protocol Custom: remove them, or use it"
+                  rule: self.protocol == 'Custom' || !(has(self.send) || has(self.expect))
               ingressNodeSelector:
                 description: |-
                   The nodes that take clients' packets. Unset is every node that runs an agent. Backends may
@@ -216,6 +413,35 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-map-type: atomic
+              limits:
+                description: Bounds what this balancer's clients may take.
+                nullable: true
+                properties:
+                  perNode:
+                    description: Each limit holds on each node, and for IPv4 and IPv6 apart.
+                    properties:
+                      associations:
+                        description: |-
+                          The balancer's share of the table, which no other's clients can take, and its cap. Unset is an
+                          equal part, and whatever room is free.
+                        format: int32
+                        maximum: 33554432.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      newClientsPerSecond:
+                        description: >-
+                          Past this rate, packets from clients that have no association are dropped.
+                          Unset is no limit.
+                        format: int32
+                        maximum: 100000000.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                    type: object
+                required:
+                - perNode
+                type: object
               ports:
                 description: The UDP ports to answer on. TCP and other ports pass untouched.
                 items:
@@ -223,13 +449,22 @@ spec:
                     backendPort:
                       description: |-
                         The Service's port, by name or number (not its `targetPort`), or the static backends' port.
-                        Unset is the same number as `port`.
+                        Unset is the same number as `port`. A range takes none.
                       maxLength: 63
                       maximum: 65535.0
                       minimum: 1.0
                       nullable: true
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       x-kubernetes-int-or-string: true
+                    endPort:
+                      description: |-
+                        Makes this a range, from `port` to here. A packet keeps its port number on the way to a backend.
+                        A Service need not list the range, but must have some UDP port.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
                     name:
                       description: A name for people to read.
                       maxLength: 63
@@ -245,6 +480,11 @@ spec:
                   required:
                   - port
                   type: object
+                  x-kubernetes-validations:
+                  - message: "endPort is below port: swap them"
+                    rule: "!has(self.endPort) || self.endPort >= self.port"
+                  - message: "a range keeps the port number: remove backendPort or endPort"
+                    rule: "!has(self.endPort) || !has(self.backendPort)"
                 maxItems: 64
                 minItems: 1
                 type: array
@@ -254,6 +494,45 @@ spec:
                 x-kubernetes-validations:
                 - message: "two ports have the same name: rename one"
                   rule: self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))
+                - message: "a range overlaps another entry: list each port once"
+                  rule: >-
+                    self.all(a, !has(a.endPort) || !self.exists(b, a.port < b.port && b.port <=
+                    a.endPort))
+              replyPath:
+                default: Direct
+                description: |-
+                  Where a pod's replies leave the cluster. `Direct` is the pod's own node. `ViaIngress` is the node
+                  that takes the clients' packets, for networks that drop a foreign source address.
+                enum:
+                - Direct
+                - ViaIngress
+                type: string
+              serverInitiated:
+                description: |-
+                  Lets a backend speak first: its packet to a client that has no association makes one. Unset, a
+                  backend can write only to the clients that it has.
+                nullable: true
+                properties:
+                  to:
+                    description: |-
+                      The clients to which a backend may speak first, as CIDR ranges. Pods and nodes never count. The
+                      packet must come from a balanced port, and leaves from the first address of its family.
+                    items:
+                      maxLength: 49
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a CIDR range, such as 100.64.0.0/10 or 192.0.2.1/32
+                        rule: isCIDR(self)
+                      - message: "has bits set past its prefix length: clear them, or lengthen the prefix"
+                        rule: "!isCIDR(self) || cidr(self) == cidr(self).masked()"
+                    maxItems: 1024
+                    type: array
+                    x-kubernetes-validations:
+                    - message: "an empty list would allow nothing: list the clients, or remove serverInitiated"
+                      rule: size(self) > 0
+                required:
+                - to
+                type: object
               sourceRanges:
                 description: >-
                   The clients to admit, as CIDR ranges. Others' packets are dropped. Unset admits
@@ -281,6 +560,16 @@ spec:
               rule: has(self.addresses) != has(self.addressesFrom)
             - message: "static backends have no named ports: give each backendPort as a number"
               rule: "!has(self.backends.static) || self.ports.all(p, !has(p.backendPort) || type(p.backendPort) == int)"
+            - message: "each node already answers for its own addresses: remove announce"
+              rule: "!has(self.announce) || self.announce.mode == 'None' || !has(self.addressesFrom) || !has(self.addressesFrom.nodes)"
+            - message: "affinity.by None keeps no association, which idleTimeout, holdFor, serverInitiated, limits and connectionId all need: remove them, or set another by"
+              rule: "!has(self.affinity) || self.affinity.by != 'None' || !(has(self.serverInitiated) || has(self.limits) || has(self.connectionId) || has(self.affinity.idleTimeout) || has(self.affinity.holdFor))"
+            - message: "holdFor waits for a pod's successor, and static backends have none: remove it"
+              rule: "!has(self.backends.static) || !has(self.affinity) || !has(self.affinity.holdFor)"
+            - message: "a serverId does not fit in serverIdLength bytes: lower the one or raise the other"
+              rule: "!has(self.backends.static) || !has(self.connectionId) || !has(self.connectionId.dtls) || self.backends.static.all(s, !has(s.serverId) || s.serverId < [1, 256, 65536, 16777216, 4294967296, 1099511627776, 281474976710656][self.connectionId.dtls.serverIdLength])"
+            - message: "a serverId does not fit in serverIdLength bytes: lower the one or raise the other"
+              rule: "!has(self.backends.static) || !has(self.connectionId) || !has(self.connectionId.quicLb) || self.backends.static.all(s, !has(s.serverId) || s.serverId < [1, 256, 65536, 16777216, 4294967296, 1099511627776, 281474976710656][self.connectionId.quicLb.serverIdLength])"
           status:
             description: What the operator last saw. Only it writes here.
             nullable: true
@@ -292,6 +581,10 @@ spec:
                 items:
                   type: string
                 type: array
+              announcingNode:
+                description: The node that answers ARP and NDP for the addresses.
+                nullable: true
+                type: string
               backends:
                 description: Counts of backends. A pod with two addresses counts once.
                 nullable: true

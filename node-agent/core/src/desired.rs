@@ -92,6 +92,7 @@ pub struct Balancer {
     pub limits: Limits,
     pub reply_path: ReplyPath,
     pub connection_id: Option<Format>,
+    pub health_check: Option<HealthCheck>,
     /// Both families. Round robin follows this order.
     pub backends: Vec<Backend>,
 }
@@ -132,6 +133,29 @@ impl fmt::Display for PortRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_single() { write!(f, "{}", self.first) } else { write!(f, "{}-{}", self.first, self.last) }
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HealthCheck {
+    pub probe: Probe,
+    /// `None` is each backend's port for the balancer's first.
+    pub port: Option<u16>,
+    pub interval: Duration,
+    /// At most `interval`.
+    pub timeout: Duration,
+    pub failure_threshold: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Probe {
+    CoapPing,
+    Dns,
+    Stun,
+    /// The answer must contain `expect`, which may be empty.
+    Custom {
+        send: Vec<u8>,
+        expect: Vec<u8>,
+    },
 }
 
 /// On each node, and for each address family.

@@ -78,7 +78,7 @@ fn of_endpoints(
     let ports = config.ports.iter().map(|port| {
         let has_port = |endpoint: &&&Endpoint| match &port.target {
             PortTarget::SlicePort(name) => endpoint.port(name).is_some(),
-            PortTarget::Number(_) => false,
+            PortTarget::Number(_) => true,
         };
         (port.port, families(usable.iter().filter(has_port).map(|endpoint| endpoint.address)))
     });

@@ -1,10 +1,10 @@
 //! Who has which address and port.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use ulb_crds::config::BalancerConfig;
-use ulb_crds::limits;
+use ulb_crds::{Frontends, limits};
 
 use super::Fault;
 use crate::world::Key;
@@ -12,7 +12,7 @@ use crate::world::Key;
 #[derive(Default)]
 pub struct Claims<'a> {
     balancers: usize,
-    ports: HashMap<SocketAddr, &'a Key>,
+    ports: Frontends<&'a Key>,
     /// The first balancer on each address that is no node's own.
     addresses: HashMap<IpAddr, &'a Key>,
 }
@@ -20,14 +20,14 @@ pub struct Claims<'a> {
 impl<'a> Claims<'a> {
     /// Takes all that a config needs, or nothing.
     pub fn take(&mut self, key: &'a Key, config: &BalancerConfig) -> Result<(), Fault> {
-        let sockets = || {
+        let frontends = || {
             let addresses = config.addresses.iter();
-            addresses
-                .flat_map(|&address| config.ports.iter().map(move |port| SocketAddr::new(address, port.port)))
+            addresses.flat_map(|&address| config.ports.iter().map(move |port| (address, port.range())))
         };
         let owned = || config.addresses.iter().filter(|address| !config.address_owners.contains_key(address));
 
-        if let Some((socket, holder)) = sockets().find_map(|socket| Some((socket, self.ports.get(&socket)?)))
+        if let Some((socket, holder)) =
+            frontends().find_map(|(address, ports)| self.ports.holder(address, ports))
         {
             let message = format!(
                 "UDP {socket} is taken by the older balancer {holder}. Use another address or port, or delete \
@@ -54,7 +54,7 @@ impl<'a> Claims<'a> {
         }
 
         self.balancers += 1;
-        self.ports.extend(sockets().map(|socket| (socket, key)));
+        frontends().for_each(|(address, ports)| self.ports.insert(address, ports, key));
         for &address in owned() {
             self.addresses.entry(address).or_insert(key);
         }

@@ -1,12 +1,13 @@
 //! Keeps a balancer off the cluster's own traffic, and within its namespace's grant.
 
+use std::fmt::Display;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use ulb_crds::config::{BackendsConfig, BalancerConfig};
 
 use super::{Fault, some_of};
-use crate::settings::{Grant, Settings};
+use crate::settings::{Grant, PortRange, Settings};
 use crate::world::World;
 
 pub struct Guards<'a> {
@@ -51,9 +52,13 @@ impl<'a> Guards<'a> {
     }
 
     fn check_node_ports(&self, config: &BalancerConfig) -> Result<(), Fault> {
-        let is_reserved =
-            |port: &u16| self.settings.reserved_node_ports.iter().any(|range| range.0.contains(port));
-        let reserved = config.ports.iter().map(|port| port.port).find(is_reserved);
+        let reserved = config.ports.iter().find_map(|port| {
+            let lowest_shared = |range: &PortRange| {
+                let candidate = port.port.max(*range.0.start());
+                (range.0.contains(&candidate) && port.range().contains(&candidate)).then_some(candidate)
+            };
+            self.settings.reserved_node_ports.iter().filter_map(lowest_shared).min()
+        });
         match config.address_owners.first_key_value().zip(reserved) {
             Some(((address, node), port)) => Err(Fault::new(
                 "ReservedPort",
@@ -73,19 +78,29 @@ fn check_grant(config: &BalancerConfig, grant: &Grant) -> Result<(), Fault> {
         BackendsConfig::Service { .. } => &[],
     };
     let namespace = &config.namespace;
-    let check = |address: IpAddr, granted: &[IpNet], field| {
-        if granted.iter().any(|range| range.contains(&address)) {
-            return Ok(());
-        }
+    let refuse = |what: &dyn Display, granted: &[IpNet], field: &str| {
         let has = if granted.is_empty() { "none".into() } else { some_of(granted, ", ") };
         let message = format!(
-            "{address} is not granted to namespace {namespace}, which has {has}. Ask an administrator to add \
+            "{what} is not granted to namespace {namespace}, which has {has}. Ask an administrator to add \
              it to the chart's grants.{namespace}.{field}."
         );
         Err(Fault::new("NotGranted", message))
     };
+    let check = |address: IpAddr, granted: &[IpNet], field: &str| {
+        if granted.iter().any(|range| range.contains(&address)) {
+            Ok(())
+        } else {
+            refuse(&address, granted, field)
+        }
+    };
     config.addresses.iter().try_for_each(|&address| check(address, &grant.addresses, "addresses"))?;
-    servers.iter().try_for_each(|server| check(server.address, &grant.static_backends, "staticBackends"))
+    servers.iter().try_for_each(|server| check(server.address, &grant.static_backends, "staticBackends"))?;
+    // A range may span several granted ones.
+    let targets = IpNet::aggregate(&grant.server_initiated);
+    match config.server_initiated.iter().find(|&wanted| !targets.iter().any(|range| range.contains(wanted))) {
+        Some(wanted) => refuse(wanted, &grant.server_initiated, "serverInitiated"),
+        None => Ok(()),
+    }
 }
 
 /// Sorted, and none inside another.

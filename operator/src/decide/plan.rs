@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use ipnet::IpNet;
 use ulb_crds::Identity;
 use ulb_crds::config::{self, BackendsConfig, BalancerConfig, ClusterConfig};
 use ulb_crds::endpoints::ServiceRef;
@@ -74,15 +75,10 @@ impl Plan {
             };
             outcomes.insert(key.clone(), Outcome { vni, refusal, running });
         }
-        Self::indexed(world, fleet, outcomes)
+        Self::indexed(cluster(world, settings, fleet), outcomes)
     }
 
-    fn indexed(world: &World, fleet: &Fleet, outcomes: BTreeMap<Key, Outcome>) -> Self {
-        let nodes: BTreeMap<_, _> =
-            world.nodes.iter().map(|(key, node)| (key.name.clone(), node.addresses.clone())).collect();
-        let without_agent = nodes.keys().filter(|node| !fleet.contains(node)).cloned().collect();
-        let mut cluster =
-            ClusterConfig { version: config::VERSION, nodes, without_agent, balancers: Default::default() };
+    fn indexed(mut cluster: ClusterConfig, outcomes: BTreeMap<Key, Outcome>) -> Self {
         let (mut by_vni, mut by_service) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         for (key, outcome) in &outcomes {
             let Some(Resolved { config, .. }) = &outcome.running else { continue };
@@ -118,5 +114,20 @@ impl Plan {
         stale
             .statuses
             .extend(services.iter().filter_map(|service| self.by_service.get(service)).flatten().cloned());
+    }
+}
+
+/// All but its balancers.
+fn cluster(world: &World, settings: &Settings, fleet: &Fleet) -> ClusterConfig {
+    let nodes = || world.nodes.iter().map(|(key, node)| (key.name.clone(), node));
+    let pods = world.nodes.values().flat_map(|node| &node.pod_ranges);
+    let services = world.service_ranges.values().flat_map(|ranges| &ranges.0);
+    ClusterConfig {
+        version: config::VERSION,
+        nodes: nodes().map(|(name, node)| (name, node.addresses.clone())).collect(),
+        without_agent: nodes().map(|(name, _)| name).filter(|name| !fleet.contains(name)).collect(),
+        leaving: nodes().filter(|(_, node)| node.leaving).map(|(name, _)| name).collect(),
+        inside: IpNet::aggregate(&pods.chain(services).chain(&settings.reserved_ranges).copied().collect()),
+        balancers: Default::default(),
     }
 }

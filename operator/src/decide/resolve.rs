@@ -120,14 +120,27 @@ impl<'a> Resolver<'a> {
         let service = self.world.services.get(&key);
         let mut fault = None;
         for (resolved, port) in config.ports.iter_mut().zip(&spec.ports) {
-            resolved.target =
-                slice_port(&key, service, &port.backend_port_or_default()).unwrap_or_else(|found| {
-                    fault.get_or_insert(found);
-                    PortTarget::missing()
-                });
+            let target = match service {
+                Some(service) if port.end_port.is_some() => range_start(&key, service, port.port),
+                _ => slice_port(&key, service, &port.backend_port_or_default()),
+            };
+            resolved.target = target.unwrap_or_else(|found| {
+                fault.get_or_insert(found);
+                PortTarget::missing()
+            });
         }
         fault
     }
+}
+
+/// A range needs no port of the Service's, but agents keep no EndpointSlice that has no UDP port.
+fn range_start(key: &Key, service: &Service, first: u16) -> Result<PortTarget, Fault> {
+    if service.ports.iter().any(|port| port.protocol == "UDP") {
+        return Ok(PortTarget::Number(first));
+    }
+    let message =
+        format!("Service {key} has no UDP port. Give it any one, such as {first}, with protocol: UDP.");
+    Err(Fault::new("PortNotFound", message))
 }
 
 fn slice_port(key: &Key, service: Option<&Service>, wanted: &BackendPort) -> Result<PortTarget, Fault> {

@@ -68,10 +68,11 @@ impl<'a> Statuses<'a> {
             addresses: addresses.iter().map(ToString::to_string).collect(),
             backends: Some(census.counts),
             nodes: Some(nodes),
+            announcing_node: None,
             vni: Some(outcome.vni),
             summary: Some(Summary {
                 addresses: some_of(addresses, ","),
-                ports: some_of(config.iter().flat_map(|config| &config.ports).map(|port| port.port), ","),
+                ports: some_of(config.iter().flat_map(|config| &config.ports), ","),
                 backends: format!("{}/{}", census.counts.ready, census.counts.total),
                 nodes: format!("{}/{}", nodes.programmed, nodes.total),
             }),

@@ -126,6 +126,8 @@ pub struct Node {
     pub addresses: Vec<IpAddr>,
     pub pod_ranges: Vec<IpNet>,
     pub ready: bool,
+    /// Cordoned, or being deleted.
+    pub leaving: bool,
 }
 
 impl Cached for Node {
@@ -136,6 +138,7 @@ impl Cached for Node {
         let listed = status.addresses.unwrap_or_default();
         let of_type = |kind| listed.iter().filter(move |a| a.type_ == kind).map(|a| a.address.clone());
         Some(Self {
+            leaving: spec.unschedulable == Some(true) || node.metadata.deletion_timestamp.is_some(),
             labels: node.metadata.labels.unwrap_or_default(),
             taints: spec.taints.unwrap_or_default(),
             addresses: addresses(of_type("InternalIP").chain(of_type("ExternalIP"))),

@@ -49,5 +49,9 @@ fn kind(field: &Value) -> String {
 }
 
 fn default(field: &Value) -> Option<String> {
-    field["default"].as_str().map(|value| format!("default `{value}`"))
+    match &field["default"] {
+        Value::String(text) => Some(format!("default `{text}`")),
+        Value::Number(number) => Some(format!("default `{number}`")),
+        _ => None,
+    }
 }

@@ -1,15 +1,13 @@
 //! `UdpBalancer` manifests, checked as a cluster would check them.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::net::SocketAddr;
 
 use kube::Resource;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use ulb_core::desired::{Balancer, Desired};
-use ulb_crds::{UdpBalancer, UdpBalancerSpec, limits};
+use ulb_crds::{Frontends, UdpBalancer, UdpBalancerSpec, limits};
 
 use super::located::{self, Document};
 use super::{DEFAULT_NAMESPACE, Mistake};
@@ -108,7 +106,7 @@ fn is_name(name: &str) -> bool {
 #[derive(Default)]
 struct Accepted {
     balancers: HashMap<String, Balancer>,
-    owners: HashMap<SocketAddr, String>,
+    frontends: Frontends<String>,
 }
 
 impl Accepted {
@@ -123,19 +121,13 @@ impl Accepted {
         if self.balancers.len() == limits::BALANCERS {
             return Err((String::new(), format!("a host may have at most {} balancers", limits::BALANCERS)));
         }
-        for (i, &port) in balancer.ports.iter().enumerate() {
+        for (i, ports) in balancer.ports.iter().enumerate() {
             for vip in &balancer.vips {
-                match self.owners.entry(SocketAddr::new(vip.address, port.first)) {
-                    Entry::Vacant(free) => drop(free.insert(uid.clone())),
-                    Entry::Occupied(taken) => {
-                        let problem = format!(
-                            "{} is taken by {}: use another address or port",
-                            taken.key(),
-                            taken.get()
-                        );
-                        return Err((format!("spec.ports[{i}]"), problem));
-                    }
+                if let Some((taken, holder)) = self.frontends.holder(vip.address, ports.first..=ports.last) {
+                    let problem = format!("{taken} is taken by {holder}: use another address or port");
+                    return Err((format!("spec.ports[{i}]"), problem));
                 }
+                self.frontends.insert(vip.address, ports.first..=ports.last, uid.clone());
             }
         }
         self.balancers.insert(uid.clone(), balancer);

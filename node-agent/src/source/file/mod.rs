@@ -108,7 +108,7 @@ pub fn summary(desired: &Desired) -> String {
 /// The name is the UID, so associations last across restarts for as long as the name does.
 fn balancer(namespace: &str, name: &str, spec: &UdpBalancerSpec) -> Balancer {
     let identity = Identity { uid: &format!("{namespace}/{name}"), namespace, name, generation: 0, vni: 0 };
-    super::balancer(&BalancerConfig::from_spec(identity, spec), None)
+    super::config::balancer(&BalancerConfig::from_spec(identity, spec), None)
 }
 
 fn desired(balancers: impl IntoIterator<Item = Balancer>) -> Desired {

@@ -4,8 +4,10 @@ use std::net::IpAddr;
 
 use anyhow::{Result, anyhow, ensure};
 use ipnet::{Ipv4Net, Ipv6Net};
-use ulb_core::desired::{Balancer, Desired};
-use ulb_crds::{Algorithm, Backends, Port, StaticBackend, UdpBalancerSpec, is_unicast, limits};
+use ulb_core::desired::Desired;
+use ulb_crds::{
+    Algorithm, Backends, Port, ServerInitiated, StaticBackend, UdpBalancerSpec, is_unicast, limits,
+};
 
 const NAME: &str = "sbulb";
 
@@ -56,17 +58,17 @@ impl VirtualServer {
     }
 
     pub(super) fn desired(&self, servers: &[IpAddr]) -> Desired {
-        let servers = servers.iter().map(|&address| StaticBackend { address });
+        let servers = servers.iter().map(|&address| StaticBackend::from(address));
+        let everyone = vec![Ipv4Net::default().into(), Ipv6Net::default().into()];
         let spec = UdpBalancerSpec {
             addresses: Some(vec![self.address]),
             ports: self.ports.iter().map(|&port| Port { port, ..Port::default() }).collect(),
             backends: Backends { statics: Some(servers.collect()), ..Backends::default() },
             algorithm: Algorithm::RoundRobin,
+            server_initiated: Some(ServerInitiated { to: everyone }),
             ..UdpBalancerSpec::default()
         };
-        let balancer = super::balancer(super::DEFAULT_NAMESPACE, NAME, &spec);
-        let everyone = vec![Ipv4Net::default().into(), Ipv6Net::default().into()];
-        super::desired([Balancer { server_initiated: everyone, ..balancer }])
+        super::desired([super::balancer(super::DEFAULT_NAMESPACE, NAME, &spec)])
     }
 }
 

@@ -108,6 +108,7 @@ fn node_report(node: &str, programmed: &Programmed) -> NodeReport {
         programmed: revisions,
         failed,
         announcing: Default::default(),
+        refusing: BTreeMap::new(),
     }
 }
 

@@ -106,7 +106,7 @@ fn backend(member: &Member, ports: &[PortConfig]) -> Backend {
     };
     let ports = ports.iter().map(|port| match &port.target {
         PortTarget::SlicePort(name) => endpoint.port(name),
-        PortTarget::Number(_) => None,
+        PortTarget::Number(number) => Some(*number),
     });
     Backend {
         identity,

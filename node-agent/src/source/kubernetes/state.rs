@@ -229,8 +229,8 @@ impl State {
             this_node: self.node.clone(),
             nodes: config.nodes.clone(),
             keys,
-            inside: Vec::new(),
-            leaving: BTreeSet::new(),
+            inside: config.inside.clone(),
+            leaving: config.leaving.clone(),
         };
         if self.desired.cluster.as_deref() != Some(&cluster) {
             self.desired.cluster = Some(Arc::new(cluster));
@@ -243,7 +243,7 @@ impl State {
     fn rebuild(&mut self, uid: String) -> bool {
         let cluster = self.cluster.as_ref().filter(|cluster| cluster.balancers.contains(&uid));
         let Some((cluster, config)) = cluster.zip(self.configs.get(&uid)) else { return false };
-        let mut balancer = crate::source::balancer(config, Some(&self.node));
+        let mut balancer = crate::source::config::balancer(config, Some(&self.node));
         if let BackendsConfig::Service { outside_ranges, .. } = &config.backends
             && let Some(service) = service_of(config).and_then(|name| self.services.get(&name))
         {

@@ -1,0 +1,31 @@
+//! Who has which ports of which address.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+/// Ranges that don't overlap, each with its holder.
+pub struct Frontends<T> {
+    /// By first port, the last one.
+    ranges: BTreeMap<(IpAddr, u16), (u16, T)>,
+}
+
+impl<T> Default for Frontends<T> {
+    fn default() -> Self {
+        Self { ranges: BTreeMap::new() }
+    }
+}
+
+impl<T> Frontends<T> {
+    /// One of these ports that is taken, and its holder.
+    pub fn holder(&self, address: IpAddr, ports: RangeInclusive<u16>) -> Option<(SocketAddr, &T)> {
+        let mut candidates = self.ranges.range((address, 0)..=(address, *ports.end()));
+        let (&(_, first), (last, holder)) = candidates.next_back()?;
+        (last >= ports.start()).then(|| (SocketAddr::new(address, first.max(*ports.start())), holder))
+    }
+
+    /// The ports must have no [`holder`](Self::holder).
+    pub fn insert(&mut self, address: IpAddr, ports: RangeInclusive<u16>, holder: T) {
+        self.ranges.insert((address, *ports.start()), (*ports.end(), holder));
+    }
+}

@@ -1,0 +1,38 @@
+//! The words that the API server's rules and [`crate::validate`] share.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+pub const ANNOUNCED_NODES: &str = "each node already answers for its own addresses: remove announce";
+pub const BACKWARD_RANGE: &str = "endPort is below port: swap them";
+pub const MAPPED_RANGE: &str = "a range keeps the port number: remove backendPort or endPort";
+pub const NO_SOURCES: &str = "an empty list would admit no one: remove the field to admit everyone";
+pub const NO_TARGETS: &str = "an empty list would allow nothing: list the clients, or remove serverInitiated";
+pub const NO_AFFINITY: &str = "affinity.by None keeps no association, which idleTimeout, holdFor, \
+                               serverInitiated, limits and connectionId all need: remove them, or set another by";
+pub const HELD_SERVERS: &str =
+    "holdFor waits for a pod's successor, and static backends have none: remove it";
+pub const LONG_SERVER_ID: &str =
+    "a serverId does not fit in serverIdLength bytes: lower the one or raise the other";
+pub const TWO_FORMATS: &str = "set at most one of dtls and quicLb";
+pub const SHORT_DTLS_ID: &str =
+    "the server id is part of the connection id: raise length to serverIdLength or more";
+pub const LONG_QUIC_ID: &str = "serverIdLength and nonceLength may add up to 19 at most: lower one";
+pub const LONG_TIMEOUT: &str = "timeout is longer than interval: lower it";
+pub const NOTHING_TO_SEND: &str = "Custom needs send";
+pub const NOT_CUSTOM: &str = "send and expect are for the protocol Custom: remove them, or use it";
+
+pub fn duration(range: &RangeInclusive<Duration>) -> String {
+    let [least, most] = [*range.start(), *range.end()].map(written);
+    format!("must be a duration from {least} to {most}, in the units h, m, s and ms")
+}
+
+/// In its largest whole unit, as both people and CEL read it.
+pub fn written(time: Duration) -> String {
+    match time.as_millis() {
+        0 => "0s".to_owned(),
+        ms if ms % 3_600_000 == 0 => format!("{}h", ms / 3_600_000),
+        ms if ms % 1000 == 0 => format!("{}s", ms / 1000),
+        ms => format!("{ms}ms"),
+    }
+}

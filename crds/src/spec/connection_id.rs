@@ -1,0 +1,67 @@
+//! Where a server id lies in a connection id.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{limits, schema};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[schemars(transform = schema::connection_id_rules)]
+pub struct ConnectionId {
+    /// The connection ids of DTLS 1.2 (RFC 9146) and DTLS 1.3 (RFC 9147).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dtls: Option<Dtls>,
+    /// QUIC's connection ids, in the plaintext form of QUIC-LB.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quic_lb: Option<QuicLb>,
+}
+
+impl ConnectionId {
+    /// `None` where no connection id is read.
+    pub fn server_id_length(self) -> Option<u8> {
+        self.dtls.map(|dtls| dtls.server_id_length).or(self.quic_lb.map(|quic| quic.server_id_length))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[schemars(transform = schema::dtls_rules)]
+pub struct Dtls {
+    /// The length of the servers' connection ids, in bytes.
+    #[schemars(with = "i32", range(min = 1, max = u8::MAX))]
+    pub length: u8,
+    /// How many of its first bytes are the server id, big-endian.
+    #[schemars(with = "i32", range(min = 1, max = limits::SERVER_ID_LENGTH))]
+    pub server_id_length: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[schemars(transform = schema::quic_lb_rules)]
+pub struct QuicLb {
+    /// The top three bits of the connection id's first byte. An id with others is not read.
+    #[serde(default)]
+    #[schemars(with = "i32", range(min = 0, max = QuicLb::LAST_CONFIG_ID))]
+    pub config_id: u8,
+    /// How many bytes after the first are the server id, big-endian.
+    #[schemars(with = "i32", range(min = 1, max = limits::SERVER_ID_LENGTH))]
+    pub server_id_length: u8,
+    /// How many bytes follow the server id. Both lengths may add up to 19 at most.
+    #[schemars(with = "i32", range(min = QuicLb::SHORTEST_NONCE, max = QuicLb::LONGEST_NONCE))]
+    pub nonce_length: u8,
+}
+
+impl QuicLb {
+    /// 7 marks an id that can't be routed.
+    pub(crate) const LAST_CONFIG_ID: u8 = 6;
+    pub(crate) const SHORTEST_NONCE: u8 = 4;
+    pub(crate) const LONGEST_NONCE: u8 = 18;
+    /// QUIC version 1's limit on a connection id.
+    pub(crate) const LONGEST: u8 = 20;
+
+    /// Of the whole connection id.
+    pub fn length(self) -> u8 {
+        self.server_id_length.saturating_add(self.nonce_length).saturating_add(1)
+    }
+}

@@ -1,0 +1,114 @@
+//! From the config that both sources share to the desired state.
+
+use ulb_core::desired::{
+    Affinity, Algorithm, Backend, BackendState, Balancer, HealthCheck, Limits, Place, PortRange, Probe,
+    ReplyPath, Vip,
+};
+use ulb_crds::config::{BackendsConfig, BalancerConfig, HealthCheckConfig, PortTarget};
+use ulb_crds::{ConnectionId, ProbeProtocol, limits};
+use ulb_layout::connection_id::{Format, MAX_SERVER_ID_LENGTH};
+
+const _: () = assert!(
+    limits::SERVER_ID_LENGTH == MAX_SERVER_ID_LENGTH
+        && limits::ASSOCIATIONS == ulb_layout::MAX_ASSOCIATIONS
+        && limits::PORTS == ulb_layout::MAX_PORTS
+);
+
+/// The balancer with its static backends, if it has any. `node` is `None` on a single host.
+pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
+    let is_ingress_node =
+        node.zip(config.ingress_nodes.as_ref()).is_none_or(|(node, all)| all.contains(node));
+    let vips = config.addresses.iter().map(|&address| {
+        let owner = config.address_owners.get(&address);
+        Vip { address, ingress: is_ingress_node && owner.is_none_or(|owner| Some(owner.as_str()) == node) }
+    });
+    Balancer {
+        uid: config.uid.clone(),
+        namespace: config.namespace.clone(),
+        name: config.name.clone(),
+        revision: config.revision.clone(),
+        vni: config.vni,
+        vips: vips.collect(),
+        ports: config
+            .ports
+            .iter()
+            .map(|port| PortRange { first: port.port, last: *port.range().end() })
+            .collect(),
+        ingress_nodes: config.ingress_nodes.clone(),
+        announce: config.announce,
+        algorithm: match config.algorithm {
+            ulb_crds::Algorithm::Maglev => Algorithm::Maglev,
+            ulb_crds::Algorithm::RoundRobin => Algorithm::RoundRobin,
+        },
+        affinity: match config.affinity_by {
+            ulb_crds::AffinityBy::AddressAndPort => Affinity::AddressAndPort,
+            ulb_crds::AffinityBy::Address => Affinity::Address,
+            ulb_crds::AffinityBy::None => Affinity::None,
+        },
+        source_ranges: config.source_ranges.clone(),
+        server_initiated: config.server_initiated.clone(),
+        idle_timeout: config.idle_timeout,
+        limits: Limits {
+            associations: config.limits.associations,
+            new_clients_per_second: config.limits.new_clients_per_second,
+        },
+        reply_path: match config.reply_path {
+            ulb_crds::ReplyPath::Direct => ReplyPath::Direct,
+            ulb_crds::ReplyPath::ViaIngress => ReplyPath::ViaIngress,
+        },
+        connection_id: connection_id(config.connection_id),
+        health_check: config.health_check.as_ref().map(health_check),
+        backends: static_backends(config),
+    }
+}
+
+fn static_backends(config: &BalancerConfig) -> Vec<Backend> {
+    let BackendsConfig::Static(servers) = &config.backends else { return Vec::new() };
+    let ports = config.ports.iter().map(|port| match port.target {
+        PortTarget::Number(number) => Some(number),
+        PortTarget::SlicePort(_) => None,
+    });
+    let backends = servers.iter().map(|server| Backend {
+        identity: server.address.to_string(),
+        name: server.address.to_string(),
+        address: server.address,
+        place: Place::Outside,
+        state: BackendState::Ready,
+        ports: ports.clone().collect(),
+        weight: server.weight,
+        server_id: server.server_id,
+    });
+    backends.collect()
+}
+
+fn connection_id(ConnectionId { dtls, quic_lb }: ConnectionId) -> Option<Format> {
+    let dtls = dtls.map(|dtls| Format {
+        protocol: Format::DTLS,
+        length: dtls.length,
+        server_id_length: dtls.server_id_length,
+        config_id: 0,
+    });
+    dtls.or(quic_lb.map(|quic| Format {
+        protocol: Format::QUIC_LB,
+        length: quic.length(),
+        server_id_length: quic.server_id_length,
+        config_id: quic.config_id,
+    }))
+}
+
+fn health_check(config: &HealthCheckConfig) -> HealthCheck {
+    HealthCheck {
+        probe: match config.protocol {
+            ProbeProtocol::CoapPing => Probe::CoapPing,
+            ProbeProtocol::Dns => Probe::Dns,
+            ProbeProtocol::Stun => Probe::Stun,
+            ProbeProtocol::Custom => {
+                Probe::Custom { send: config.send.clone(), expect: config.expect.clone() }
+            }
+        },
+        port: config.port,
+        interval: config.interval,
+        timeout: config.timeout,
+        failure_threshold: config.failure_threshold,
+    }
+}
