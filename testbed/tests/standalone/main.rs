@@ -21,6 +21,8 @@ mod lifecycle;
 mod logs;
 mod manifests;
 mod metrics;
+mod networks;
+mod recipes;
 mod reloads;
 mod site;
 mod verbs;

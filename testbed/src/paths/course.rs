@@ -1,0 +1,88 @@
+//! The paths through a cluster.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{Check, End, PORTS, Path, Place};
+use crate::cluster::{Addresses, Node, Outside, Pod, Tenant, manifests};
+
+/// A tenant's balancer `echo`, with the VIPs, the ports and the one backend that the checks need.
+pub struct Course<'a> {
+    tenant: &'a Tenant,
+    second_vips: Addresses,
+    backend_node: &'a Node,
+    backend: Backend,
+    pub mtu: usize,
+}
+
+enum Backend {
+    Pod(Pod),
+    Server(Outside),
+}
+
+impl<'a> Course<'a> {
+    pub fn to_pod(tenant: &'a Tenant, node: &str) -> Result<Self> {
+        let mut service = manifests::service("echo");
+        service["spec"]["ports"] = [PORTS[0], PORTS[2]]
+            .iter()
+            .map(|(_, port)| json!({"name": format!("p{port}"), "protocol": "UDP", "port": port}))
+            .collect();
+        tenant.apply(&[manifests::pod("backend", node), service])?;
+        let second_vips = balance(tenant, json!({}))?;
+        let pod = tenant.wait_for_pods(1)?.remove(0);
+        let backend_node = tenant.cluster.node_of(&pod)?;
+        // It is started for its side effect: the pod's cable now finishes checksums.
+        backend_node.capture(&pod)?;
+        Ok(Self { tenant, second_vips, backend_node, backend: Backend::Pod(pod), mtu: 1500 })
+    }
+
+    pub fn to_outside_server(tenant: &'a Tenant, node: &'a Node) -> Result<Self> {
+        let server = tenant.cluster.outside_host("server")?;
+        server.answer_through(node, &tenant.client)?;
+        let [ipv4, ipv6] = node.addresses;
+        server.sh(&format!("ip route add default via {ipv4}; ip route add default via {ipv6}"))?;
+        let servers = server.addresses.map(|address| json!({"address": address}));
+        let ingress = json!({"matchLabels": {"kubernetes.io/hostname": node.name()}});
+        let second_vips =
+            balance(tenant, json!({"backends": {"static": servers}, "ingressNodeSelector": ingress}))?;
+        Ok(Self { tenant, second_vips, backend_node: node, backend: Backend::Server(server), mtu: 1500 })
+    }
+
+    /// Runs the checks in both families, with the client's packets arriving at `ingress`.
+    pub fn faults(&self, ingress: &Node, offload: bool, checks: &[&[Check]]) -> Result<Vec<String>> {
+        let tenant = self.tenant;
+        tenant.wait_until_ready("echo")?;
+        tenant.client.route_through(ingress)?;
+        let mut faults = Vec::new();
+        for family in 0..2 {
+            let backend = match &self.backend {
+                Backend::Pod(pod) => {
+                    End { place: Place::Pod(self.backend_node, pod), address: pod.addresses[family] }
+                }
+                Backend::Server(server) => {
+                    End { place: Place::Host(server), address: server.addresses[family] }
+                }
+            };
+            let path = Path {
+                client: End { place: Place::Host(&tenant.client), address: tenant.client.addresses[family] },
+                vips: [tenant.vips[family], self.second_vips[family]],
+                backend_node: self.backend_node,
+                backend,
+                gateway: &tenant.cluster.control,
+                mtu: self.mtu,
+                offload,
+            };
+            faults.extend(path.faults(checks)?.iter().map(|fault| format!("by {}: {fault}", ingress.name())));
+        }
+        Ok(faults)
+    }
+}
+
+/// Returns the second VIPs.
+fn balance(tenant: &Tenant, mut fields: Value) -> Result<Addresses> {
+    let second = tenant.more_vips();
+    fields["addresses"] = json!([tenant.vips, second].concat());
+    fields["ports"] = PORTS.iter().map(|(port, to)| json!({"port": port, "backendPort": to})).collect();
+    tenant.apply(&[tenant.balancer(fields)])?;
+    Ok(second)
+}

@@ -1,0 +1,127 @@
+//! Plain datagrams: sizes, checksums, trains and marks.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+use nix::libc::{IP_TOS, IPV6_TCLASS};
+use nix::sys::socket::{setsockopt, sockopt};
+
+use super::PORTS;
+use super::talk::{Talk, payload};
+use super::wire::{Packet, set_word, word};
+
+pub fn every_size_arrives_whole(talk: &mut Talk) -> Result<()> {
+    let full = talk.client.room_in(talk.path.mtu);
+    // Of jumbo sizes, a sample and all near the end.
+    let mut sizes = (0..=full).filter(|size| *size <= 1500 || size % 61 == 0 || size + 80 > full);
+    sizes.try_for_each(|size| {
+        talk.both_ways(|from, to| {
+            from.socket().send(payload(size))?;
+            let packets = to.expect_all(&[payload(size)]).with_context(|| format!("{size} bytes"))?;
+            ensure!(packets.len() == 1, "{size} bytes came as {packets:?}");
+            ensure!(word(&packets[0].body, 6) != Some(0), "{size} bytes lost their checksum");
+            Ok(())
+        })
+    })
+}
+
+pub fn padding_is_not_payload(talk: &mut Talk) -> Result<()> {
+    talk.both_ways(|from, to| {
+        for (size, padding) in (0..18).map(|size| (size, 18 - size)).chain([(5, 1), (100, 4), (0, 900)]) {
+            from.send_raw(&[from.packet(payload(size)).bytes(), vec![0xa5; padding]].concat())?;
+            to.expect(payload(size)).with_context(|| format!("{size} bytes and {padding} of padding"))?;
+        }
+        let mut surplus = from.packet(b"short");
+        surplus.body.extend([0xa5; 7]);
+        from.send_raw(&surplus.bytes())?;
+        to.expect(b"short").context("an IP packet that is longer than its datagram").map(drop)
+    })
+}
+
+pub fn absent_and_wrong_checksums_stay_so(talk: &mut Talk) -> Result<()> {
+    talk.both_ways(|from, to| {
+        for size in [9, from.room_in(talk.path.mtu), 3000].into_iter().filter(|_| from.is_ipv4()) {
+            let mut packet = from.packet(payload(size));
+            set_word(&mut packet.body, 6, 0);
+            let pieces = packet.split(size as u32, if size == 3000 { 1200 } else { packet.body.len() });
+            pieces.iter().try_for_each(|piece| from.send_raw(&piece.bytes()))?;
+            to.expect(payload(size)).with_context(|| format!("{size} bytes with no checksum"))?;
+        }
+        let mut damaged = from.packet(b"damaged");
+        damaged.body[8] ^= 1;
+        from.send_raw(&damaged.bytes())?;
+        from.socket().send(b"sound")?;
+        ensure!(to.receive()? == b"sound", "a damaged datagram got a right checksum");
+        to.arrivals().map(drop)
+    })
+}
+
+/// Zero must be spelled 0xFFFF. The pseudo-header's sum is what an unfinished checksum looks like.
+pub fn special_checksums_stay_right(talk: &mut Talk) -> Result<()> {
+    talk.both_ways(|from, to| {
+        for (when, source, destination) in
+            [("sent", from.address, from.other), ("rewritten", to.other, to.address)]
+        {
+            let blank = Packet::udp(source, destination, &[0, 0]);
+            let start = u64::from(word(&blank.body, 6).context("no checksum")?);
+            for wanted in [0, 1, 0xfffe, blank.pseudo_header(blank.body.len()) % 0xffff] {
+                let filler = ((start + 0xffff - wanted) % 0xffff) as u16;
+                let arrived = from.tell(to, &filler.to_be_bytes());
+                let arrived = arrived.with_context(|| format!("a checksum of {wanted:#x} when {when}"))?;
+                ensure!(word(&arrived.body, 6) != Some(0), "{wanted:#x} when {when} went out as zero");
+            }
+        }
+        Ok(())
+    })
+}
+
+pub fn gso_trains_arrive_as_datagrams(talk: &mut Talk) -> Result<()> {
+    let full = talk.client.room_in(talk.path.mtu);
+    // Before Linux 6.11, a socket can send a train only with checksum offload.
+    let trains =
+        [(100, 250), (1, 9), (1200, 48000), (full, 3 * full + 1)].into_iter().filter(|_| talk.path.offload);
+    for (segment, total) in trains {
+        // A train may be a client's first word.
+        talk.renew()?;
+        talk.both_ways(|from, to| {
+            setsockopt(from.socket(), sockopt::UdpGsoSegment, &segment.try_into()?)?;
+            from.socket().send(payload(total))?;
+            let datagrams: Vec<_> = payload(total).chunks(segment).collect();
+            to.expect_all(&datagrams)
+                .with_context(|| format!("{total} bytes in segments of {segment}"))
+                .map(drop)
+        })?;
+    }
+    Ok(())
+}
+
+pub fn dscp_and_ecn_are_kept(talk: &mut Talk) -> Result<()> {
+    talk.both_ways(|from, to| {
+        for class in [0x01, 0x02, 0x03, 0xb8, 0x29, 0xff] {
+            from.set_ip_option([IP_TOS, IPV6_TCLASS], &i32::from(class).to_ne_bytes())?;
+            for size in [10, from.room_in(talk.path.mtu), talk.path.mtu + 100] {
+                let arrived = from.tell(to, payload(size))?.class;
+                ensure!(arrived == class, "with {size} bytes, {class:#x} became {arrived:#x}");
+            }
+        }
+        Ok(())
+    })
+}
+
+pub fn answers_come_from_the_vip_and_port_last_used(talk: &mut Talk) -> Result<()> {
+    let (client, backend, [one, other]) = (talk.client.address, talk.backend.address.ip(), talk.path.vips);
+    let mut turn_to = |vip, (port, backend_port): (u16, u16), speaks: bool| {
+        let frontend = SocketAddr::new(vip, port);
+        talk.client.bind(client, frontend)?;
+        talk.backend.bind((backend, backend_port).into(), client)?;
+        let result = if speaks { talk.greet() } else { talk.backend.tell(&talk.client, b"late").map(drop) };
+        result.with_context(|| format!("by {frontend}"))
+    };
+    let [first, second, apart] = PORTS;
+    for (vip, ports) in [(other, first), (one, second), (other, second), (one, first), (other, second)] {
+        turn_to(vip, ports, true)?;
+    }
+    turn_to(one, apart, true)?;
+    turn_to(other, second, false).context("after the client used another of the backend's ports")?;
+    turn_to(one, apart, false)
+}

@@ -1,0 +1,164 @@
+//! ICMP errors in both directions, and pings.
+
+use std::io::ErrorKind;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, ensure};
+use nix::libc::{IP_TTL, IPV6_UNICAST_HOPS};
+
+use super::talk::{PATIENCE, Peer, Talk, payload};
+use super::wire::{Packet, checksum, set_word, sum};
+use crate::wait_for_within;
+
+/// A type and a code in ICMP, and the same in ICMPv6.
+#[derive(Clone, Copy, Debug)]
+pub struct Kind([[u8; 2]; 2]);
+
+pub const TOO_BIG: Kind = Kind([[3, 4], [2, 0]]);
+const HOST_UNREACHABLE: Kind = Kind([[3, 1], [1, 3]]);
+const PORT_UNREACHABLE: Kind = Kind([[3, 3], [1, 4]]);
+const TIME_EXCEEDED: Kind = Kind([[11, 0], [3, 0]]);
+const ECHO_REQUEST: Kind = Kind([[8, 0], [128, 0]]);
+const ECHO_REPLY: Kind = Kind([[0, 0], [129, 0]]);
+
+impl Kind {
+    /// `detail` is the header's second word.
+    pub fn message(self, source: IpAddr, destination: IpAddr, detail: u32, data: &[u8]) -> Packet {
+        let (protocol, kind) = self.spelling(source);
+        let mut packet = Packet::new(
+            source,
+            destination,
+            protocol,
+            [&kind[..], &[0, 0], &detail.to_be_bytes(), data].concat(),
+        );
+        let checksum = checksum_of(&packet);
+        set_word(&mut packet.body, 2, checksum);
+        packet
+    }
+
+    fn spelling(self, family_of: IpAddr) -> (u8, [u8; 2]) {
+        if family_of.is_ipv4() { (1, self.0[0]) } else { (58, self.0[1]) }
+    }
+
+    fn describes(self, packet: &Packet) -> bool {
+        let (protocol, kind) = self.spelling(packet.source);
+        packet.protocol == protocol && packet.body.starts_with(&kind)
+    }
+
+    /// Waits for such a message, with a right checksum.
+    fn arrival_at(self, peer: &Peer) -> Result<Packet> {
+        let mut seen = Vec::new();
+        let message = wait_for_within(PATIENCE, &format!("ICMP {:?} at {}", self.0, peer.address), || {
+            seen.extend(peer.arrivals()?);
+            seen.iter().find(|it| self.describes(it)).cloned().with_context(|| format!("it saw {seen:?}"))
+        })?;
+        ensure!(checksum_of(&message) == 0, "the checksum of {message:?} is wrong");
+        Ok(message)
+    }
+
+    /// Waits for such an error. It must quote the packet as `peer` sent it.
+    pub fn error_at(self, peer: &Peer) -> Result<Packet> {
+        let error = self.arrival_at(peer)?;
+        let quoted = Packet::parse(&error.body[8..]).context("the quoted IP header is wrong")?;
+        ensure!(quoted.ends() == Some((peer.address, peer.other)), "{error:?} quotes {quoted:?}");
+        Ok(error)
+    }
+}
+
+fn checksum_of(packet: &Packet) -> u16 {
+    let pseudo_header = if packet.source.is_ipv4() { 0 } else { packet.pseudo_header(packet.body.len()) };
+    checksum(pseudo_header + sum(&packet.body))
+}
+
+/// A router near the client, which the balancer knows nothing of.
+pub fn router(peer: &Peer) -> IpAddr {
+    if peer.is_ipv4() { [198, 51, 100, 1].into() } else { [0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1].into() }
+}
+
+fn set_ttl(peer: &Peer, ttl: i32) -> Result<()> {
+    peer.set_ip_option([IP_TTL, IPV6_UNICAST_HOPS], &ttl.to_ne_bytes())
+}
+
+pub fn the_last_hop_gets_time_exceeded(talk: &mut Talk) -> Result<()> {
+    talk.both_ways(|from, to| {
+        set_ttl(from, 1)?;
+        for size in [5, from.room_in(talk.path.mtu)] {
+            // Others may have used up the rate for a moment.
+            wait_for_within(2 * PATIENCE, &format!("an error about {size} bytes"), || {
+                from.socket().send(payload(size))?;
+                TIME_EXCEEDED.error_at(from)
+            })?;
+        }
+        set_ttl(from, 2)?;
+        let ttl = from.tell(to, b"one hop").context("with a TTL of 2")?.ttl;
+        ensure!(ttl == 1, "a TTL of 2 became {ttl}");
+        set_ttl(from, 64)
+    })
+}
+
+pub fn time_exceeded_is_rate_limited(talk: &mut Talk) -> Result<()> {
+    const SENT: usize = 3000;
+    let expired = Packet { ttl: 1, ..talk.client.packet(b"expired") }.bytes();
+    let start = std::time::Instant::now();
+    (0..SENT).try_for_each(|_| talk.client.send_raw(&expired))?;
+    let errors = talk.client.arrivals()?.iter().filter(|packet| TIME_EXCEEDED.describes(packet)).count();
+    // The kernel's own default: 1000 a second, after a burst.
+    let allowed = 200 + start.elapsed().as_millis() as usize;
+    ensure!(
+        (1..=allowed).contains(&errors),
+        "{errors} errors about {SENT} packets, in {:?}",
+        start.elapsed()
+    );
+    Ok(())
+}
+
+pub fn a_closed_port_is_reported_both_ways(talk: &mut Talk) -> Result<()> {
+    let refused = |peer: &Peer, size| {
+        // A child that another test is starting can hold the closed socket open for a moment.
+        let error = wait_for_within(2 * PATIENCE, &format!("an error about {size} bytes"), || {
+            peer.socket().send(payload(size))?;
+            PORT_UNREACHABLE.error_at(peer)
+        })?;
+        ensure!(error.source == peer.other.ip(), "the error came from {}", error.source);
+        let heard = peer.receive().map_err(|error| error.kind());
+        ensure!(heard == Err(ErrorKind::ConnectionRefused), "the socket heard {heard:?}");
+        Ok(())
+    };
+    for size in [5, talk.client.room_in(talk.path.mtu), talk.path.mtu + 100] {
+        talk.client.close();
+        refused(&talk.backend, size).context("the client's port")?;
+        talk.renew()?;
+        talk.backend.close();
+        refused(&talk.client, size).context("the backend's port")?;
+        talk.renew()?;
+        talk.greet()?;
+    }
+    Ok(())
+}
+
+pub fn unreachable_about_a_reply_reaches_the_backend(talk: &mut Talk) -> Result<()> {
+    let (client, backend) = (&talk.client, &talk.backend);
+    let reply = backend.tell(client, payload(300))?.bytes();
+    // An old router quotes no more than the UDP header.
+    for quoted in [&reply[..], &reply[..reply.len() - 300]] {
+        client.send_raw(&HOST_UNREACHABLE.message(router(client), client.other.ip(), 0, quoted).bytes())?;
+        let error =
+            HOST_UNREACHABLE.error_at(backend).with_context(|| format!("quoting {} bytes", quoted.len()))?;
+        ensure!(error.body.len() == 8 + quoted.len(), "the quote changed its length: {error:?}");
+    }
+    Ok(())
+}
+
+pub fn a_ping_is_answered(talk: &mut Talk) -> Result<()> {
+    let client = &talk.client;
+    for size in [0, 57, client.room_in(talk.path.mtu)] {
+        let ping = ECHO_REQUEST.message(client.address.ip(), client.other.ip(), 0x1234_0001, payload(size));
+        client.send_raw(&ping.bytes())?;
+        let pong = ECHO_REPLY.arrival_at(client).with_context(|| format!("{size} bytes"))?;
+        ensure!(
+            pong.source == ping.destination && pong.body[4..] == ping.body[4..],
+            "the answer is {pong:?}"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! Paths that are narrower than the sender's interface.
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+
+use super::icmp::{TOO_BIG, router};
+use super::talk::{PATIENCE, Peer, Talk, payload};
+use super::wire::{Packet, word};
+use crate::wait_for_within;
+
+const NARROW: usize = 1300;
+
+fn ensure_within(packets: &[Packet], mtu: usize) -> Result<()> {
+    ensure!(packets.iter().all(|packet| packet.bytes().len() <= mtu), "{packets:?} exceed {mtu} bytes");
+    Ok(())
+}
+
+pub fn too_big_about_a_reply_reaches_the_backend(talk: &mut Talk) -> Result<()> {
+    let (client, backend) = (&talk.client, &talk.backend);
+    let full = payload(client.room_in(talk.path.mtu));
+    let discover = || {
+        let reply = backend.tell(client, full)?.bytes();
+        client.send_raw(
+            &TOO_BIG.message(router(client), client.other.ip(), NARROW as u32, &reply[..520]).bytes(),
+        )?;
+        TOO_BIG.error_at(backend)?;
+        let heard = backend.receive().map_err(|error| error.raw_os_error());
+        ensure!(heard == Err(Some(Errno::EMSGSIZE as i32)), "the backend's socket heard {heard:?}");
+        backend.socket().send(full)?;
+        ensure_within(&client.expect_all(&[full])?, NARROW)
+    };
+    discover().and(backend.place.forget_mtus())
+}
+
+pub fn a_narrow_hop_fragments_or_tells_the_sender(talk: &mut Talk) -> Result<()> {
+    let (node, mtu) = (talk.path.backend_node, talk.path.mtu);
+    talk.both_ways(|from, to| {
+        let address = to.address.ip();
+        node.sh(&format!(
+            "ip route add {address} $(ip route get {address} | grep -oE '(via|dev) [^ ]+') mtu lock {NARROW}"
+        ))?;
+        // The agent learns of the route a moment later.
+        let passed = wait_for_within(PATIENCE, "the narrow route to be used", || {
+            cross(from, to, from.room_in(mtu), NARROW)
+        });
+        let passed = passed.and_then(|()| cross_in_every_way(from, to, mtu, NARROW));
+        node.sh(&format!("ip route del {address}"))?;
+        from.place.forget_mtus()?;
+        passed?;
+        wait_for_within(PATIENCE, "the wide route to be used", || {
+            from.place.forget_mtus()?;
+            cross(from, to, from.room_in(mtu), mtu)?;
+            from.socket().send(payload(from.room_in(mtu)))?;
+            ensure!(to.expect_all(&[payload(from.room_in(mtu))])?.len() == 1, "it is still narrow");
+            Ok(())
+        })
+    })
+}
+
+pub fn a_narrow_backend_gets_fragments_or_the_client_is_told(talk: &mut Talk) -> Result<()> {
+    cross_in_every_way(&talk.client, &talk.backend, 1500, talk.path.mtu).and(talk.client.place.forget_mtus())
+}
+
+fn cross_in_every_way(from: &Peer, to: &Peer, wide: usize, narrow: usize) -> Result<()> {
+    for size in [from.room_in(narrow), from.room_in(narrow) + 1, from.room_in(wide), 3 * wide] {
+        from.place.forget_mtus()?;
+        cross(from, to, size, narrow).with_context(|| format!("{size} bytes"))?;
+    }
+    if from.is_ipv4() {
+        let full = payload(from.room_in(wide));
+        from.send_raw(&from.packet(full).bytes())?;
+        ensure_within(&to.expect_all(&[full]).context("with DF clear")?, narrow)?;
+    }
+    Ok(())
+}
+
+/// The datagram arrives in packets that fit, at once or after one "too big".
+fn cross(from: &Peer, to: &Peer, size: usize, mtu: usize) -> Result<()> {
+    from.arrivals()?;
+    from.socket().take_error()?;
+    from.socket().send(payload(size))?;
+    let was_told = wait_for_within(PATIENCE, "the datagram, or an error about it", || {
+        if from.socket().take_error()?.is_some() {
+            return Ok(true);
+        }
+        ensure!(to.has_datagram(), "it was lost in silence");
+        Ok(false)
+    });
+    if was_told.with_context(|| format!("the sender saw {:?}", from.arrivals()))? {
+        let error = TOO_BIG.error_at(from)?;
+        ensure!(word(&error.body, 6) == Some(mtu as u16), "{error:?} names another MTU than {mtu}");
+        to.arrivals()?;
+        // Each fragment may bring an error of its own, which fails the next send.
+        wait_for_within(PATIENCE, "the errors to end", || Ok(from.socket().send(payload(size))?))?;
+    }
+    ensure_within(&to.expect_all(&[payload(size)])?, mtu)
+}

@@ -1,0 +1,98 @@
+//! Where a client or a backend runs, and its cable.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, SockaddrStorage};
+use nix::sys::socket::{bind, recv, send, setsockopt, socket, sockopt};
+
+use super::wire::Packet;
+use crate::Host;
+use crate::cluster::{Node, Pod};
+use crate::host::search_path;
+
+/// A network namespace whose interface is `eth0`.
+#[derive(Clone, Copy)]
+pub enum Place<'a> {
+    Host(&'a Host),
+    Pod(&'a Node, &'a Pod),
+}
+
+impl Place<'_> {
+    pub fn enter<T: Send>(self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        match self {
+            Self::Host(host) => host.enter(work),
+            Self::Pod(node, pod) => node.enter_pod(pod, work),
+        }
+    }
+
+    pub fn sh(self, script: &str) -> Result<()> {
+        let mut shell = Command::new("sh");
+        shell.args(["-ec", script]).env("PATH", search_path());
+        let output = self.enter(|| Ok(shell.output()?))?;
+        ensure!(output.status.success(), "`{script}`: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(())
+    }
+
+    /// It may share its address, since a child that another test is starting can hold a closed
+    /// socket open for a moment.
+    pub(super) fn udp_socket(self, address: SocketAddr) -> Result<UdpSocket> {
+        let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        let socket = self.enter(|| Ok(socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?))?;
+        setsockopt(&socket, sockopt::ReuseAddr, &true)?;
+        bind(socket.as_raw_fd(), &SockaddrStorage::from(address))
+            .with_context(|| format!("bind {address}"))?;
+        Ok(socket.into())
+    }
+
+    pub fn set_checksum_offload(self, on: bool) -> Result<()> {
+        self.sh(&format!("ethtool -K eth0 tx {}", if on { "on" } else { "off" }))
+    }
+
+    /// Forgets the path MTUs that it has learned.
+    pub(super) fn forget_mtus(self) -> Result<()> {
+        self.sh("ip -4 route flush cache; ip -6 route flush cache")
+    }
+}
+
+/// Reads and writes the Ethernet frames of a place's `eth0`.
+pub(super) struct Tap(OwnedFd);
+
+impl Tap {
+    pub fn open(place: Place) -> Result<Self> {
+        place.enter(|| {
+            let socket =
+                socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::EthAll)?;
+            setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20))?;
+            let mut ours = nix::ifaddrs::getifaddrs()?.filter(|entry| entry.interface_name == "eth0");
+            let link = ours.find_map(|entry| entry.address?.as_link_addr().copied());
+            bind(socket.as_raw_fd(), &link.context("there is no eth0")?)?;
+            Ok(Self(socket))
+        })
+    }
+
+    pub fn send(&self, frame: &[u8]) -> Result<()> {
+        send(self.0.as_raw_fd(), frame, MsgFlags::empty()).context("send a frame").map(drop)
+    }
+
+    /// The IP packets since the last call, in both directions, each with its Ethernet header.
+    pub fn take_packets(&self) -> Result<Vec<([u8; 14], Packet)>> {
+        let (mut buffer, mut packets) = (vec![0; 1 << 17], Vec::new());
+        loop {
+            match recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT) {
+                Ok(length) => {
+                    if let Some((link @ ([.., 0x08, 0] | [.., 0x86, 0xdd]), ip)) =
+                        buffer[..length].split_first_chunk::<14>()
+                    {
+                        packets.extend(Packet::parse(ip).map(|packet| (*link, packet)));
+                    }
+                }
+                Err(Errno::EAGAIN) => return Ok(packets),
+                Err(error) => return Err(error).context("read a frame"),
+            }
+        }
+    }
+}

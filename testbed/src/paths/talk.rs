@@ -1,0 +1,196 @@
+//! A client and its backend. The test plays both, through sockets and through raw frames.
+
+use std::cell::Cell;
+use std::io::ErrorKind;
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::{MsgFlags, recv, setsockopt, sockopt};
+
+use super::place::{Place, Tap};
+use super::wire::{Packet, UDP};
+use super::{End, PORTS, Path};
+
+/// Kernels do all the work between a send and its arrival, so this is long.
+pub const PATIENCE: Duration = Duration::from_secs(3);
+
+/// Bytes with no short period, so that a misplaced piece shows.
+pub fn payload(size: usize) -> &'static [u8] {
+    static BYTES: LazyLock<Vec<u8>> =
+        LazyLock::new(|| (0..1_u32 << 17).map(|at| (at.wrapping_mul(0x9e37_79b1) >> 24) as u8).collect());
+    &BYTES[size % 251..][..size]
+}
+
+pub struct Talk<'a> {
+    pub path: &'a Path<'a>,
+    pub client: Peer<'a>,
+    pub backend: Peer<'a>,
+}
+
+pub struct Peer<'a> {
+    pub place: Place<'a>,
+    pub address: SocketAddr,
+    /// Where it sends, and all that its socket hears.
+    pub other: SocketAddr,
+    socket: Option<UdpSocket>,
+    tap: Tap,
+    /// The Ethernet header that its kernel last used for `other`.
+    link: Cell<[u8; 14]>,
+}
+
+impl<'a> Talk<'a> {
+    pub fn open(path: &'a Path<'a>) -> Result<Self> {
+        Ok(Self { path, client: Peer::open(path.client)?, backend: Peer::open(path.backend)? })
+    }
+
+    /// Makes the client one that the balancer has never seen.
+    pub fn renew(&mut self) -> Result<()> {
+        static NEXT_PORT: AtomicU16 = AtomicU16::new(10000);
+        let client = (self.client.address.ip(), NEXT_PORT.fetch_add(1, Ordering::Relaxed)).into();
+        let (port, backend_port) = PORTS[0];
+        self.client.bind(client, (self.path.vips[0], port).into())?;
+        self.backend.bind((self.backend.address.ip(), backend_port).into(), client)
+    }
+
+    /// Calls `check` with the client as the sender, and then with the backend.
+    pub fn both_ways(&self, mut check: impl FnMut(&Peer, &Peer) -> Result<()>) -> Result<()> {
+        check(&self.client, &self.backend).context("to the backend")?;
+        check(&self.backend, &self.client).context("to the client")
+    }
+
+    /// One small datagram each way.
+    pub fn greet(&self) -> Result<()> {
+        self.both_ways(|from, to| {
+            from.tell(to, b"hello")?;
+            from.arrivals().map(drop)
+        })
+    }
+}
+
+impl<'a> Peer<'a> {
+    fn open(End { place, address }: End<'a>) -> Result<Self> {
+        let address = (address, 0).into();
+        Ok(Self {
+            place,
+            address,
+            other: address,
+            socket: None,
+            tap: Tap::open(place)?,
+            link: Cell::default(),
+        })
+    }
+
+    pub fn bind(&mut self, address: SocketAddr, other: SocketAddr) -> Result<()> {
+        self.close();
+        let socket = self.place.udp_socket(address)?;
+        setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20))?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.connect(other)?;
+        (self.address, self.other, self.socket) = (address, other, Some(socket));
+        self.arrivals().map(drop)
+    }
+
+    pub fn close(&mut self) {
+        self.socket = None;
+    }
+
+    pub fn socket(&self) -> &UdpSocket {
+        self.socket.as_ref().expect("the check has closed this socket")
+    }
+
+    pub fn is_ipv4(&self) -> bool {
+        self.address.is_ipv4()
+    }
+
+    /// The largest payload that fits `mtu`.
+    pub fn room_in(&self, mtu: usize) -> usize {
+        mtu - if self.is_ipv4() { 28 } else { 48 }
+    }
+
+    /// Sets the first option on an IPv4 socket, or the second on an IPv6 one.
+    pub fn set_ip_option(&self, [ipv4, ipv6]: [i32; 2], value: &[u8]) -> Result<()> {
+        let (level, name) =
+            if self.is_ipv4() { (libc::IPPROTO_IP, ipv4) } else { (libc::IPPROTO_IPV6, ipv6) };
+        let (socket, length) = (self.socket().as_raw_fd(), value.len().try_into()?);
+        // SAFETY: the kernel reads `length` bytes of `value`.
+        Errno::result(unsafe { libc::setsockopt(socket, level, name, value.as_ptr().cast(), length) })?;
+        Ok(())
+    }
+
+    /// What its socket would send.
+    pub fn packet(&self, payload: &[u8]) -> Packet {
+        Packet::udp(self.address, self.other, payload)
+    }
+
+    /// Puts any bytes behind an Ethernet header.
+    pub fn send_raw(&self, packet: &[u8]) -> Result<()> {
+        self.tap.send(&[&self.link.get(), packet].concat())
+    }
+
+    /// Sends once, and returns the datagram as it arrived.
+    pub fn tell(&self, to: &Peer, payload: &[u8]) -> Result<Packet> {
+        self.socket().send(payload)?;
+        to.expect(payload).with_context(|| format!("{} bytes", payload.len()))
+    }
+
+    pub fn receive(&self) -> std::io::Result<Vec<u8>> {
+        let mut buffer = vec![0; 1 << 16];
+        loop {
+            match self.socket().recv(&mut buffer) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                result => return result.map(|length| buffer[..length].to_vec()),
+            }
+        }
+    }
+
+    pub fn has_datagram(&self) -> bool {
+        recv(self.socket().as_raw_fd(), &mut [], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT).is_ok()
+    }
+
+    pub fn expect(&self, payload: &[u8]) -> Result<Packet> {
+        Ok(Packet::join(&self.expect_all(&[payload])?).remove(0))
+    }
+
+    /// Just these datagrams must reach the socket, and be right on the wire. Returns their packets.
+    pub fn expect_all(&self, payloads: &[&[u8]]) -> Result<Vec<Packet>> {
+        let received: std::io::Result<Vec<_>> = payloads.iter().map(|_| self.receive()).collect();
+        let arrivals = self.arrivals()?;
+        let packets: Vec<_> = arrivals.iter().filter(|packet| packet.protocol == UDP).cloned().collect();
+        let judge = || {
+            let (received, datagrams) =
+                (received.context("the socket heard too little")?, Packet::join(&packets));
+            let ends = Some((self.other, self.address));
+            ensure!(datagrams.iter().all(|it| it.ends() == ends), "not all came from {}", self.other);
+            let mut lists = [
+                payloads.to_vec(),
+                received.iter().map(Vec::as_slice).collect(),
+                datagrams.iter().map(Packet::payload).collect::<Result<_>>()?,
+            ];
+            lists.iter_mut().for_each(|list| list.sort());
+            let sizes = || lists.each_ref().map(|list| Vec::from_iter(list.iter().map(|it| it.len())));
+            ensure!(lists.iter().all(|list| *list == lists[0]), "sent, received, on the wire: {:?}", sizes());
+            Ok(())
+        };
+        judge().with_context(|| format!("{} saw {:?}", self.address, &arrivals[..arrivals.len().min(6)]))?;
+        Ok(packets)
+    }
+
+    /// The packets for its address since the last call.
+    pub fn arrivals(&self) -> Result<Vec<Packet>> {
+        let mut arrivals = Vec::new();
+        for (link, packet) in self.tap.take_packets()? {
+            if packet.destination == self.address.ip() {
+                arrivals.push(packet);
+            } else if (packet.source, packet.destination) == (self.address.ip(), self.other.ip()) {
+                self.link.set(link);
+            }
+        }
+        Ok(arrivals)
+    }
+}

@@ -1,0 +1,49 @@
+//! The checks of [`ulb_testbed::paths`], to pods on either node and to an outside server.
+
+use anyhow::Result;
+use serde_json::json;
+use ulb_testbed::cluster::{manifests, shared};
+use ulb_testbed::paths::{self, ANNOUNCED, BY_FRAMES, BY_SOCKETS, Course, NEXT_HOPS};
+
+#[test]
+fn every_kind_of_packet_reaches_a_local_and_a_remote_pod() -> Result<()> {
+    shared(|tenant| {
+        let course = Course::to_pod(tenant, "node2")?;
+        let mut faults = Vec::new();
+        for ingress in &tenant.cluster.nodes {
+            faults.extend(course.faults(ingress, false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS])?);
+            faults.extend(course.faults(ingress, true, &[BY_SOCKETS])?);
+        }
+        paths::ensure_none(&faults)
+    })
+}
+
+#[test]
+fn every_kind_of_packet_reaches_an_outside_server() -> Result<()> {
+    shared(|tenant| {
+        let node = &tenant.cluster.nodes[0];
+        let course = Course::to_outside_server(tenant, node)?;
+        let mut faults = course.faults(node, false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS, ANNOUNCED])?;
+        faults.extend(course.faults(node, true, &[BY_SOCKETS])?);
+        paths::ensure_none(&faults)
+    })
+}
+
+#[test]
+fn fragments_follow_each_clients_association_to_pods_and_to_the_hosts_network() -> Result<()> {
+    shared(|tenant| {
+        // No other test takes this port on a node.
+        let mut on_host = manifests::pod_with_port("on-host", "node2", 15684);
+        on_host["spec"]["hostNetwork"] = true.into();
+        let balancer = tenant.balancer(json!({"algorithm": "RoundRobin"}));
+        let pods = [manifests::pod("one", "node1"), manifests::pod("other", "node2"), on_host];
+        tenant.apply(&[&pods[..], &[manifests::service("echo"), balancer]].concat())?;
+        let pods = tenant.wait_for_pods(3)?;
+        tenant.wait_until_picked(&pods)?;
+        for node in &tenant.cluster.nodes {
+            tenant.client.route_through(node)?;
+            paths::check_large_datagrams(&tenant.clients(6)?)?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,105 @@
+//! Nothing is left of backends that have come and gone.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use ulb_testbed::cluster::manifests;
+use ulb_testbed::paths::PORTS;
+use ulb_testbed::{EchoServer, Process, wait_for};
+
+use super::stand::{Stand, address};
+
+const BALANCERS: u32 = 10;
+const BACKENDS_EACH: u32 = 1000;
+/// Each replaces every backend: 100,000 in all, which is more than there are ids.
+const ROUNDS: u32 = 10;
+
+/// With servers that no other round has, behind the round's own interface.
+fn manifests_of(round: u32) -> String {
+    let balancer = |number: u32| {
+        let first = Ipv4Addr::new(10, 100 + round as u8, 0, 1).to_bits() + number * BACKENDS_EACH;
+        let servers = (first..first + BACKENDS_EACH).map(|it| json!({"address": Ipv4Addr::from_bits(it)}));
+        let fields = json!({
+            "ports": [{"port": 100 + number}],
+            "algorithm": if number == 0 { "Maglev" } else { "RoundRobin" },
+            "backends": {"static": servers.collect::<Vec<_>>()},
+        });
+        format!("---\n{}\n", manifests::balancer(&format!("b{number}"), &[address("10.0.0.1")], fields))
+    };
+    (0..BALANCERS).map(balancer).collect()
+}
+
+/// How many there are of each thing that could leak.
+fn census(stand: &Stand, agent: &Process) -> Result<BTreeMap<String, usize>> {
+    let files = |path: std::path::PathBuf| anyhow::Ok(std::fs::read_dir(path)?.count());
+    let (_, page) = stand.gateway.http_get((address("10.0.0.1"), 9478).into(), "/metrics")?;
+    let mut census = BTreeMap::from([
+        ("hooks".to_owned(), files(stand.balancer.path("/sys/fs/bpf/ulb/links"))?),
+        ("descriptors".to_owned(), files(format!("/proc/{}/fd", agent.pid()).into())?),
+        ("neighbours".to_owned(), stand.balancer.sh("ip neighbour show proto 117")?.lines().count()),
+        ("series".to_owned(), page.lines().filter(|line| line.contains("balancer=")).count()),
+    ]);
+    for map in ["FRONTENDS", "POOLS", "PICKS", "BACKENDS", "SENDERS", "TARGETS"] {
+        census.insert(map.to_owned(), stand.balancer.map_entries(map)?);
+    }
+    Ok(census)
+}
+
+fn resident_kib(agent: &Process) -> Result<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", agent.pid()))?;
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no RssAnon")?;
+    Ok(line.trim_end_matches("kB").trim().parse()?)
+}
+
+#[test]
+fn nothing_leaks_in_100_000_backend_changes() -> Result<()> {
+    let stand = Stand::new()?;
+    stand.balancer.sh(&format!(
+        "for round in $(seq {ROUNDS}); do
+            echo link add to$round up type veth peer name from$round
+            echo link set from$round up
+            echo route add 10.$((100 + round)).0.0/16 via 10.99.0.$round dev to$round onlink
+        done | ip -batch -"
+    ))?;
+    let _echo = EchoServer::start(&stand.server, "server", PORTS[0].1)?;
+    let steady = std::fs::read_to_string(stand.balancer.lab().dir().join("ulb.yaml"))?;
+    let agent = stand.start("eth0 --http-port 9478")?;
+    let clients = stand.clients()?;
+    let serve = || clients.iter().try_for_each(|client| client.ask().map(drop));
+    serve()?;
+    let before = census(&stand, &agent)?;
+
+    let mut resident = Vec::new();
+    for round in 1..=ROUNDS {
+        stand.write(&format!("{steady}\n{}", manifests_of(round)))?;
+        wait_for(&format!("round {round} to be programmed"), || {
+            let log = agent.log();
+            let done = log.matches("programmed a balancer").count();
+            ensure!(done > (round * BALANCERS) as usize, "{log}");
+            Ok(())
+        })?;
+        serve()?;
+        resident.push(resident_kib(&agent)?);
+    }
+    assert!(!agent.log().contains("can't"), "{}", agent.log());
+
+    stand.write(&steady)?;
+    wait_for("all to be as before", || {
+        let after = census(&stand, &agent)?;
+        // A sample of the open descriptors may include a connection or the file.
+        let is_as_before = |(name, count): (&String, &usize)| {
+            if name == "descriptors" { *count <= before[name] } else { *count == before[name] }
+        };
+        ensure!(after.iter().all(is_as_before), "{before:?} became {after:?}");
+        Ok(())
+    })?;
+    // The allocator keeps what a round needed, so the first half sets the mark.
+    let (early, late) = resident.split_at(resident.len() / 2);
+    let (most_early, least_late) =
+        (early.iter().max().context("no rounds")?, late[2..].iter().min().context("no rounds")?);
+    eprintln!("resident KiB: {resident:?}");
+    assert!(*least_late < most_early + most_early / 10, "resident KiB after each round: {resident:?}");
+    Ok(())
+}

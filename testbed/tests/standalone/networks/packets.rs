@@ -1,0 +1,146 @@
+//! The checks of [`ulb_testbed::paths`], to an outside server.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use ulb_testbed::paths::{self, ANNOUNCED, BY_FRAMES, BY_SOCKETS, FLOODS, NEXT_HOPS, PORTS};
+use ulb_testbed::{Client, EchoServer, wait_for};
+
+use super::stand::{Stand, address};
+use crate::site::Site;
+
+in_variants!([v4_native, v6_offload]: fragments_follow_each_clients_association_and_leave_others_alone);
+
+fn every_kind_of_packet(xdp_mode: &str) -> Result<()> {
+    let stand = Stand::new()?;
+    let _agent = stand.start(&format!("eth0 --xdp-mode {xdp_mode}"))?;
+    let mut faults = Vec::new();
+    for forwarding in ["off", "on"] {
+        let found = [
+            stand.faults(false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS, ANNOUNCED])?,
+            stand.faults(true, &[BY_SOCKETS])?,
+        ];
+        faults.extend(found.concat().iter().map(|fault| format!("forwarding {forwarding}: {fault}")));
+        stand.balancer.enable_forwarding()?;
+    }
+    faults.extend(stand.faults(false, &[FLOODS])?);
+    paths::ensure_none(&faults)?;
+    let drops = stand.status()?["drops"].take();
+    assert!(["malformed", "ttl_expired"].iter().all(|reason| drops[reason].as_u64() > Some(0)), "{drops}");
+    Ok(())
+}
+
+#[test]
+fn with_native_xdp() -> Result<()> {
+    every_kind_of_packet("native")
+}
+
+#[test]
+fn with_generic_xdp() -> Result<()> {
+    every_kind_of_packet("generic")
+}
+
+#[test]
+fn with_no_xdp() -> Result<()> {
+    every_kind_of_packet("off")
+}
+
+#[test]
+fn to_the_hosts_own_address_behind_a_strict_firewall() -> Result<()> {
+    let stand = Stand::new()?;
+    stand.balancer.enable_forwarding()?;
+    stand.balancer.sh("sysctl -qw net.ipv4.conf.all.rp_filter=1
+        nft 'add table inet guard
+             add chain inet guard through { type filter hook forward priority 0; policy drop; }
+             add rule inet guard through ct state established accept'")?;
+    let _agent = stand.start("eth0")?;
+    let mut faults = Vec::new();
+    for mut path in stand.paths(true) {
+        path.vips.reverse();
+        faults.extend(path.faults(&[BY_SOCKETS, BY_FRAMES])?);
+    }
+    paths::ensure_none(&faults)
+}
+
+#[test]
+fn in_jumbo_frames() -> Result<()> {
+    let mut stand = Stand::new()?;
+    stand.mtu = 9000;
+    stand.lan.host().sh("for port in 0 1 2; do ip link set port$port mtu 9000; done")?;
+    for host in [&stand.gateway, &stand.balancer, &stand.server] {
+        host.interface("eth0").set("mtu 9000")?;
+    }
+    for xdp_mode in ["native", "generic"] {
+        let _agent = stand.start(&format!("eth0 --xdp-mode {xdp_mode}"))?;
+        assert_eq!(stand.xdp_of("eth0")?.0, xdp_mode);
+        stand.check(&[BY_SOCKETS]).context(xdp_mode)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn traffic_follows_neighbours_that_change_their_mac_address_in_silence() -> Result<()> {
+    let stand = Stand::new()?;
+    stand.balancer.enable_forwarding()?;
+    stand.balancer.sh("for family in ipv4 ipv6; do
+        cd /proc/sys/net/$family/neigh/eth0
+        echo 300 | tee base_reachable_time_ms interval_probe_time_ms; echo 100 >retrans_time_ms
+        echo 1 >delay_first_probe_time
+    done")?;
+    let _echo = EchoServer::start(&stand.server, "server", PORTS[0].1)?;
+    let _agent = stand.start("eth0")?;
+    // The last two are on the LAN, so that no route names their neighbour entries.
+    stand.server.sh("ip route add 10.0.0.100 via 10.0.0.1; ip route add fd00::100 via fd00::1")?;
+    let mut clients = Vec::from(stand.clients()?);
+    for (source, vip) in [("10.0.0.100", "10.0.0.1"), ("fd00::100", "fd00::1")] {
+        let (source, vip) = ((address(source), 0).into(), (address(vip), PORTS[0].0).into());
+        clients.push(Client::connect_from(&stand.gateway, source, vip)?);
+    }
+    let mac = stand.balancer.interface("eth0").mac()?;
+    for (number, host) in [(1, &stand.server), (2, &stand.gateway)] {
+        host.interface("eth0").set_checksum_offload(false)?;
+        clients.iter().try_for_each(|client| client.ask().map(drop))?;
+        // With the balancer's address fixed, it never asks for that, which would give its own away.
+        host.sh(&format!(
+            "ip link set eth0 address 02:ab:00:00:00:0{number}
+             for balancer in 10.0.0.1 fd00::1; do ip neighbour replace $balancer lladdr {mac} dev eth0; done"
+        ))?;
+    }
+    clients.iter().try_for_each(|client| client.ask().map(drop))
+}
+
+#[test]
+fn a_client_that_the_balancer_refuses_gets_no_fragment_through() -> Result<()> {
+    let stand = Stand::new()?;
+    let echo = EchoServer::start(&stand.server, "server", PORTS[0].1)?;
+    stand.write_manifest(json!({"sourceRanges": ["192.0.2.0/24", "2001:db8:1::/48"]}))?;
+    let _agent = stand.start("eth0")?;
+    let received = || stand.server.sh("nstat -asz IpReasmReqds Ip6ReasmReqds | tail -n 2");
+    let before = received()?;
+    for client in stand.clients()? {
+        client.socket().send(&[0; 5000])?;
+        assert_eq!(client.receive(Duration::from_millis(200))?, None);
+    }
+    wait_for("the drops to be counted", || {
+        let status = stand.status()?;
+        ensure!(status["drops"]["source_range"].as_u64() >= Some(2), "{status}");
+        Ok(())
+    })?;
+    assert_eq!((echo.received(), received()?), (0, before));
+    Ok(())
+}
+
+fn fragments_follow_each_clients_association_and_leave_others_alone(site: &Site) -> Result<()> {
+    let _on_the_host = EchoServer::start(&site.balancer, "host", 9)?;
+    let _agent = site.start(&site.flags("abc"))?;
+    paths::check_large_datagrams(&site.clients(6)?)?;
+    paths::check_large_datagrams(&[site.client_of((site.vip().ip(), 9).into())?])
+        .context("an unlisted port")?;
+
+    site.balancer.enable_forwarding()?;
+    let server = &site.servers[0];
+    let _beside_the_server = EchoServer::start(&server.host, "beside", 9)?;
+    site.outside.sh(&format!("ip route add {} via {}", server.address, site.on_lan(1)))?;
+    paths::check_large_datagrams(&[site.client_of((server.address, 9).into())?]).context("through the host")
+}

@@ -1,0 +1,108 @@
+//! Uplinks of other kinds, and those that come and go.
+
+use anyhow::{Context, Result};
+use ulb_testbed::paths::{BY_FRAMES, BY_SOCKETS, PORTS};
+use ulb_testbed::{Client, EchoServer};
+
+use super::stand::Stand;
+
+fn ask(clients: &[Client]) -> Result<()> {
+    clients.iter().try_for_each(|client| client.ask().map(drop))
+}
+
+#[test]
+fn the_servers_uplink_appears_late_and_the_clients_one_flaps_and_is_made_anew() -> Result<()> {
+    let mut stand = Stand::new()?;
+    stand.move_server()?;
+    stand.server.sh("ip link del eth0")?;
+    let echo = EchoServer::start(&stand.server, "server", PORTS[0].1)?;
+    let _agent = stand.start("eth0 --xdp-mode native")?;
+
+    let inside = stand.balancer.lab().switch("inside")?;
+    let port = inside.connect(&stand.server, "eth0", &[])?;
+    port.set_checksum_offload(false)?;
+    inside.connect(&stand.balancer, "eth1", &[])?.set_gro(true)?;
+    stand.reach_server_by("eth1")?;
+    let clients = stand.clients()?;
+    ask(&clients).context("once eth1 is there")?;
+    assert_eq!(stand.xdp_of("eth1")?.0, "native");
+
+    stand.lan.host().sh("for _ in 1 2 3; do ip link set port2 down; ip link set port2 up; done")?;
+    ask(&clients).context("after the carrier flapped")?;
+
+    stand.balancer.sh("ip link set eth0 down; ip address flush eth0; ip link set eth0 up")?;
+    stand.address_uplink("eth0")?;
+    ask(&clients).context("after eth0 was down")?;
+
+    let mac = stand.balancer.interface("eth0").mac()?;
+    stand.balancer.sh("ip link del eth0")?;
+    stand.plug(&stand.balancer, "eth0")?;
+    stand.balancer.interface("eth0").set(&format!("address {mac}"))?;
+    stand.address_uplink("eth0")?;
+    ask(&clients).context("after eth0 was made anew")?;
+
+    drop(echo);
+    stand.check(&[BY_SOCKETS, BY_FRAMES])
+}
+
+#[test]
+#[ignore = "needs a kernel with bonding: make test-kernels"]
+fn a_bond_carries_on_when_either_cable_fails() -> Result<()> {
+    let stand = Stand::with_uplink(|stand| {
+        for slave in ["eth0", "eth1"] {
+            stand.plug(&stand.balancer, slave)?;
+        }
+        stand.balancer.sh("ip link add bond0 type bond mode active-backup miimon 50
+            for slave in eth0 eth1; do ip link set $slave down; ip link set $slave master bond0; done
+            ip link set bond0 up")?;
+        Ok("bond0")
+    })?;
+    for xdp_mode in ["native", "generic"] {
+        let _agent = stand.start(&format!("bond0 --xdp-mode {xdp_mode}"))?;
+        assert_eq!(stand.xdp_of("bond0")?.0, xdp_mode);
+        stand.check(&[BY_SOCKETS, BY_FRAMES]).context(xdp_mode)?;
+
+        let _echo = EchoServer::start(&stand.server, "server", PORTS[0].1)?;
+        for (up, down) in [("port3", "port2"), ("port2", "port3")] {
+            stand.lan.host().sh(&format!("ip link set {up} up; ip link set {down} down"))?;
+            ask(&stand.clients()?).with_context(|| format!("{xdp_mode}, by {up}"))?;
+            ensure_xdp_forwards(&stand, "bond0").with_context(|| format!("{xdp_mode}, by {up}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// TC would carry what XDP wrongly passed, so an answer does not tell. A capture does: it sees only that.
+fn ensure_xdp_forwards(stand: &Stand, uplink: &str) -> Result<()> {
+    let clients = stand.clients()?;
+    let capture = ulb_testbed::Capture::start(&stand.balancer)?;
+    ulb_testbed::wait_for(&format!("XDP on {uplink} to forward"), || {
+        ask(&clients)?;
+        let seen = capture.take()?;
+        let passed = seen.iter().filter(|it| it.destination.port() == PORTS[0].0).count();
+        // Generic XDP on a bond comes after the capture on its slave.
+        let allowed = if stand.xdp_of(uplink)?.0 == "generic" { clients.len() } else { 0 };
+        anyhow::ensure!(passed <= allowed, "{seen:?}");
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a kernel with VLANs: make test-kernels"]
+fn clients_are_on_a_vlan_and_the_server_is_untagged_on_the_same_cable() -> Result<()> {
+    let mut stand = Stand::with_uplink(|stand| {
+        stand.plug(&stand.balancer, "eth0")?;
+        stand.balancer.sh("ip link add link eth0 name eth0.7 up type vlan id 7")?;
+        // The gateway's port leads to a second bridge, which is VLAN 7 of the first.
+        stand.lan.host().sh("ip link add link port2 name tagged up type vlan id 7
+            ip link add name clients up type bridge mcast_snooping 0
+            ip link set tagged master clients; ip link set port0 master clients")?;
+        Ok("eth0.7")
+    })?;
+    stand.move_server()?;
+    stand.reach_server_by("eth0")?;
+    let _agent = stand.start("eth0.7")?;
+    let (mode, reason) = stand.xdp_of("eth0.7")?;
+    assert!(mode == "generic" && reason.contains("does not support XDP in native mode"), "{mode}: {reason}");
+    stand.check(&[BY_SOCKETS, BY_FRAMES])
+}
