@@ -12,6 +12,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::health::Verdict;
 use crate::pods::Pods;
 use crate::{AffinityBy, Algorithm, ConnectionId, NodeLimits, ProbeProtocol, ReplyPath};
 
@@ -47,7 +48,7 @@ pub struct ClusterConfig {
     /// Those of `nodes` that should run no agent.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub without_agent: BTreeSet<String>,
-    /// Those of `nodes` that are cordoned or being deleted.
+    /// Those of `nodes` that are cordoned, being deleted, not Ready, or without an agent.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub leaving: BTreeSet<String>,
     /// The ranges of pods and Services.
@@ -75,7 +76,7 @@ pub struct BalancerConfig {
     pub name: String,
     /// The generation of the spec that this came from.
     pub generation: i64,
-    /// A short digest of the other fields but `pods`. Agents quote it in their reports.
+    /// A short digest of the other fields but `health` and `pods`. Agents quote it in their reports.
     pub revision: String,
     /// Names the balancer in hand-offs, for as long as it exists. 24 bits, never 0.
     pub vni: u32,
@@ -115,6 +116,9 @@ pub struct BalancerConfig {
     pub connection_id: ConnectionId,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health_check: Option<HealthCheckConfig>,
+    /// Only beside a `health_check`, and only on a cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<Verdict>,
     /// Follows the Service's pods, and so is no part of what a status waits for.
     #[serde(default)]
     pub pods: Pods,

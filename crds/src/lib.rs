@@ -3,6 +3,7 @@
 pub mod config;
 pub mod endpoints;
 mod frontends;
+pub mod health;
 pub mod pods;
 mod refusal;
 pub mod report;

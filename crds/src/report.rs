@@ -42,6 +42,12 @@ pub struct NodeReport {
     /// The VNIs of the balancers whose addresses the node announces.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub announcing: BTreeSet<u32>,
+    /// By VNI, this node's pods that fail their health check.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub failing_pods: BTreeMap<u32, BTreeSet<IpAddr>>,
+    /// By VNI, the outside servers that fail this node's probes. With no entry, the verdict stands.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub failing_servers: BTreeMap<u32, BTreeSet<IpAddr>>,
     /// By VNI, this node's pods that have said "port unreachable" since they stopped being ready.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub refusing: BTreeMap<u32, BTreeSet<IpAddr>>,

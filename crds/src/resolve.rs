@@ -75,6 +75,7 @@ impl BalancerConfig {
             reply_path: spec.reply_path,
             connection_id: spec.connection_id.unwrap_or_default(),
             health_check: spec.health_check.as_ref().map(health_check),
+            health: None,
             pods: Pods::default(),
         }
         .with_revision()
@@ -84,11 +85,11 @@ impl BalancerConfig {
     #[must_use]
     pub fn with_revision(mut self) -> Self {
         self.revision.clear();
-        let pods = std::mem::take(&mut self.pods);
+        let (health, pods) = (self.health.take(), std::mem::take(&mut self.pods));
         let mut digest = SipHasher13::new();
         digest.write(&serde_json::to_vec(&self).expect("every map in a config has keys that JSON can hold"));
         self.revision = format!("{:016x}", digest.finish());
-        Self { pods, ..self }
+        Self { health, pods, ..self }
     }
 }
 

@@ -11,7 +11,7 @@ pub struct UdpBalancerStatus {
     /// The generation of the spec that this status speaks of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// `Accepted`, `BackendsAvailable`, `Programmed` and `Ready`.
+    /// `Accepted`, `BackendsAvailable`, `Programmed` and `Ready`, and with a health check `BackendsHealthy`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -75,6 +75,8 @@ pub mod condition {
     pub const ACCEPTED: &str = "Accepted";
     /// Every port, and every family that has an address, has a backend.
     pub const BACKENDS_AVAILABLE: &str = "BackendsAvailable";
+    /// No backend fails its health check. Only a balancer with one has this.
+    pub const BACKENDS_HEALTHY: &str = "BackendsHealthy";
     /// Every Ready node that should run an agent has programmed this generation.
     pub const PROGRAMMED: &str = "Programmed";
     /// Clients are served by this generation.

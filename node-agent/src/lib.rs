@@ -4,6 +4,7 @@ pub mod cli;
 pub mod commands;
 pub mod dataplane;
 pub mod engine;
+pub mod health;
 pub mod http;
 pub mod inspect;
 pub mod logging;

@@ -9,6 +9,8 @@ use std::time::Duration;
 use ipnet::IpNet;
 use ulb_layout::connection_id::Format;
 
+use crate::health::Health;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Desired {
     /// By UID. A source keeps the `Arc` of a balancer that did not change, which spares its plan.
@@ -93,6 +95,7 @@ pub struct Balancer {
     pub reply_path: ReplyPath,
     pub connection_id: Option<Format>,
     pub health_check: Option<HealthCheck>,
+    pub health: Health,
     /// Both families. Round robin follows this order.
     pub backends: Vec<Backend>,
 }

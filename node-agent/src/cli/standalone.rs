@@ -41,6 +41,9 @@ pub struct Standalone {
     pub max_associations: u32,
     #[command(flatten)]
     pub kernel: Kernel,
+    /// How long a server that fails its health check keeps its clients.
+    #[arg(long, value_name = "SECONDS", default_value_t = 10)]
+    pub not_serving_grace: u32,
     /// Serve health checks and metrics on this TCP port. [default: none]
     #[arg(long, value_name = "PORT", value_parser = port())]
     pub http_port: Option<u16>,

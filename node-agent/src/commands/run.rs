@@ -8,6 +8,7 @@ use tokio::task::JoinSet;
 
 use crate::cli::Run;
 use crate::engine::{Engine, Settings, Sizes};
+use crate::health::Checker;
 use crate::http::{self, Health};
 use crate::inspect::{self, Agent};
 use crate::metrics::Metrics;
@@ -34,13 +35,16 @@ pub async fn run(flags: Run) -> Result<()> {
         namespace: flags.namespace,
         not_serving_grace: Duration::from_secs(flags.not_serving_grace.into()),
     };
-    let (publisher, desired) = watch::channel(None);
+    let (publisher, from_source) = watch::channel(None);
+    let checker = Checker::new(from_source, node.not_serving_grace);
+    let (desired, findings) = (checker.desired(), checker.findings());
     let (awaiting, awaited) = watch::channel(Vec::new());
     let programmed = engine.programmed();
     let agent = Agent::new(&engine, desired.clone(), flags.kernel.pin_dir);
     let metrics = Metrics::new(agent.clone(), !flags.no_backend_metrics)?;
 
     let mut tasks = JoinSet::new();
+    tasks.spawn(checker.run());
     tasks.spawn(inspect::serve(agent));
     tasks.spawn(metrics.clone().follow());
     tasks.spawn(http::serve(
@@ -51,7 +55,7 @@ pub async fn run(flags: Run) -> Result<()> {
     tasks.spawn(async move {
         tokio::select! {
             () = kubernetes::follow(&client, &node, &publisher, &awaiting) => bail!("the watches have ended"),
-            () = kubernetes::report(&client, &node, programmed) => bail!("reporting has ended"),
+            () = kubernetes::report(&client, &node, programmed, findings) => bail!("reporting has ended"),
         }
     });
     super::supervise(engine.run(desired), tasks).await?;

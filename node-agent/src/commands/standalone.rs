@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::net::if_::if_nametoindex;
@@ -11,6 +12,7 @@ use ulb_core::desired::Desired;
 
 use crate::cli::{BPFFS, Standalone};
 use crate::engine::{self, Engine, Settings, Sizes};
+use crate::health::Checker;
 use crate::http::{self, Health};
 use crate::inspect::{self, Agent};
 use crate::logging::PacketLog;
@@ -76,7 +78,10 @@ pub async fn run(flags: Standalone, config: Config) -> Result<()> {
 
     let mut tasks = JoinSet::new();
     tasks.spawn(super::ready::announce(engine.programmed(), file::summary(&config.desired)));
-    let (publisher, desired) = watch::channel(Some(Arc::new(config.desired)));
+    let (publisher, from_source) = watch::channel(Some(Arc::new(config.desired)));
+    let checker = Checker::new(from_source, Duration::from_secs(flags.not_serving_grace.into()));
+    let desired = checker.desired();
+    tasks.spawn(checker.run());
     if let Some(file) = config.file {
         let publisher = publisher.clone();
         tasks.spawn(async move { file.follow(&publisher).await });

@@ -4,6 +4,7 @@ mod associations;
 pub mod client;
 mod doctor;
 mod explain;
+mod health;
 mod server;
 mod socket;
 mod status;

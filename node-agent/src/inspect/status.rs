@@ -10,7 +10,7 @@ use ulb_verbs::answers::{BackendStatus, Condition, HostStatus, NodeStatus, Uplin
 use ulb_verbs::wire::Request;
 
 use super::subject::{self, Subject};
-use super::{Agent, snake_case};
+use super::{Agent, health, snake_case};
 use crate::dataplane::Maps;
 
 pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
@@ -43,6 +43,7 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
     }
     if is_single_host {
         status.conditions = conditions(&status);
+        status.conditions.extend(health::condition(&balancer));
     }
     Ok(status)
 }
@@ -75,6 +76,7 @@ fn add_counts(agent: &Agent, subject: &Subject, status: &mut NodeStatus) -> Resu
                 address: backend.address,
                 node: if let Place::Node(node) = &backend.place { Some(node.clone()) } else { None },
                 state: snake_case(backend.state),
+                health: health::of(&subject.placed.balancer, backend),
                 share: shares.get(&placed.id).copied().unwrap_or(0.0),
                 associations: associations[usize::from(placed.id)],
                 packets_to: counters.packets_to,
@@ -82,6 +84,7 @@ fn add_counts(agent: &Agent, subject: &Subject, status: &mut NodeStatus) -> Resu
             });
         }
     }
+    status.backends.extend(health::removed(&subject.placed.balancer));
     status.host.associations = status.backends.iter().map(|backend| backend.associations).sum();
     Ok(())
 }

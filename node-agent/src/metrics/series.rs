@@ -17,13 +17,15 @@ type Counters = Family<Labels, Counter>;
 type Gauges = Family<Labels, Gauge>;
 
 /// These have a series even at 0.
-const STATES: [BackendState; 3] = [BackendState::Ready, BackendState::Draining, BackendState::Lingering];
+const STATES: [BackendState; 4] =
+    [BackendState::Ready, BackendState::Draining, BackendState::Lingering, BackendState::Absent];
 
 pub fn registry(agent: &Agent, ledger: &Ledger, per_backend: bool) -> Result<Registry> {
     let mut registry = Registry::with_prefix("ulb");
     node(&mut registry, agent);
     traffic(&mut registry, ledger, per_backend);
     backends(&mut registry, ledger);
+    health(&mut registry, ledger, per_backend);
     pools(&mut registry, agent, ledger)?;
     Ok(registry)
 }
@@ -86,6 +88,26 @@ fn backends(registry: &mut Registry, ledger: &Ledger) {
             let present = pool.backends.iter().map(|it| (placed.balancer.backends[it.index].state, 1));
             for (state, count) in STATES.map(|state| (state, 0)).into_iter().chain(present) {
                 backends.get_or_create(&with(&pool_labels, "state", &snake_case(state))).inc_by(count);
+            }
+        }
+    }
+}
+
+fn health(registry: &mut Registry, ledger: &Ledger, per_backend: bool) {
+    let counts: Gauges = add(registry, "backends_failing", "Backends that fail their health check");
+    let each: Gauges = add(registry, "backend_failing", "1 for each backend that fails its health check");
+    for placed in ledger.accounts().map(|account| &account.placed) {
+        let balancer = &placed.balancer;
+        for pool in placed.pools.iter().filter(|_| balancer.health_check.is_some()) {
+            let labels = with(&labels(balancer), "family", family_name(pool.family));
+            let failing =
+                Vec::from_iter(balancer.backends.iter().chain(&balancer.health.removed).filter(|it| {
+                    plan::Family::of(it.address) == pool.family
+                        && balancer.health.failing.contains(&it.address)
+                }));
+            counts.get_or_create(&labels).set(failing.len() as i64);
+            for backend in failing.into_iter().filter(|_| per_backend) {
+                each.get_or_create(&with(&labels, "backend", &backend.name)).set(1);
             }
         }
     }

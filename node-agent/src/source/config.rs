@@ -4,6 +4,7 @@ use ulb_core::desired::{
     Affinity, Algorithm, Backend, BackendState, Balancer, HealthCheck, Limits, Place, PortRange, Probe,
     ReplyPath, Vip,
 };
+use ulb_core::health::Health;
 use ulb_crds::config::{BackendsConfig, BalancerConfig, HealthCheckConfig, PortTarget};
 use ulb_crds::{ConnectionId, ProbeProtocol, limits};
 use ulb_layout::connection_id::{Format, MAX_SERVER_ID_LENGTH};
@@ -58,6 +59,7 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         },
         connection_id: connection_id(config.connection_id),
         health_check: config.health_check.as_ref().map(health_check),
+        health: health(config, node),
         backends: static_backends(config),
     }
 }
@@ -94,6 +96,16 @@ fn connection_id(ConnectionId { dtls, quic_lb }: ConnectionId) -> Option<Format>
         server_id_length: quic.server_id_length,
         config_id: quic.config_id,
     }))
+}
+
+fn health(config: &BalancerConfig, node: Option<&str>) -> Health {
+    let verdict = config.health.as_ref();
+    Health {
+        probes_servers: node.is_none() || verdict.is_some_and(|verdict| verdict.prober.as_deref() == node),
+        hold_for: config.hold_for.unwrap_or_default(),
+        failing: verdict.map(|verdict| verdict.failing()).unwrap_or_default(),
+        removed: Vec::new(),
+    }
 }
 
 fn health_check(config: &HealthCheckConfig) -> HealthCheck {

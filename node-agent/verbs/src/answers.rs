@@ -64,6 +64,9 @@ pub struct BackendStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     pub state: String,
+    /// `passing` or `failing`, where the balancer has a health check.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<String>,
     /// Its part of its family's new clients, from 0 to 1.
     pub share: f64,
     pub associations: u64,

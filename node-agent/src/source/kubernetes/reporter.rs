@@ -1,6 +1,7 @@
 //! Tells the operator what this node has programmed, in an annotation on a Lease.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
+use ulb_core::health::Findings;
 use ulb_core::programmed::Programmed;
 use ulb_crds::report::{self, NodeReport, UplinkReport};
 
@@ -24,12 +26,15 @@ const PACE: Duration = Duration::from_millis(100);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 /// What all failures' messages may take of the 256 KiB that an object's annotations may have.
 const MESSAGES_BUDGET: usize = 64 * 1024;
+/// Likewise for failing pods, and again for failing outside servers.
+const FINDINGS_BUDGET: usize = 24 * 1024;
 
 /// Writes whenever the Lease differs from `programmed`, whichever of the two has changed.
 pub async fn report(
     client: &Client,
     settings: &Settings,
     mut programmed: watch::Receiver<Option<Arc<Programmed>>>,
+    mut findings: watch::Receiver<Findings>,
 ) {
     let leases = Api::<Lease>::namespaced(client.clone(), &settings.namespace);
     let name = report::lease_name(&settings.node);
@@ -41,10 +46,14 @@ pub async fn report(
             stored = update.into_only();
         }
         let wanted = programmed.borrow_and_update().as_deref().map(|now| node_report(&settings.node, now));
+        let Findings { failing_pods, failing_servers } = findings.borrow_and_update().clone();
+        let (failing_pods, failing_servers) = (fitted(failing_pods), fitted(failing_servers));
+        let wanted = wanted.map(|report| NodeReport { failing_pods, failing_servers, ..report });
         let Some(wanted) = wanted.filter(|wanted| stored.as_ref() != Some(wanted)) else {
             tokio::select! {
                 Some(update) = sightings.next() => stored = update.into_only(),
                 Ok(()) = programmed.changed() => {}
+                Ok(()) = findings.changed() => {}
                 else => return,
             }
             continue;
@@ -62,6 +71,21 @@ pub async fn report(
             }
         }
     }
+}
+
+/// Leaves out the balancers with the most failing backends, if the report has no room for all.
+fn fitted(failing: BTreeMap<u32, BTreeSet<IpAddr>>) -> BTreeMap<u32, BTreeSet<IpAddr>> {
+    let mut entries = Vec::from_iter(failing);
+    entries.sort_by_key(|(_, addresses)| addresses.len());
+    let (all, mut size) = (entries.len(), 0);
+    entries.retain(|entry| {
+        size += serde_json::to_string(entry).map_or(0, |json| json.len() + 1);
+        size <= FINDINGS_BUDGET
+    });
+    if entries.len() < all {
+        warn!("too many backends fail to report them all: {} balancers are left out", all - entries.len());
+    }
+    entries.into_iter().collect()
 }
 
 fn stored_report(lease: &Lease) -> Option<NodeReport> {
@@ -108,6 +132,8 @@ fn node_report(node: &str, programmed: &Programmed) -> NodeReport {
         programmed: revisions,
         failed,
         announcing: Default::default(),
+        failing_pods: BTreeMap::new(),
+        failing_servers: BTreeMap::new(),
         refusing: BTreeMap::new(),
     }
 }
@@ -117,6 +143,13 @@ mod tests {
     use ulb_core::programmed::Outcome;
 
     use super::*;
+
+    #[test]
+    fn findings_that_do_not_fit_are_left_out_from_the_largest() {
+        let failing = |count| (0..count).map(|n: u32| IpAddr::from(n.to_be_bytes())).collect();
+        let fitted = fitted([(1, failing(5000)), (2, failing(0)), (3, failing(1024))].into());
+        assert_eq!(fitted, [(2, failing(0)), (3, failing(1024))].into());
+    }
 
     #[test]
     fn the_report_fits_an_annotation_however_many_balancers_fail() {

@@ -46,9 +46,16 @@ fn add(known: &mut BackendStatus, other: &BackendStatus) {
     known.associations += other.associations;
     known.packets_to += other.packets_to;
     known.packets_from += other.packets_from;
-    // A node that lags behind must not be hidden by the others.
-    if !known.state.split('/').any(|state| state == other.state) {
-        known.state = format!("{}/{}", known.state, other.state);
+    add_view(&mut known.state, &other.state);
+    if let Some((known, other)) = known.health.as_mut().zip(other.health.as_ref()) {
+        add_view(known, other);
+    }
+}
+
+/// A node that lags behind must not be hidden by the others.
+fn add_view(views: &mut String, other: &str) {
+    if !views.split('/').any(|view| view == other) {
+        *views = format!("{views}/{other}");
     }
 }
 
@@ -98,7 +105,10 @@ fn backend_row(backend: &BackendStatus) -> [String; 8] {
         backend.name.clone(),
         backend.address.to_string(),
         backend.node.clone().unwrap_or_else(|| "-".into()),
-        backend.state.clone(),
+        backend
+            .health
+            .as_ref()
+            .map_or(backend.state.clone(), |health| format!("{}, {health}", backend.state)),
         format!("{:.1}%", 100.0 * backend.share),
         backend.associations.to_string(),
         backend.packets_to.to_string(),

@@ -6,6 +6,7 @@ use crate::{Associations, Filter, Status};
 
 fn status(state: &str, problem: Option<&str>) -> Record {
     let backend = BackendStatus {
+        health: None,
         name: "echo-1".into(),
         address: [10, 0, 0, 1].into(),
         node: None,

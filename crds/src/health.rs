@@ -1,0 +1,63 @@
+//! What the operator tells the agents of their probes' results, and what a status says of them.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// The message of a `BackendsHealthy` condition that is true.
+pub const ALL_PASS: &str = "No backend fails its health check.";
+/// How many failing backends a message names.
+const NAMED: usize = 3;
+
+/// The agents' findings, gathered.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Verdict {
+    /// The node that probes the outside servers. A pod is probed by its own node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prober: Option<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub failing_pods: BTreeSet<IpAddr>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub failing_servers: BTreeSet<IpAddr>,
+}
+
+impl Verdict {
+    pub fn failing(&self) -> BTreeSet<IpAddr> {
+        &self.failing_pods | &self.failing_servers
+    }
+}
+
+/// A backend that would take new clients, but for its health.
+pub struct Candidate {
+    pub name: String,
+    pub address: IpAddr,
+    pub failing: bool,
+}
+
+impl Candidate {
+    /// Whether it fails, and another of its family can take its place.
+    pub fn is_passed_over(&self, all: &[Self]) -> bool {
+        self.failing
+            && all.iter().any(|other| !other.failing && other.address.is_ipv4() == self.address.is_ipv4())
+    }
+}
+
+/// The reason and the message of a `BackendsHealthy` condition that is false.
+pub fn fault(candidates: &[Candidate]) -> Option<(&'static str, String)> {
+    let failing = || candidates.iter().filter(|candidate| candidate.failing);
+    if let Some(used) = failing().find(|candidate| !candidate.is_passed_over(candidates)) {
+        let family = if used.address.is_ipv4() { "IPv4" } else { "IPv6" };
+        let message = format!(
+            "Every {family} backend fails its health check, so all of them are used. If they do serve, check \
+             spec.healthCheck, and that nothing blocks the probes."
+        );
+        return Some(("AllFailing", message));
+    }
+    let names: BTreeSet<_> = failing().map(|candidate| candidate.name.as_str()).collect();
+    let shown = Vec::from_iter(names.iter().copied().take(NAMED)).join(", ");
+    let more = if names.len() > NAMED { format!(", +{}", names.len() - NAMED) } else { String::new() };
+    let message = format!("These fail their health check, and get no new clients: {shown}{more}.");
+    (!names.is_empty()).then_some(("SomeFailing", message))
+}
