@@ -89,12 +89,16 @@ impl Node {
 
     /// Sends SIGKILL to the containers of one of this node's pods.
     pub fn kill(&self, pod: &Pod) -> Result<()> {
+        self.signal(pod, crate::Signal::SIGKILL)
+    }
+
+    pub fn signal(&self, pod: &Pod, signal: crate::Signal) -> Result<()> {
         let containers = r#"labels."io.cri-containerd.kind"==container"#;
         self.sh(&format!(
             r#"export CONTAINERD_NAMESPACE=k8s.io
             ctr containers list --quiet '{containers},labels."io.kubernetes.pod.uid"=={}' >/run/node/of-pod
             running=$(ctr tasks list --quiet | grep -Ff /run/node/of-pod)
-            for id in $running; do ctr tasks kill --signal SIGKILL "$id"; done"#,
+            for id in $running; do ctr tasks kill --signal {signal} "$id"; done"#,
             pod.uid
         ))
         .map(drop)

@@ -26,7 +26,7 @@ fn ulb(tenant: &Tenant, arguments: &str) -> Result<String> {
     tenant.cluster.control.run(&mut command(tenant, &format!("ulb {arguments} -n {}", tenant.namespace))?)
 }
 
-fn ulb_json(tenant: &Tenant, arguments: &str) -> Result<Vec<Value>> {
+pub fn ulb_json(tenant: &Tenant, arguments: &str) -> Result<Vec<Value>> {
     let printed = ulb(tenant, &format!("{arguments} -o json"))?;
     Ok(serde_json::Deserializer::from_str(&printed).into_iter().collect::<Result<_, _>>()?)
 }

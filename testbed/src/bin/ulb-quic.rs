@@ -1,0 +1,27 @@
+use std::net::{Ipv6Addr, UdpSocket};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
+use ulb_testbed::recipes::quic;
+
+/// A QUIC server with QUIC-LB's connection ids, which sends back what it is sent.
+#[derive(Parser)]
+struct Options {
+    name: String,
+    server_id: u32,
+    port: u16,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let Options { name, server_id, port } = Options::parse();
+    let socket =
+        UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port)).with_context(|| format!("bind port {port}"))?;
+    // A container's first process gets no default action for a signal.
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        result = quic::serve(socket, &name, server_id) => result,
+        _ = terminate.recv() => Ok(()),
+    }
+}

@@ -1,0 +1,61 @@
+//! libcoap's `coap-server` and `coap-client`.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{Host, Process, wait_for};
+
+pub const PORT: u16 = 5683;
+pub(super) const SERVER: &str = "coap-server-notls";
+const CLIENT: &str = "coap-client-notls";
+
+pub fn serve(host: &Host) -> Result<Process> {
+    let server = host.spawn(Command::new(SERVER).args(["-d", "1"]))?;
+    christen(host, (Ipv4Addr::LOCALHOST, PORT).into(), host.name())?;
+    Ok(server)
+}
+
+/// Stores a name on a server that allows a dynamic resource.
+pub fn christen(from: &Host, server: SocketAddr, name: &str) -> Result<()> {
+    wait_for(&format!("{server} to take the name {name}"), || {
+        from.run(request(server, "name").args(["-B", "1", "-m", "put", "-e", name]))?;
+        let stored = who(from, server, None)?;
+        ensure!(stored == name, "it has {stored:?}");
+        Ok(())
+    })
+}
+
+/// Asks a server for its name, as a new client.
+pub fn who(from: &Host, server: SocketAddr, source: Option<std::net::IpAddr>) -> Result<String> {
+    let mut command = request(server, "name");
+    command.args(["-B", "2", "-v", "0"]).args(source.iter().flat_map(|it| ["-a".to_owned(), it.to_string()]));
+    Ok(from.run(&mut command)?.lines().next().context("no answer came")?.to_owned())
+}
+
+/// A client that observes the server's clock, which changes each second.
+pub struct Observer(Process);
+
+impl Observer {
+    pub fn start(from: &Host, server: SocketAddr) -> Result<Self> {
+        from.spawn(request(server, "time?ticks").args(["-s", "300", "-B", "300", "-w"])).map(Self)
+    }
+
+    /// Waits for this many more notifications. The client does not register again, so they all come
+    /// from the server that it first reached.
+    pub fn wait_for_notifications(&self, count: usize) -> Result<()> {
+        let seen = || self.0.log().lines().filter(|line| line.parse::<u64>().is_ok()).count();
+        let wanted = seen() + count;
+        wait_for(&format!("{count} more notifications"), || {
+            ensure!(seen() >= wanted, "the client printed:\n{}", self.0.log());
+            Ok(())
+        })
+    }
+}
+
+fn request(server: SocketAddr, path: &str) -> Command {
+    let mut command = Command::new(CLIENT);
+    command.arg(format!("coap://{server}/{path}"));
+    command
+}

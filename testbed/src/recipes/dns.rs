@@ -1,0 +1,85 @@
+//! `dnsmasq` and `dnsperf`. Each server gives its own name as the TXT record of `who.test`.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::Venue;
+use crate::{Client, Clients, DEADLINE, Host, Process};
+
+pub const PORT: u16 = 53;
+const SERVER_PORT: u16 = 5353;
+const QUERY: &[u8] = b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x03who\x04test\0\0\x10\0\x01";
+/// A compressed name, type, class, lifetime, length, and the length of the one text.
+const ANSWER_HEADER: usize = 13;
+
+pub fn with_outside_servers(venue: &Venue) -> Result<()> {
+    let _servers = venue.start(|host, _| serve(host))?;
+    venue.control.apply(&venue.balancer("dns.yaml", "dns")?)?;
+    check_spread(&venue.new_client(PORT)?, &venue.names())?;
+    let status = venue.control.status("dns")?;
+    let mut nodes = status["nodes"].as_array().context("no nodes")?.iter();
+    ensure!(nodes.all(|node| node["associations"] == 0), "associations are kept: {status}");
+    Ok(())
+}
+
+pub fn serve(host: &Host) -> Result<Process> {
+    let mut command = Command::new("dnsmasq");
+    command.args(["--keep-in-foreground", "--conf-file=", "--pid-file=", "--user=", "--log-facility=-"]);
+    command.args(["--no-resolv", "--no-hosts", &format!("--port={SERVER_PORT}")]);
+    let server = host.spawn(command.arg(format!("--txt-record=who.test,{}", host.name())))?;
+    server.wait_for_log("started")?;
+    Ok(server)
+}
+
+/// Asks once, and returns who answered.
+pub fn who(client: &Client, patience: Duration) -> Result<String> {
+    client.socket().send(QUERY)?;
+    let answer = client.receive(patience)?.context("a query got no answer")?;
+    let name =
+        answer.get(QUERY.len() + ANSWER_HEADER..).with_context(|| format!("no record in {answer:?}"))?;
+    Ok(String::from_utf8(name.to_vec())?)
+}
+
+/// One socket's queries are all answered, by all the servers alike.
+pub fn check_spread(client: &Client, servers: &[&str]) -> Result<()> {
+    const EACH: usize = 200;
+    let answered_by = (0..EACH * servers.len()).map(|_| who(client, DEADLINE)).collect::<Result<Vec<_>>>()?;
+    let shares = Clients::shares(&answered_by);
+    let is_fair = |name: &&str| shares.get(name).is_some_and(|share| share.abs_diff(EACH) <= EACH / 3);
+    ensure!(servers.iter().all(is_fair), "the shares are {shares:?}");
+    Ok(())
+}
+
+/// Runs `dnsperf` for as long as `meanwhile` takes, and fails unless each query gets a good answer.
+pub fn lose_no_query(client: &Host, vip: SocketAddr, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
+    let (input, mut feed) = std::io::pipe()?;
+    let mut dnsperf = client.spawn_with_input(
+        Command::new("dnsperf")
+            .args(["-s", &vip.ip().to_string(), "-p", &vip.port().to_string(), "-t", "20"])
+            .stdin(input),
+    )?;
+    let (done, start) = (&AtomicBool::new(false), Instant::now());
+    let (outcome, sent) = std::thread::scope(|scope| {
+        let feeder = scope.spawn(move || {
+            let mut sent = 0;
+            while !done.load(Ordering::Relaxed) && start.elapsed() < 2 * DEADLINE {
+                sent += usize::from(feed.write_all(b"who.test TXT\n").is_ok());
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            sent
+        });
+        let outcome = meanwhile();
+        done.store(true, Ordering::Relaxed);
+        (outcome, feeder.join().expect("the feeder does not panic"))
+    });
+    outcome?;
+    dnsperf.wait()?;
+    let report = dnsperf.log();
+    ensure!(report.contains(&format!("NOERROR {sent} (100.00%)")), "of {sent} queries:\n{report}");
+    Ok(())
+}

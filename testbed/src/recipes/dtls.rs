@@ -1,0 +1,71 @@
+//! Mbed TLS with connection ids: see `dtls.c`.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{MOVES, Venue, wait_until_reached};
+use crate::{Answer, Host, Process, checkout};
+
+pub const PORT: u16 = 5684;
+
+pub fn with_outside_servers(venue: &Venue) -> Result<()> {
+    let _servers = venue.start(serve)?;
+    venue.control.apply(&venue.balancer("dtls.yaml", "dtls")?)?;
+    check(&venue.client, &venue.sources, venue.frontend(PORT), &venue.names())
+}
+
+/// A session with each server goes on while its client goes round the sources.
+pub fn check(client: &Host, sources: &[IpAddr], vip: SocketAddr, servers: &[&str]) -> Result<()> {
+    wait_until_reached(servers, || session(client, &sources[..1], vip))?;
+    let journey: Vec<_> = sources.iter().copied().cycle().take(1 + MOVES).collect();
+    let mut untried = servers.to_vec();
+    while !untried.is_empty() {
+        let server = session(client, &journey, vip)?;
+        untried.retain(|name| *name != server);
+    }
+    Ok(())
+}
+
+/// Shakes hands from the first source, and speaks from each. Returns the server's name.
+fn session(client: &Host, sources: &[IpAddr], vip: SocketAddr) -> Result<String> {
+    let mut command = Command::new(program()?);
+    command.args(["client", &vip.ip().to_string(), &vip.port().to_string()]);
+    let printed = client.run(command.args(sources.iter().map(IpAddr::to_string)))?;
+    let records = printed.lines().map(|line| Answer::parse(line.as_bytes())).collect::<Result<Vec<_>>>()?;
+    let heard = records.iter().map(|record| (record.seen_as.ip().to_canonical(), record.text.as_str()));
+    let expected = sources.iter().flat_map(|source| [(*source, "hello"), (*source, "unasked")]);
+    ensure!(heard.eq(expected), "from {sources:?}, the client heard:\n{printed}");
+    Ok(records[0].server.clone())
+}
+
+fn serve(host: &Host, id: u8) -> Result<Process> {
+    let mut command = Command::new(program()?);
+    let server = host.spawn(command.args(["server", host.name(), &id.to_string(), &PORT.to_string()]))?;
+    server.wait_for_log("listening")?;
+    Ok(server)
+}
+
+pub(super) fn program() -> Result<PathBuf> {
+    static PROGRAM: LazyLock<Result<PathBuf>> = LazyLock::new(compile);
+    PROGRAM.as_ref().cloned().map_err(|error| anyhow!("{error:#}"))
+}
+
+fn compile() -> Result<PathBuf> {
+    let library = checkout().join(".tools/mbedtls");
+    ensure!(library.exists(), "Mbed TLS is missing: run `scripts/setup.sh protocols`");
+    let program = crate::program("ulb-echo")?.with_file_name("ulb-dtls");
+    // Another test program may be running the last build.
+    let draft = program.with_extension(std::process::id().to_string());
+    let mut cc = Command::new("cc");
+    cc.args(["-Wall", "-Wextra", "-Werror", "-I"]).arg(library.join("include"));
+    cc.arg(checkout().join("testbed/src/recipes/dtls.c")).arg("-o").arg(&draft);
+    cc.args(["tls", "x509", "crypto"].map(|part| library.join(format!("lib/libmbed{part}.a"))));
+    let output = cc.output().context("run cc")?;
+    ensure!(output.status.success(), "compile dtls.c: {}", String::from_utf8_lossy(&output.stderr));
+    std::fs::rename(draft, &program)?;
+    Ok(program)
+}

@@ -1,0 +1,96 @@
+//! Health checks: a real server stops, gets no new clients, and returns.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::{Control, Venue, coap, dns, wait_until_reached};
+use crate::{Host, wait_for};
+
+pub const EXAMPLE: &str = "standalone-health-checks.yaml";
+
+pub fn with_coap_servers(venue: &Venue) -> Result<()> {
+    let vip = venue.frontend(coap::PORT);
+    stop_and_return(venue, "coap", coap::serve, || coap::who(&venue.client, vip, Some(venue.sources[0])))
+}
+
+pub fn with_dns_servers(venue: &Venue) -> Result<()> {
+    stop_and_return(venue, "dns", dns::serve, || {
+        dns::who(&venue.new_client(dns::PORT)?, Duration::from_secs(5))
+    })
+}
+
+/// `serve` starts a server, which runs until it is dropped. `new_client` says who answered one.
+pub fn stop_and_return<T>(
+    venue: &Venue,
+    balancer: &str,
+    serve: impl Fn(&Host) -> Result<T>,
+    new_client: impl Fn() -> Result<String>,
+) -> Result<()> {
+    let (names, addresses) =
+        (venue.names(), Vec::from_iter(venue.servers.iter().map(|server| server.address)));
+    let watch = Watch { control: venue.control, balancer, backends: addresses.clone() };
+    let mut servers = venue.start(|host, _| serve(host))?;
+    venue.control.apply(&venue.balancer(EXAMPLE, balancer)?)?;
+    wait_until_reached(&names, &new_client)?;
+    watch.wait_until_failing(&[])?;
+
+    servers.pop();
+    watch.wait_until_failing(&addresses[2..])?;
+    for _ in 0..24 {
+        new_client().context("while one server is stopped")?;
+    }
+
+    servers.clear();
+    watch.wait_until_failing(&addresses)?;
+    let _returned = serve(&venue.servers[2].host)?;
+    watch.wait_until_failing(&addresses[..2])?;
+    for _ in 0..8 {
+        ensure!(new_client()? == names[2], "a stopped server answered");
+    }
+    Ok(())
+}
+
+/// A balancer's health, as a user sees it.
+pub struct Watch<'a> {
+    pub control: &'a dyn Control,
+    pub balancer: &'a str,
+    pub backends: Vec<IpAddr>,
+}
+
+impl Watch<'_> {
+    /// Waits until the shares, the condition and the metrics of every node say that just these fail.
+    pub fn wait_until_failing(&self, failing: &[IpAddr]) -> Result<()> {
+        let all_fail = failing.len() == self.backends.len();
+        let reason = match failing {
+            [] => "BackendsHealthy",
+            _ if all_fail => "AllFailing",
+            _ => "SomeFailing",
+        };
+        wait_for(&format!("{failing:?} to fail their health check"), || {
+            let series = self.control.metrics()?;
+            let counts = series.lines().filter(|line| line.starts_with("ulb_backends_failing{"));
+            let count: usize = counts.filter_map(|line| line.rsplit(' ').next()?.parse::<usize>().ok()).sum();
+            ensure!(count == failing.len(), "the metrics count {count}");
+
+            let status = self.control.status(self.balancer)?;
+            for address in &self.backends {
+                let (backend, fails) =
+                    (find(&status["backends"], "address", json!(address)), failing.contains(address));
+                let is_used = backend["share"].as_f64().is_some_and(|share| share > 0.0);
+                let health = if fails { "failing" } else { "passing" };
+                ensure!(backend["health"] == health && is_used == (all_fail || !fails), "{backend}");
+            }
+            let condition = |kind| find(&status["conditions"], "type", json!(kind));
+            ensure!(condition("BackendsHealthy")["reason"] == reason, "{}", status["conditions"]);
+            ensure!(condition("Ready")["status"] == "True", "{}", status["conditions"]);
+            Ok(())
+        })
+    }
+}
+
+fn find<'a>(rows: &'a Value, field: &str, value: Value) -> &'a Value {
+    rows.as_array().into_iter().flatten().find(|row| row[field] == value).unwrap_or(&Value::Null)
+}

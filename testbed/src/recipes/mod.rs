@@ -1,0 +1,70 @@
+//! Real clients and servers for the recipes in `docs/recipes.md`, and what each recipe must achieve.
+//! `scripts/setup.sh protocols` installs their programs.
+
+pub mod coap;
+pub mod dns;
+pub mod dtls;
+pub mod health;
+pub mod quic;
+pub mod range;
+mod venue;
+pub mod weights;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+pub use self::venue::{Control, Server, Venue};
+use crate::cluster::Tenant;
+use crate::host::search_path;
+use crate::{checkout, program, wait_for};
+
+/// Holds the servers that the examples run.
+const IMAGE: &str = concat!("localhost/ulb-servers:", env!("CARGO_PKG_VERSION"));
+/// How often a session changes its address. By luck it would keep its server once in 65,536 runs.
+const MOVES: usize = 16;
+
+/// The objects in one of `deploy/examples/`.
+fn example(file: &str) -> Result<Vec<Value>> {
+    let text = std::fs::read_to_string(checkout().join("deploy/examples").join(file))?;
+    serde_saphyr::from_multiple(&text).with_context(|| format!("read the example {file}"))
+}
+
+/// The balancer of this name in an example.
+pub fn balancer(file: &str, name: &str) -> Result<Value> {
+    let is_it = |object: &Value| object["kind"] == "UdpBalancer" && object["metadata"]["name"] == name;
+    example(file)?.into_iter().find(is_it).with_context(|| format!("{file} has no balancer {name}"))
+}
+
+/// Applies an example as it is, once the nodes have its servers. Returns its objects.
+pub fn deploy(tenant: &Tenant, file: &str) -> Result<Vec<Value>> {
+    static LABS_WITH_IMAGE: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let mut labs = LABS_WITH_IMAGE.lock().unwrap_or_else(PoisonError::into_inner);
+    if labs.insert(tenant.cluster.lab().dir().into()) {
+        let programs =
+            [dtls::program()?, program("ulb-quic")?, installed("dnsmasq")?, installed(coap::SERVER)?];
+        tenant.cluster.load_files(IMAGE, &programs)?;
+    }
+    drop(labs);
+    let objects = example(file)?;
+    tenant.apply(&objects).map(|()| objects)
+}
+
+/// Makes new clients until a round of them has reached exactly these servers.
+pub fn wait_until_reached(names: &[&str], mut new_client: impl FnMut() -> Result<String>) -> Result<()> {
+    let wanted: BTreeSet<_> = names.iter().map(|name| name.to_string()).collect();
+    wait_for(&format!("new clients to reach {names:?}"), || {
+        let reached = (0..4 * names.len()).map(|_| new_client()).collect::<Result<BTreeSet<_>>>()?;
+        ensure!(reached == wanted, "they reach {reached:?}");
+        Ok(())
+    })
+}
+
+fn installed(name: &str) -> Result<PathBuf> {
+    let path =
+        std::env::split_paths(&search_path()).map(|folder| folder.join(name)).find(|path| path.is_file());
+    path.with_context(|| format!("{name} is missing: run `scripts/setup.sh protocols`"))
+}

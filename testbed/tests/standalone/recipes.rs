@@ -1,0 +1,177 @@
+//! The recipes on a single host, with real clients and servers.
+
+use std::cell::OnceCell;
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use ulb_testbed::recipes::health::{self, Watch};
+use ulb_testbed::recipes::{Control, Server, Venue, dns, dtls, quic, range, weights};
+use ulb_testbed::{Clients, EchoServer, Host, Process, wait_for};
+
+use crate::site::{Site, Variant, served_by};
+use crate::verbs::ask;
+
+const GRACE: Duration = Duration::from_secs(5);
+
+/// Makes a test of each function for each named [`Variant`].
+macro_rules! on_a_single_host {
+    ($($name:ident: $test:path, [$($variant:ident),+];)+) => {
+        $(mod $name {
+            use super::*;
+            $(#[test]
+            fn $variant() -> Result<()> {
+                run(Variant::$variant(), $test)
+            })+
+        })+
+    };
+}
+
+on_a_single_host! {
+    a_dtls_session_follows_its_client: dtls::with_outside_servers, [v4_native, v6_offload];
+    a_quic_transfer_follows_its_client: quic::with_outside_servers, [v6_native, v4_offload];
+    one_senders_queries_spread: dns::with_outside_servers, [v4_native, v6_offload];
+    a_range_has_10000_ports: range::with_outside_servers, [v4_native];
+    shares_follow_the_weights: weights::with_outside_servers, [v6_native];
+    a_stopped_coap_server_gets_no_clients: health::with_coap_servers, [v6_native];
+    a_stopped_dns_server_gets_no_clients: health::with_dns_servers, [v4_generic];
+    a_stun_server_passes_while_it_runs: stun_servers, [v4_native];
+    a_failing_server_keeps_its_clients_for_the_grace: custom_probes, [v4_native];
+    a_probe_is_no_client: probes_beside_the_balancers_own_traffic, [v4_native, v6_offload];
+}
+
+struct SingleHost {
+    site: Site,
+    agent: OnceCell<Process>,
+}
+
+impl Control for SingleHost {
+    fn apply(&self, balancer: &Value) -> Result<()> {
+        fs::write(self.site.file("next.yaml"), balancer.to_string())?;
+        fs::rename(self.site.file("next.yaml"), self.site.file("ulb.yaml"))?;
+        if self.agent.get().is_none() {
+            let flags = format!("eth0 -f ulb.yaml --http-port 9478 --not-serving-grace {}", GRACE.as_secs());
+            let agent = self.site.start(&flags)?;
+            self.agent.get_or_init(|| agent);
+        }
+        Ok(())
+    }
+
+    fn status(&self, balancer: &str) -> Result<Value> {
+        Ok(ask(&self.site, &format!("status {balancer}"))?[0].take())
+    }
+
+    fn metrics(&self) -> Result<String> {
+        Ok(self.site.balancer.http_get("127.0.0.1:9478".parse()?, "/metrics")?.1)
+    }
+}
+
+fn run(variant: Variant, test: fn(&Venue) -> Result<()>) -> Result<()> {
+    let mut site = Site::new(variant)?;
+    let servers = site.servers.drain(..).map(|server| Server { host: server.host, address: server.address });
+    let servers = servers.collect();
+    let sources = vec![site.either("10.1.0.2", "fd01::2"), site.either("10.1.0.3", "fd01::3")];
+    site.outside.interface("lo").add_addresses(&[&sources[1].to_string()])?;
+    let (vip, client) = (site.vip().ip(), site.outside.clone());
+    let host = SingleHost { site, agent: OnceCell::new() };
+    test(&Venue { control: &host, vip, client, sources, servers }).with_context(|| {
+        format!("the agent's log is:\n{}", host.agent.get().map(Process::log).unwrap_or_default())
+    })
+}
+
+fn watch<'a>(venue: &Venue<'a>, balancer: &'a str) -> Watch<'a> {
+    Watch { control: venue.control, balancer, backends: venue.servers.iter().map(|it| it.address).collect() }
+}
+
+/// At first none runs, so that passing takes an answer.
+fn stun_servers(venue: &Venue) -> Result<()> {
+    let watch = watch(venue, "stun");
+    venue.control.apply(&venue.balancer(health::EXAMPLE, "stun")?)?;
+    watch.wait_until_failing(&watch.backends)?;
+    let Server { host, address } = &venue.servers[0];
+    let _stund = host.spawn(Command::new("stund").args(["-h", &address.to_string(), "-a", "127.0.0.1"]))?;
+    // An echo of the request is no answer.
+    let _echo = EchoServer::start(&venue.servers[1].host, "b", 3478)?;
+    watch.wait_until_failing(&watch.backends[1..])
+}
+
+/// An echo backend's answer starts with its name, which serves here as its state.
+fn status_port(host: &Host, state: &str) -> Result<EchoServer> {
+    EchoServer::start(host, state, 27016)
+}
+
+fn custom_probes(venue: &Venue) -> Result<()> {
+    let watch = watch(venue, "game");
+    let _games = venue.start(|host, _| EchoServer::start(host, host.name(), 27015))?;
+    let mut status_ports = venue.start(|host, _| status_port(host, "running"))?;
+    let mut balancer = venue.balancer(health::EXAMPLE, "game")?;
+    balancer["spec"]["algorithm"] = json!("RoundRobin");
+    venue.control.apply(&balancer)?;
+    let new_clients = || (0..6).map(|_| venue.new_client(27015)).collect::<Result<Clients>>();
+    let old_clients = new_clients()?;
+    assert_eq!(served_by(&old_clients)?, "abcabc");
+
+    status_ports.pop();
+    let stopped = std::time::Instant::now();
+    let stopping = status_port(&venue.servers[2].host, "stopping")?;
+    watch.wait_until_failing(&watch.backends[2..])?;
+    assert!(!served_by(&new_clients()?)?.contains('c'));
+    let moved = wait_for("the old clients to move", || {
+        Some(served_by(&old_clients)?).filter(|servers| !servers.contains('c')).context("they have not")
+    })?;
+    ensure!(stopped.elapsed() > GRACE, "they moved after {:?}", stopped.elapsed());
+    assert_eq!([&moved[..2], &moved[3..5]], ["ab"; 2]);
+    assert_eq!(venue.control.status("game")?["backends"][2]["state"], "removed");
+    assert!(venue.control.metrics()?.contains(&format!("backend=\"{}\"}} 1", watch.backends[2])));
+
+    drop(stopping);
+    let _running = status_port(&venue.servers[2].host, "running")?;
+    watch.wait_until_failing(&[])?;
+    assert_eq!(served_by(&old_clients)?, moved);
+    assert!(served_by(&new_clients()?)?.contains('c'));
+    Ok(())
+}
+
+/// The probes come from the VIP, from ports in the balancer's range, and a server may speak first to anyone.
+fn probes_beside_the_balancers_own_traffic(venue: &Venue) -> Result<()> {
+    const PORT: u16 = 30000;
+    let watch = watch(venue, "game");
+    let mut balancer = venue.balancer(health::EXAMPLE, "game")?;
+    let spec = &mut balancer["spec"];
+    spec["ports"] = json!([{"port": PORT, "endPort": 65535}]);
+    spec["affinity"] = json!({"by": "Address"});
+    spec["serverInitiated"] = json!({"to": [if venue.vip.is_ipv4() { "0.0.0.0/0" } else { "::/0" }]});
+    spec["healthCheck"] = json!({"protocol": "Custom", "send": "?", "interval": "1s", "failureThreshold": 1});
+    venue.control.apply(&balancer)?;
+    watch.wait_until_failing(&watch.backends)?;
+    let _servers = venue.start(|host, _| EchoServer::start(host, host.name(), PORT))?;
+    watch.wait_until_failing(&[])?;
+
+    let status = venue.control.status("game")?;
+    assert_eq!(status["nodes"][0]["associations"], 0, "{status}");
+    let client = venue.new_client(PORT)?;
+    assert_eq!(client.ask()?.seen_as, client.address());
+    Ok(())
+}
+
+#[test]
+fn the_ports_just_outside_a_range_are_the_hosts() -> Result<()> {
+    let site = Site::new(Variant::v4_generic())?;
+    let ports = [range::JUST_OUTSIDE[0], *range::PORTS.start(), *range::PORTS.end(), range::JUST_OUTSIDE[1]];
+    let serve = |host, name| {
+        ports.iter().map(|port| EchoServer::start(host, name, *port)).collect::<Result<Vec<_>>>()
+    };
+    let _servers = (serve(&site.balancer, "h")?, serve(&site.servers[0].host, "a")?);
+    let mut balancer = ulb_testbed::recipes::balancer("rtp.yaml", "rtp")?;
+    let (vip, server): (IpAddr, _) = (site.vip().ip(), site.servers[0].address);
+    balancer["spec"]["addresses"] = json!([vip]);
+    balancer["spec"]["backends"] = json!({"static": [{"address": server}]});
+    fs::write(site.file("ulb.yaml"), balancer.to_string())?;
+    let _agent = site.start("eth0 -f ulb.yaml")?;
+    let clients = ports.iter().map(|port| site.client_of(SocketAddr::new(vip, *port)));
+    assert_eq!(served_by(&clients.collect::<Result<Clients>>()?)?, "haah");
+    Ok(())
+}
