@@ -12,6 +12,16 @@ groups:
             No {{ $labels.family }} backend is ready.
             See `kubectl ulb status -n {{ $labels.namespace }} {{ $labels.balancer }}`.
 
+      - alert: UlbBackendsFailing
+        expr: max by (namespace, balancer, family) (ulb_backends_failing) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Backends fail their health check.
+          description: >-
+            Failing {{ $labels.family }} backends: {{ $value }}.
+            See `kubectl ulb status -n {{ $labels.namespace }} {{ $labels.balancer }}`.
+
       - alert: UlbTableNearlyFull
         expr: >-
           sum by (instance, node, family) (ulb_associations)

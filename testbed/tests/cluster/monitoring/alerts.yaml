@@ -19,6 +19,22 @@ tests:
               summary: A balancer has no ready backend.
               description: No ipv4 backend is ready. See `kubectl ulb status -n a dead`.
 
+  - name: failing backends
+    interval: 1m
+    input_series:
+      - {series: 'ulb_backends_failing{namespace="a", balancer="ill", family="ipv4", node="n1"}', values: 2x9}
+      - {series: 'ulb_backends_failing{namespace="a", balancer="ill", family="ipv4", node="n2"}', values: 2x9}
+      - {series: 'ulb_backends_failing{namespace="a", balancer="well", family="ipv4", node="n1"}', values: 0x9}
+      - {series: 'ulb_backends_failing{namespace="a", balancer="blip", family="ipv4", node="n1"}', values: 0x4 1 1}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: UlbBackendsFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, balancer: ill, family: ipv4}
+            exp_annotations:
+              summary: Backends fail their health check.
+              description: "Failing ipv4 backends: 2. See `kubectl ulb status -n a ill`."
+
   - name: a table that two balancers fill together
     interval: 1m
     input_series:
