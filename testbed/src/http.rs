@@ -23,8 +23,8 @@ impl Host {
         })?;
         stream.set_read_timeout(Some(DEADLINE))?;
         // In HTTP/1.0 the body comes whole, and ends with the connection.
-        let headers =
-            format!("Host: {server}\r\nContent-Type: application/json\r\nContent-Length: {}", json.len());
+        let kind = if method == "PATCH" { "application/apply-patch+yaml" } else { "application/json" };
+        let headers = format!("Host: {server}\r\nContent-Type: {kind}\r\nContent-Length: {}", json.len());
         stream.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{json}").as_bytes())?;
         let mut response = String::new();
         stream.read_to_string(&mut response)?;

@@ -36,7 +36,7 @@ impl Shell {
         Ok(text)
     }
 
-    /// The running lab's folder, processes and cgroups.
+    /// The folder, processes and cgroups of a running lab of one node.
     fn traces(&self) -> Result<Vec<PathBuf>> {
         let folder = std::fs::read_dir(self.scratch.path())?.next().context("there is no lab")??;
         let name = folder.file_name().display().to_string();
@@ -52,7 +52,7 @@ impl Shell {
             })
             .map(|process| process.join("ns/net"))
             .collect();
-        ensure!(cgroups.len() == 2 && processes.len() > 10, "too few: {cgroups:?} {processes:?}");
+        ensure!(cgroups.len() == 1 && processes.len() > 10, "too few: {cgroups:?} {processes:?}");
         Ok([vec![folder.path()], cgroups, processes].concat())
     }
 }
@@ -82,7 +82,7 @@ fn the_demo_passes_and_leaves_no_file() -> Result<()> {
 #[test]
 fn ctrl_c_in_the_demo_leaves_no_process_cgroup_or_file() -> Result<()> {
     let shell = Shell::new()?;
-    let mut demo = shell.command("demo").stdout(Stdio::piped()).process_group(0).spawn()?;
+    let mut demo = shell.command("demo --nodes 1").stdout(Stdio::piped()).process_group(0).spawn()?;
     let mut lines = BufReader::new(demo.stdout.take().context("no pipe")?).lines().map_while(Result::ok);
     let started = lines.any(|line| line.contains("Installing ulb"));
     let traces = shell.traces();
@@ -95,7 +95,7 @@ fn ctrl_c_in_the_demo_leaves_no_process_cgroup_or_file() -> Result<()> {
 #[test]
 fn a_lab_serves_the_example_from_up_until_down() -> Result<()> {
     let shell = Shell::new()?;
-    shell.run("up")?;
+    shell.run("up --nodes 1")?;
     shell.run("kubectl apply -f deploy/examples/balancer.yaml")?;
     shell.run("kubectl wait --for=condition=Ready udpbalancer/echo --timeout 90s")?;
     for frontend in ["203.0.113.10:5683", "[2001:db8::10]:5683"] {

@@ -19,6 +19,7 @@ impl Cluster {
         let dir = self.lab().dir();
         let mut command = Command::new(program);
         command.env("KUBECONFIG", dir.join("admin.kubeconfig")).env("KUBECACHEDIR", dir.join("cache"));
+        command.envs(super::LAZY_GO);
         command
     }
 
@@ -42,18 +43,46 @@ impl Cluster {
         self.control.run(apply.stdin(input)).map(drop)
     }
 
+    /// What [`Cluster::apply`] does with one object, for a tenth of the CPU time.
+    pub fn apply_object(&self, namespace: &str, object: &Value) -> Result<()> {
+        let [version, name] = [&object["apiVersion"], &object["metadata"]["name"]].map(Value::as_str);
+        let (version, name) =
+            version.zip(name).with_context(|| format!("{object} lacks a version or a name"))?;
+        let group =
+            if version.contains('/') { format!("/apis/{version}") } else { format!("/api/{version}") };
+        let discovered = self.get(&group)?;
+        // A subresource, which has the same kind, follows its resource.
+        let resource = (discovered["resources"].as_array().into_iter().flatten())
+            .find(|resource| resource["kind"] == object["kind"])
+            .with_context(|| format!("{version} has no kind {}", object["kind"]))?;
+        let namespace = object["metadata"]["namespace"].as_str().unwrap_or(namespace);
+        let scope =
+            if resource["namespaced"] == true { format!("/namespaces/{namespace}") } else { String::new() };
+        let plural = resource["name"].as_str().unwrap_or_default();
+        let options = "fieldManager=kubectl&force=true&fieldValidation=Strict";
+        self.send("PATCH", &format!("{group}{scope}/{plural}/{name}?{options}"), object)
+    }
+
     /// Reads a path of the API, such as `/api/v1/nodes`. It is far cheaper than kubectl: poll with it.
     pub fn get(&self, path: &str) -> Result<Value> {
         Ok(serde_json::from_str(&self.get_text(path)?)?)
     }
 
-    /// Writes to a path of the API, as cheaply as [`Cluster::get`] reads. A null `body` is left out.
+    /// Writes to a path of the API, as cheaply as [`Cluster::get`] reads. A null `body` is left out,
+    /// and a `PATCH` is a server-side apply.
     pub fn send(&self, method: &str, path: &str, body: &Value) -> Result<()> {
+        self.exchange(method, path, body).map(drop)
+    }
+
+    /// [`Cluster::send`], with the API server's answer.
+    pub fn exchange(&self, method: &str, path: &str, body: &Value) -> Result<Value> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let (status, answer) =
             self.control.http((Ipv4Addr::LOCALHOST, PROXY_PORT).into(), method, path, &body)?;
-        ensure!((200..300).contains(&status), "{method} {path}: {status} {answer}");
-        Ok(())
+        let parsed: Value = serde_json::from_str(&answer).unwrap_or_default();
+        let message = parsed["message"].as_str().unwrap_or(&answer);
+        ensure!((200..300).contains(&status), "{method} {path}: {status} {message}");
+        Ok(parsed)
     }
 
     /// The items of a list.

@@ -16,14 +16,15 @@ kube-apiserver --etcd-servers http://127.0.0.1:2379 \
     --service-account-key-file service-accounts.key \
     --service-account-signing-key-file service-accounts.key \
     --kubelet-client-certificate server.crt --kubelet-client-key server.key \
-    --kubelet-preferred-address-types InternalIP \
+    --kubelet-preferred-address-types InternalIP --enable-priority-and-fairness=false \
     >kube-apiserver.log 2>&1 &
 
 # A way into the API that costs the tests no process and no TLS for each question.
 kubectl --kubeconfig admin.kubeconfig proxy --port 8001 >kubectl-proxy.log 2>&1 &
 
 # The others give up on an API server that is slow to start.
-until kubectl --kubeconfig admin.kubeconfig get --raw /readyz >/dev/null 2>&1; do sleep 0.5; done
+is_ready() { exec 3<>/dev/tcp/127.0.0.1/8001 && printf 'GET /readyz HTTP/1.0\r\nHost: localhost\r\n\r\n' >&3 && grep -qx ok <&3; }
+until (is_ready) 2>/dev/null; do sleep 0.2; done
 
 kube-controller-manager --kubeconfig controller-manager.kubeconfig --leader-elect=false --secure-port 0 \
     --root-ca-file ca.crt --service-account-private-key-file service-accounts.key \

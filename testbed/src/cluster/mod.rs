@@ -3,17 +3,17 @@
 //!
 //! # Writing a cluster test
 //!
-//! A cluster takes half a minute to start, so tests share them. Add a module to one of two test
+//! A cluster takes both cores for some seconds to start, so tests share them. Add a module to one of two test
 //! programs, and not a new program:
 //!
 //! | folder | calls | for a test that |
 //! | --- | --- | --- |
 //! | `tests/cluster/` | [`shared`] | keeps to its own namespace, VIPs and outside hosts; these run at once |
-//! | `tests/disruptive/` | [`alone`] | kills, upgrades or removes ulb, changes a node, or counts all that a node does; these take turns |
+//! | `tests/disruptive/` | [`alone`] | kills, upgrades or removes ulb, changes a node, or counts all that a node does; each has a cluster to itself |
 //!
 //! Either way the test gets a [`Tenant`], and a failure prints its objects and ulb's logs.
-//! [`alone`] starts a new cluster whenever the [`Layout`] changes, and tests run in the order of
-//! their names: use [`Layout::THREE_NODES`] where it will do, and keep another layout's tests in one module.
+//! Each [`Layout`] costs the start of a cluster, so use [`Layout::THREE_NODES`] where it will do.
+//! Several clusters may run at once: a test must not count on an idle machine.
 //!
 //! ```no_run
 //! # use {serde_json::json, ulb_testbed::cluster::shared};
@@ -47,7 +47,6 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
 
 pub use self::addresses::{Addresses, vips};
 pub use self::api::{Pod, condition};
@@ -60,6 +59,9 @@ pub use self::tenant::{PORT, Tenant};
 pub use self::ulb::{AGENTS, ECHO_IMAGE, OPERATORS, ULB_NAMESPACE};
 use crate::host::search_path;
 use crate::{Host, Interface, Lab, Process, Switch, wait_for};
+
+/// Go's programs then spend memory, within a bound, to spare their garbage collectors.
+const LAZY_GO: [(&str, &str); 2] = [("GOGC", "400"), ("GOMEMLIMIT", "768MiB")];
 
 pub struct Cluster {
     pub nodes: Vec<Node>,
@@ -126,10 +128,9 @@ impl Cluster {
     fn boot(&mut self) -> Result<()> {
         std::fs::create_dir(self.images())?;
         self.start_control_plane()?;
-        wait_for("the API server", || self.get_text("/readyz"))?;
-        let nodes: Vec<_> = self.nodes.iter().map(Node::manifest).collect();
-        self.apply("default", &json!({"apiVersion": "v1", "kind": "List", "items": nodes}).to_string())?;
         self.nodes.iter().try_for_each(|node| self.route_pods_from(node))?;
+        wait_for("the API server", || self.get_text("/readyz"))?;
+        self.nodes.iter().try_for_each(|node| self.apply_object("", &node.manifest()))?;
         self.nodes.iter_mut().try_for_each(|node| node.boot(&self.layout))?;
         self.load_programs(ECHO_IMAGE, &["ulb-echo"])?;
 
@@ -189,6 +190,7 @@ fn script(lab: &Lab, text: &str) -> Command {
         .env_clear()
         .env("PATH", search_path())
         .env("LAB", lab.dir())
-        .env("HOME", lab.dir());
+        .env("HOME", lab.dir())
+        .envs(LAZY_GO);
     command
 }

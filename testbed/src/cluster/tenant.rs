@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{Addresses, Cluster, Outside, Pod, condition, manifests, vips};
 use crate::{Client, Clients, Host, wait_for};
@@ -29,7 +29,7 @@ impl Tenant {
     pub(super) fn move_in(cluster: Arc<Cluster>) -> Result<Self> {
         let number = next_number();
         let namespace = format!("test-{number}");
-        cluster.apply("default", &manifests::namespace(&namespace).to_string())?;
+        cluster.apply_object("", &manifests::namespace(&namespace))?;
         wait_for("the namespace to take pods", || {
             cluster.get(&format!("/api/v1/namespaces/{namespace}/serviceaccounts/default"))
         })?;
@@ -47,9 +47,10 @@ impl Tenant {
             }
             eprintln!("{}", self.cluster.ulb_logs());
         }
-        let deleted = self.kubectl(&format!("delete namespace {} --wait=false", self.namespace));
+        let deleted =
+            self.cluster.send("DELETE", &format!("/api/v1/namespaces/{}", self.namespace), &Value::Null);
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        if self.spoilt { Ok(()) } else { deleted.map(drop) }
+        if self.spoilt { Ok(()) } else { deleted }
     }
 
     /// The cluster, if it is fit for another test.
@@ -58,7 +59,7 @@ impl Tenant {
             return Ok(None);
         }
         // The namespace's controller would take five seconds to start on them.
-        self.kubectl("delete udpbalancers --all --wait=false")?;
+        self.cluster.send("DELETE", &self.balancer_path(""), &Value::Null)?;
         wait_for("the test's balancers to go", || {
             let left = self.cluster.list(&self.balancer_path(""))?;
             ensure!(left.is_empty(), "there are {left:?}");
@@ -104,8 +105,7 @@ impl Tenant {
     }
 
     pub fn apply(&self, objects: &[Value]) -> Result<()> {
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-        self.cluster.apply(&self.namespace, &list.to_string())
+        objects.iter().try_for_each(|object| self.cluster.apply_object(&self.namespace, object))
     }
 
     /// The balancer `echo`, from the VIPs to the Service `echo`. `fields` replace those of its spec.

@@ -43,7 +43,11 @@ impl Cluster {
         let earlier = std::fs::read_dir(self.images())?.count();
         std::fs::copy(archive, self.images().join(format!("{earlier:03}.tar")))
             .with_context(|| format!("read {}", archive.display()))?;
-        self.nodes.iter().try_for_each(|node| node.load_image(archive))
+        std::thread::scope(|scope| {
+            let imports: Vec<_> =
+                self.nodes.iter().map(|node| scope.spawn(|| node.load_image(archive))).collect();
+            imports.into_iter().try_for_each(|import| import.join().expect("an import does not panic"))
+        })
     }
 
     /// The archives that a node imports when it starts.

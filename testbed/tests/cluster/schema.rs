@@ -1,8 +1,6 @@
 //! What the API server itself does with a balancer.
 
-use std::io::{Seek, Write};
-
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use serde_json::{Value, json};
 use ulb_testbed::cluster::{Tenant, shared};
 
@@ -19,15 +17,8 @@ fn offer(tenant: &Tenant, change: &Value) -> Result<Value> {
     }
     let mut object = tenant.balancer(json!({}));
     object["spec"] = spec;
-    let mut input = tempfile::tempfile()?;
-    input.write_all(object.to_string().as_bytes())?;
-    input.rewind()?;
     let path = format!("/apis/ulb.dev/v1alpha1/namespaces/{}/udpbalancers", tenant.namespace);
-    let mut create = tenant.cluster.command("kubectl");
-    create.args(["create", "--filename=-", &format!("--raw={path}?dryRun=All&fieldValidation=Strict")]);
-    let output = tenant.cluster.control.output(create.stdin(input))?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Ok(serde_json::from_slice(&output.stdout)?)
+    tenant.cluster.exchange("POST", &format!("{path}?dryRun=All&fieldValidation=Strict"), &object)
 }
 
 #[test]
