@@ -55,18 +55,3 @@ fn the_definition_is_behind_its_two_switches() -> Result<()> {
         Ok(())
     })
 }
-
-#[test]
-#[ignore = "needs PROMETHEUS_OPERATOR_CRDS: a folder with the Prometheus Operator's definitions"]
-fn the_service_monitors_fit_the_prometheus_operators_definition() -> Result<()> {
-    let definitions = std::env::var("PROMETHEUS_OPERATOR_CRDS").context("set PROMETHEUS_OPERATOR_CRDS")?;
-    shared(|tenant| {
-        tenant.kubectl(&format!("apply --server-side --filename={definitions}"))?;
-        tenant.kubectl("wait --for=condition=Established crd/servicemonitors.monitoring.coreos.com")?;
-        let values = "serviceMonitor.enabled=true,serviceMonitor.interval=5s,serviceMonitor.labels.team=a";
-        let rendered = render(tenant, &format!("--set {values} --show-only templates/servicemonitor.yaml"))?;
-        tenant.cluster.apply(&tenant.namespace, &rendered)?;
-        assert_eq!(tenant.kubectl("get servicemonitors --selector=team=a --output=name")?.lines().count(), 2);
-        Ok(())
-    })
-}

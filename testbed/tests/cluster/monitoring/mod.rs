@@ -110,14 +110,19 @@ fn an_alert_can_be_left_out_but_only_by_its_right_name() -> Result<()> {
 
 #[test]
 #[ignore = "needs PROMETHEUS_OPERATOR_CRDS: a folder with the Prometheus Operator's definitions"]
-fn the_rule_fits_the_prometheus_operators_definition() -> Result<()> {
+fn the_monitors_and_the_rule_fit_the_prometheus_operators_definitions() -> Result<()> {
     let definitions = std::env::var("PROMETHEUS_OPERATOR_CRDS").context("set PROMETHEUS_OPERATOR_CRDS")?;
     shared(|tenant| {
         tenant.kubectl(&format!("apply --server-side --filename={definitions}"))?;
-        tenant.kubectl("wait --for=condition=Established crd/prometheusrules.monitoring.coreos.com")?;
-        let values = "prometheusRule.enabled=true,prometheusRule.labels.team=a";
-        let rendered = render(tenant, &format!("--set {values} --show-only templates/prometheusrule.yaml"))?;
-        tenant.cluster.apply(&tenant.namespace, &rendered)?;
+        tenant.kubectl(&format!("wait --for=condition=Established --filename={definitions}"))?;
+        for (template, values) in [
+            ("servicemonitor", "serviceMonitor.enabled=true,serviceMonitor.interval=5s,serviceMonitor"),
+            ("prometheusrule", "prometheusRule.enabled=true,prometheusRule"),
+        ] {
+            let arguments = format!("--set {values}.labels.team=a --show-only templates/{template}.yaml");
+            tenant.cluster.apply(&tenant.namespace, &render(tenant, &arguments)?)?;
+        }
+        assert_eq!(tenant.kubectl("get servicemonitors --selector=team=a --output=name")?.lines().count(), 2);
         let alerts = tenant.kubectl("get prometheusrules --selector=team=a --output=jsonpath={..alert}")?;
         assert!(alerts.contains("UlbNodeNotProgrammed"), "{alerts}");
         Ok(())

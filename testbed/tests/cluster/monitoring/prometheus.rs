@@ -1,12 +1,12 @@
-//! A Prometheus on the control plane's host, which finds ulb's pods through the API.
+//! A Prometheus on the control plane's host, which scrapes ulb's pods.
 
 use std::io::{Seek, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
-use ulb_testbed::cluster::Cluster;
+use serde_json::{Value, json};
+use ulb_testbed::cluster::{AGENTS, Cluster, OPERATORS, Pod, ULB_NAMESPACE};
 use ulb_testbed::{Host, Process, checkout, wait_for};
 
 const PORT: u16 = 9090;
@@ -18,8 +18,14 @@ pub struct Prometheus {
 
 impl Prometheus {
     pub fn start(cluster: &Cluster) -> Result<Self> {
+        let jobs = [job(cluster, "ulb-agent", AGENTS, 9478)?, job(cluster, "ulb-operator", OPERATORS, 8080)?];
+        let config = cluster.lab().dir().join("prometheus.yaml");
+        std::fs::write(
+            &config,
+            json!({"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}).to_string(),
+        )?;
         let mut command = Command::new("prometheus");
-        command.arg("--config.file").arg(checkout().join("testbed/tests/cluster/monitoring/prometheus.yaml"));
+        command.arg("--config.file").arg(config);
         command.arg("--storage.tsdb.path").arg(cluster.lab().dir().join("prometheus"));
         command.arg(format!("--web.listen-address=127.0.0.1:{PORT}"));
         let process = cluster.control.spawn(&mut command).context("run `scripts/setup.sh monitoring`")?;
@@ -64,4 +70,14 @@ impl Prometheus {
         ensure!(status == 200, "{status}: {body}");
         Ok(serde_json::from_value(serde_json::from_str::<Value>(&body)?["data"]["result"].take())?)
     }
+}
+
+/// With the labels that the chart's ServiceMonitors give. Debian's Prometheus can't discover pods.
+fn job(cluster: &Cluster, name: &str, selector: &str, port: u16) -> Result<Value> {
+    let target = |pod: &Pod| {
+        let labels = json!({"namespace": ULB_NAMESPACE, "node": pod.node});
+        json!({"targets": [SocketAddr::new(pod.addresses[0], port)], "labels": labels})
+    };
+    let targets: Vec<_> = cluster.pods(ULB_NAMESPACE, selector)?.iter().map(target).collect();
+    Ok(json!({"job_name": name, "honor_labels": true, "static_configs": targets}))
 }
