@@ -5,10 +5,8 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 LAB := $(TARGET)/debug/ulb-lab
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-# Most tests wait for a cluster far longer than they compute.
-export RUST_TEST_THREADS ?= 6
 
-.PHONY: help demo test build bench lint lab-up lab-down dist test-dist echo-image programs
+.PHONY: help demo test test-kernels build bench lint lab-up lab-down dist test-dist echo-image programs
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -19,8 +17,12 @@ demo: programs ## Balance some clients on a cluster in namespaces, and remove it
 	@$(LAB) demo
 
 test: programs ## Run all tests, or with ONLY=text those with that in their name
-	@scripts/setup.sh cluster monitoring protocols
-	cargo test --workspace --locked --no-fail-fast -- $(ONLY)
+	@scripts/setup.sh test
+	python3 scripts/test.py $(ONLY)
+
+test-kernels: programs ## Run the packet and standalone tests on Debian's kernels; KERNELS=6.1 and ONLY=text pick
+	@scripts/setup.sh kernels
+	scripts/test-kernels.sh $(ONLY)
 
 build: ## Build the programs into target/release
 	@scripts/setup.sh build

@@ -23,7 +23,11 @@ check ruff check --no-cache --line-length 110 "${python[@]}"
 check mypy --strict --cache-dir .tools/mypy-cache "${python[@]}"
 check helm lint --strict charts/ulb
 check ebpf/cargo.sh clippy -- -D warnings
-check cargo clippy --workspace --all-targets --locked -- -D warnings
+if [[ ${RUSTC_WORKSPACE_WRAPPER-} == */clippy-rustc.sh ]]; then
+    check cargo build --workspace --all-targets --locked
+else
+    check cargo clippy --workspace --all-targets --locked -- -D warnings
+fi
 check deploy/generate.sh --check
 
 if ((${#failed[@]})); then

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what ulb's builds and tests need, and nothing that is already there.
 #
-#   scripts/setup.sh [build] [hosts] [cluster] [helm] [lint] [monitoring] [protocols] [bench]
+#   scripts/setup.sh [compiler] [build] [test] [hosts] [cluster] [helm] [lint] [monitoring] [protocols] [kernels] [bench]
 #
 # System packages come from apt, which takes root on Debian; elsewhere they are only named.
 # All else goes into .tools/.
@@ -111,13 +111,19 @@ bpf_linker() {
     [[ -d $prefix ]] || has apt-get || say "if LLVM $LLVM is not in $prefix, set LLVM_PREFIX"
     system "llvm-$LLVM-dev:$prefix/include/llvm-c"
     say "building bpf-linker $BPF_LINKER (about a minute)"
-    PATH=$prefix/bin:$PATH LLVM_PREFIX=$prefix cargo install --quiet --force --root "$tools" \
+    PATH=$prefix/bin:$PATH LLVM_PREFIX=$prefix RUSTC_WORKSPACE_WRAPPER='' cargo install --quiet --force --root "$tools" \
         bpf-linker --version "$BPF_LINKER" --locked --no-default-features --features "llvm-$LLVM"
 }
 
-group_build() {
+group_compiler() {
     has cargo || die "Rust is missing: install it with rustup, from https://rustup.rs"
     system build-essential:cc
+    { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 ||
+        rustup component add rustfmt clippy || say "the lints need Rust's rustfmt and clippy components"
+}
+
+group_build() {
+    group_compiler
     rust_src
     bpf_linker
 }
@@ -138,22 +144,58 @@ group_cluster() {
 }
 
 group_lint() {
+    group_compiler
     group_helm
     system shellcheck:shellcheck
     rattler # mypy reads its types
     pypi bin/ruff ruff
     pypi bin/mypy mypy
     ln -sf ../venv/bin/ruff ../venv/bin/mypy "$tools/bin/"
-    { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 ||
-        rustup component add rustfmt clippy || die "install Rust's rustfmt and clippy components"
 }
 
 group_monitoring() { system prometheus:prometheus prometheus:promtool; }
 
 # Debian's Mbed TLS is built without connection ids.
 group_protocols() {
-    system dnsmasq-base:dnsmasq dnsperf:dnsperf libcoap3-bin:coap-server-notls conntrack:conntrack
+    system dnsmasq-base:dnsmasq dnsperf:dnsperf libcoap3-bin:coap-server-notls stun-server:stund \
+        conntrack:conntrack
     conda mbedtls "mbedtls=$MBEDTLS"
+}
+
+# All that `make test` needs.
+group_test() {
+    system python3:python3
+    group_cluster
+    group_monitoring
+    group_protocols
+}
+
+# kernel VERSION METAPACKAGE unpacks one of Debian 12's kernels into .tools/kernels, and installs nothing.
+kernel() (
+    folder=$tools/kernels/$1
+    [[ ! -e $folder/vmlinuz ]] || exit 0
+    has apt-get || die "the kernels come from Debian 12's packages: run this there"
+    apt-cache show "$2" >/dev/null 2>&1 || apt-get -qq update
+    package=$(apt-cache depends "$2" | sed -n "s/.*Depends: \(linux-image-$1\..*\)/\1/p")
+    [[ $package ]] || die "apt's $2 is not Linux $1, as it is on Debian 12"
+    say "unpacking $package"
+    rm -rf "$folder"
+    mkdir -p "$folder"
+    cd "$folder"
+    apt-get -qq -o APT::Sandbox::User=root download "$package"
+    dpkg-deb --extract ./*.deb .
+    rm ./*.deb
+    [[ -d lib ]] || ln -s usr/lib lib
+    depmod --basedir "$folder" "${package#linux-image-}"
+    mv boot/vmlinuz-* vmlinuz
+)
+
+group_kernels() {
+    group_hosts
+    system qemu-system-x86:qemu-system-x86_64 busybox-static:/usr/share/doc/busybox-static kmod:depmod \
+        xz-utils:xz iptables:iptables
+    kernel 6.1 linux-image-amd64
+    kernel 6.12 linux-image-6.12-amd64
 }
 
 group_bench() {

@@ -1,0 +1,95 @@
+"""Run all of the workspace's tests: test.py [ARGUMENTS OF EACH TEST PROGRAM...]
+
+Cargo runs one test program after the other. The disruptive tests mostly wait for their clusters,
+so here the other programs run meanwhile.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CARGO_TEST = ["cargo", "test", "--workspace", "--locked"]
+DISRUPTIVE = "disruptive"
+DEFAULTS = {
+    "ULB_TEST_CLUSTERS": "3",
+    "RUST_TEST_THREADS": "8",
+    # A poll's every miss is an error, and would pay for a backtrace.
+    "RUST_LIB_BACKTRACE": "0",
+}
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    command: list[str]
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    passed: bool
+    seconds: float
+
+
+def build() -> list[Program]:
+    command = [*CARGO_TEST, "--no-run", "--message-format=json-render-diagnostics"]
+    built = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
+    if built.returncode != 0:
+        sys.exit(built.returncode)
+    messages = map(json.loads, built.stdout.splitlines())
+    programs = [
+        Program(message["target"]["name"], [message["executable"]], Path(message["manifest_path"]).parent)
+        for message in messages
+        if message.get("executable") and message["profile"]["test"]
+    ]
+    documentation = Program("doc", [*CARGO_TEST, "--doc", "--quiet", "--"], ROOT)
+    return [*sorted(programs, key=lambda program: program.name), documentation]
+
+
+def run(program: Program) -> Outcome:
+    environment = DEFAULTS | dict(os.environ)
+    command = [*program.command, *sys.argv[1:]]
+    if program.name == DISRUPTIVE:
+        # All of them queue at once, so that no cluster is removed while a test still needs its like.
+        environment["RUST_TEST_THREADS"] = "200"
+    else:
+        # Failover is measured in seconds, and must not wait for a core.
+        command = ["nice", "-n", "5", *command]
+    start = time.monotonic()
+    with subprocess.Popen(
+        command,
+        cwd=program.folder,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as process:
+        for line in process.stdout or []:
+            if line.strip() and "has been running for over" not in line:
+                print(f"{program.name}: {line}", end="", flush=True)
+    return Outcome(program.name, process.returncode == 0, time.monotonic() - start)
+
+
+def main() -> None:
+    programs = sorted(build(), key=lambda program: program.name != DISRUPTIVE)
+    lanes = ThreadPoolExecutor(max_workers=2)
+    try:
+        outcomes = list(lanes.map(run, programs))
+    finally:
+        lanes.shutdown(cancel_futures=True)
+    print()
+    for outcome in outcomes:
+        print(f"{'ok' if outcome.passed else 'FAILED':6} {outcome.seconds:4.0f} s  {outcome.name}")
+    sys.exit(0 if all(outcome.passed for outcome in outcomes) else 1)
+
+
+if __name__ == "__main__":
+    main()
