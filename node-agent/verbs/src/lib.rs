@@ -4,6 +4,7 @@
 //! [`wire::Record`]s, and a [`Printer`] merges and prints those of all nodes.
 
 pub mod answers;
+pub mod archive;
 mod filter;
 mod print;
 mod verb;

@@ -6,7 +6,7 @@ mod rows;
 mod status;
 #[cfg(test)]
 mod tests;
-mod text;
+pub(crate) mod text;
 
 use std::io::{self, BufWriter, Write};
 
