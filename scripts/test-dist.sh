@@ -27,7 +27,7 @@ test_package() {
     cd "$work/package"
     sha256sum --check --strict SHA256SUMS
     mkdir bin
-    tar --extract --file ulb-*.tar.gz --strip-components 1 -C bin
+    tar --extract --file ulb-*.tar.gz --strip-components 1 -C bin --wildcards "${programs[@]/#/*/}"
     check_versions bin
     for program in "${programs[@]}"; do
         # The folder holds no library and no loader.

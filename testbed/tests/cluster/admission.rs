@@ -40,6 +40,11 @@ fn only_the_selected_ingress_node_takes_clients_and_it_reaches_every_pod() -> Re
             tenant.apply(&[tenant.balancer(json!({"ingressNodeSelector": selector}))])?;
             tenant.wait_until_ready("echo")?;
 
+            let path = format!("/balancers/{}/echo/healthz", tenant.namespace);
+            for (node, expected) in [(selected, 200), (other, 503)] {
+                assert_eq!(tenant.client.http_get((node.addresses[0], 9478).into(), &path)?.0, expected);
+            }
+
             tenant.client.route_through(selected)?;
             for frontend in tenant.frontends() {
                 let servers = Clients::connect(&tenant.client, frontend, 40)?.servers()?;
