@@ -1,0 +1,76 @@
+//! The solicited-node groups of announced IPv6 addresses. A socket's membership would end with the
+//! agent, so each is a multicast address with the flag `autojoin`.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv6Addr};
+
+use anyhow::{Context, Result};
+use rtnetlink::Handle;
+use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
+use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+
+use super::request::{call, dump};
+
+/// Marks our addresses: `metric 117` in `ip address`. They have no route for it to affect, and older
+/// kernels keep no protocol for an address.
+const MARK: AddressAttribute = AddressAttribute::RoutePriority(117);
+
+type Group = (u32, Ipv6Addr);
+
+/// RFC 4291, section 2.7.1.
+fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
+    const PREFIX: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
+    (PREFIX.to_bits() | address.to_bits() & 0xff_ffff).into()
+}
+
+/// Takes every step, and returns the first failure.
+pub async fn keep(handle: &Handle, addresses: impl Iterator<Item = (u32, IpAddr)>) -> Result<()> {
+    let groups = addresses.filter_map(|(ifindex, address)| match address {
+        IpAddr::V4(_) => None,
+        IpAddr::V6(address) => Some((ifindex, solicited_node(address))),
+    });
+    let wanted: BTreeSet<_> = groups.collect();
+    let note = |joined: &mut BTreeSet<_>, message| joined.extend(ours(message));
+    let joined = dump(handle, Message::GetAddress(AddressMessage::default()), note).await;
+    let joined = joined.context("listing the addresses")?;
+
+    let mut result = Ok(());
+    for group @ (ifindex, address) in wanted.symmetric_difference(&joined).copied() {
+        let changed = if wanted.contains(&group) {
+            call(handle, Message::NewAddress(message(group)), NLM_F_CREATE | NLM_F_EXCL).await
+        } else {
+            call(handle, Message::DelAddress(message(group)), 0).await
+        };
+        let what = || format!("can't update the group {address} on interface {ifindex}");
+        result = result.and(match changed {
+            // Someone else has it joined.
+            Err(error) if error.raw_os_error() == Some(libc::EEXIST) => Ok(()),
+            Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => {
+                Err(error).context("raise the sysctl net.core.optmem_max").with_context(what)
+            }
+            changed => changed.map(drop).with_context(what),
+        });
+    }
+    result
+}
+
+fn ours(message: Message) -> Option<Group> {
+    let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else { return None };
+    attributes.contains(&MARK).then_some(())?;
+    attributes.iter().find_map(|attribute| match attribute {
+        AddressAttribute::Address(IpAddr::V6(group)) if group.is_multicast() => Some((header.index, *group)),
+        _ => None,
+    })
+}
+
+fn message((ifindex, group): Group) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    (message.header.family, message.header.prefix_len, message.header.index) = (AddressFamily::Inet6, 128, ifindex);
+    message.attributes = vec![
+        AddressAttribute::Address(group.into()),
+        AddressAttribute::Flags(AddressFlags::Mcautojoin | AddressFlags::Nodad | AddressFlags::Noprefixroute),
+        MARK,
+    ];
+    message
+}
