@@ -602,7 +602,7 @@ spec:
                 - total
                 type: object
               conditions:
-                description: "`Accepted`, `BackendsAvailable`, `Programmed` and `Ready`."
+                description: "`Accepted`, `BackendsAvailable`, `Programmed` and `Ready`, and with a health check `BackendsHealthy`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -804,7 +804,8 @@ spec:
                 - total
                 type: object
               conditions:
-                description: '`Accepted`, `BackendsAvailable`, `Programmed` and `Ready`.'
+                description: '`Accepted`, `BackendsAvailable`, `Programmed` and `Ready`,
+                  and with a health check `BackendsHealthy`.'
                 items:
                   description: Condition contains details for one aspect of the current
                     state of this API Resource.
@@ -946,6 +947,10 @@ rules:
     verbs: [patch]
   - apiGroups: [""]
     resources: [nodes, services]
+    verbs: [list, watch]
+  # Their server ids and weights. It asks only for their metadata.
+  - apiGroups: [""]
+    resources: [pods]
     verbs: [list, watch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]

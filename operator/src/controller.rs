@@ -20,7 +20,7 @@ use crate::decide::fleet::Fleet;
 use crate::decide::keys::{Keys, Rotation};
 use crate::decide::plan::Plan;
 use crate::decide::status::Statuses;
-use crate::decide::{config_files, daemon_set, events};
+use crate::decide::{Fault, config_files, daemon_set, events};
 use crate::http::Readiness;
 use crate::settings::{AGENT, Settings};
 use crate::watch::Watches;
@@ -53,6 +53,8 @@ pub struct Controller<'a> {
     /// When to look at everything again, because a write failed.
     retry_at: Option<Instant>,
     retry_delay: Duration,
+    /// When the next wait under `holdFor` ends.
+    hold_ends_at: Option<Instant>,
 }
 
 impl<'a> Controller<'a> {
@@ -68,6 +70,7 @@ impl<'a> Controller<'a> {
             daemon_set: None,
             retry_at: None,
             retry_delay: FIRST_RETRY,
+            hold_ends_at: None,
         }
     }
 
@@ -79,16 +82,20 @@ impl<'a> Controller<'a> {
             let awaited = self.world.awaited();
             let owner = self.world.owner.only().filter(|_| awaited.is_empty()).map(|owner| owner.0.clone());
             readiness.set_awaited(awaited);
+            let wake_at = self.retry_at.into_iter().chain(self.hold_ends_at).min();
             match owner {
                 Some(owner) if !self.stale.is_empty() => self.pass(&owner).await,
                 _ => tokio::select! {
                     Some(update) = watches.updates.recv() => self.world.update(update, &mut self.stale),
                     _ = cleanup_tick.tick() => self.stale.fleet = true,
-                    () = sleep_until(self.retry_at.unwrap_or_else(Instant::now)), if self.retry_at.is_some() => {}
+                    () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
                 },
             }
             if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
                 self.stale.mark_everything();
+            }
+            if self.hold_ends_at.take_if(|at| *at <= Instant::now()).is_some() {
+                self.end_holds();
             }
             self.gather(&mut watches).await;
         }
@@ -123,9 +130,11 @@ impl<'a> Controller<'a> {
         if std::mem::take(&mut self.stale.plan) {
             self.make_plan();
         }
+        let faults = self.follow_pods();
         if std::mem::take(&mut self.stale.config_files) {
             self.write_config_files(owner).await;
         }
+        self.tell_of(&faults).await;
         self.write_statuses().await;
         if self.stale.is_empty() && self.retry_at.is_none() {
             self.retry_delay = FIRST_RETRY;
@@ -207,6 +216,32 @@ impl<'a> Controller<'a> {
         self.plan = Some(plan);
     }
 
+    fn follow_pods(&mut self) -> Vec<(Key, Fault)> {
+        let Some(plan) = &mut self.plan else { return Vec::new() };
+        plan.name_stale_statuses(&mut self.stale);
+        let faults = plan.follow_pods(&self.world, &mut self.stale, Timestamp::now());
+        self.end_holds();
+        faults
+    }
+
+    /// Marks the balancers with a wait that is over, and notes when the next one will be.
+    fn end_holds(&mut self) {
+        let now = Timestamp::now();
+        let (over, ahead): (Vec<_>, _) =
+            self.plan.iter().flat_map(Plan::ends_of_holds).partition(|(_, end)| *end <= now);
+        self.stale.vnis.extend(over.into_iter().map(|(vni, _)| vni));
+        let next = ahead.into_iter().map(|(_, end)| end).min();
+        self.hold_ends_at = next.map(|end| Instant::now() + end.duration_since(now).unsigned_abs());
+    }
+
+    async fn tell_of(&self, faults: &[(Key, Fault)]) {
+        let events = faults.iter().filter_map(|(key, Fault { reason, message })| {
+            warn!(balancer = %key, reason, detail = message, "a pod is at fault");
+            Some(self.writer.event(key, &self.world.balancers.get(key)?.uid, "Warning", reason, message))
+        });
+        all(events).await;
+    }
+
     async fn write_config_files(&mut self, owner: &OwnerReference) {
         let (Some(plan), writer) = (&self.plan, self.writer) else { return };
         let changes = config_files::changes(&self.world, plan, &writer.namespace, owner);
@@ -222,7 +257,6 @@ impl<'a> Controller<'a> {
 
     async fn write_statuses(&mut self) {
         let Some(plan) = &self.plan else { return };
-        plan.name_stale_statuses(&mut self.stale);
         let statuses = Statuses::new(&self.world, &self.fleet, Timestamp::now());
         let mut writes = Vec::new();
         while writes.len() < STATUSES_A_PASS
@@ -279,8 +313,9 @@ async fn write_status(writer: &Writer, key: Key, balancer: &Balancer, status: Ud
     let written = writer.status(&key, &balancer.resource_version, &status).await?;
     for condition in events::newsworthy(&balancer.status, &status) {
         info!(balancer = %key, reason = condition.reason, detail = condition.message, "status changed");
+        let kind = if condition.status == "True" { "Normal" } else { "Warning" };
         // The status says the same, so a lost Event is not worth a retry.
-        let _ = writer.event(&key, &balancer.uid, condition).await;
+        let _ = writer.event(&key, &balancer.uid, kind, &condition.reason, &condition.message).await;
     }
     Ok(Update::Balancers(Delta::written(written)))
 }

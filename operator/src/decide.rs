@@ -8,8 +8,10 @@ pub mod daemon_set;
 pub mod events;
 pub mod fleet;
 mod guards;
+mod health;
 pub mod keys;
 pub mod plan;
+mod pods;
 mod resolve;
 pub mod status;
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! From the API server's watches to updates of the world.
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use kube::core::DeserializeGuard;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Config, Event};
 use kube::{Client, Resource};
+use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tracing::warn;
@@ -17,7 +19,7 @@ use ulb_crds::{config, endpoints, report};
 
 use crate::metrics::Metrics;
 use crate::settings::{AGENT, NAME_LABEL};
-use crate::world::{Cached, Delta, Key, Update, version};
+use crate::world::{Cached, Delta, Key, PodMarks, Update, version};
 use crate::writer::Writer;
 
 /// Whole objects are held only while their page is read.
@@ -53,6 +55,9 @@ impl Watches {
         watches.cluster(Update::Services, Config::default());
         watches.cluster(Update::ServiceRanges, Config::default());
         watches.cluster(Update::Slices, labelled(endpoints::SERVICE_LABEL));
+        // Without a guard, since only then does kube ask for the metadata alone, which always decodes.
+        let unfinished = Config::default().fields("status.phase!=Succeeded,status.phase!=Failed");
+        watches.start(Update::PodMarks, Api::all(watches.client.clone()), unfinished, PodMarks::new);
         watches.namespace(Update::Owner, own, named(AGENT));
         watches.namespace(Update::DaemonSet, own, named(AGENT));
         watches.namespace(Update::KeySecret, own, named(config::KEY_SECRET));
@@ -61,25 +66,34 @@ impl Watches {
     }
 
     fn cluster<T: Cached>(&mut self, wrap: fn(Delta<T>) -> Update, config: Config) {
-        self.start(wrap, Api::all(self.client.clone()), config);
+        self.start(wrap, Api::all(self.client.clone()), config, decoded);
     }
 
     fn namespace<T>(&mut self, wrap: fn(Delta<T>) -> Update, namespace: &str, config: Config)
     where
         T: Cached<Object: Resource<Scope = k8s_openapi::NamespaceResourceScope>>,
     {
-        self.start(wrap, Api::namespaced(self.client.clone(), namespace), config);
+        self.start(wrap, Api::namespaced(self.client.clone(), namespace), config, decoded);
     }
 
-    fn start<T: Cached>(&mut self, wrap: fn(Delta<T>) -> Update, api: Api<Guarded<T>>, config: Config) {
+    fn start<K, T>(
+        &mut self,
+        wrap: fn(Delta<T>) -> Update,
+        api: Api<K>,
+        config: Config,
+        keep: fn(K) -> Option<T>,
+    ) where
+        K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+        T: Cached,
+    {
         let (sender, metrics) = (self.sender.clone(), Arc::clone(&self.metrics));
         self.tasks.spawn(async move {
-            let resource = T::Object::plural(&());
+            let resource = K::plural(&());
             let mut events = pin!(watcher::watcher(api, config.page_size(PAGE_SIZE)).default_backoff());
             let mut listed = BTreeMap::new();
             while let Some(event) = events.next().await {
                 let delta = match event {
-                    Ok(event) => delta(event, &mut listed),
+                    Ok(event) => delta(event, &mut listed, keep),
                     // Kubernetes has these from 1.33 on.
                     Err(error) if resource == "servicecidrs" && is_unserved(&error) => {
                         Some(Delta::Listed(BTreeMap::new()))
@@ -103,19 +117,23 @@ impl Watches {
 /// One object that does not decode must not end the watch of all.
 type Guarded<T> = DeserializeGuard<<T as Cached>::Object>;
 
-fn delta<T: Cached>(event: Event<Guarded<T>>, listed: &mut BTreeMap<Key, T>) -> Option<Delta<T>> {
+fn delta<K: Resource, T>(
+    event: Event<K>,
+    listed: &mut BTreeMap<Key, T>,
+    keep: fn(K) -> Option<T>,
+) -> Option<Delta<T>> {
     match event {
         Event::Init => listed.clear(),
         Event::InitApply(object) => {
             let key = Key::of(&object);
-            listed.extend(decoded(object).map(|value| (key, value)));
+            listed.extend(keep(object).map(|value| (key, value)));
         }
         Event::InitDone => return Some(Delta::Listed(std::mem::take(listed))),
         Event::Apply(object) => {
             return Some(Delta::Seen {
                 key: Key::of(&object),
                 version: version(&object),
-                value: decoded(object),
+                value: keep(object),
             });
         }
         Event::Delete(object) => {
@@ -160,7 +178,7 @@ mod tests {
         let events =
             [Event::Init, service("bad", json!("none")), service("good", json!([])), Event::InitDone];
         let deltas: Vec<_> =
-            events.into_iter().filter_map(|event| delta::<Service>(event, &mut listed)).collect();
+            events.into_iter().filter_map(|event| delta(event, &mut listed, decoded::<Service>)).collect();
         let [Delta::Listed(services)] = deltas.as_slice() else { panic!("expected one list") };
         assert_eq!(Vec::from_iter(services.keys()), [&Key::new("a", "good")]);
     }

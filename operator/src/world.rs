@@ -3,6 +3,7 @@
 mod cache;
 mod cluster;
 mod own;
+mod pod_marks;
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -12,6 +13,7 @@ use ulb_crds::report::NodeReport;
 pub use self::cache::{Cache, Cached, Delta, Key, version};
 pub use self::cluster::{Balancer, Node, RawBalancer, Service, ServiceRanges};
 pub use self::own::{Component, ConfigFile, DaemonSetMark, KeySecret, Owner, Phase, Pod, Report};
+pub use self::pod_marks::PodMarks;
 
 #[derive(Default)]
 pub struct World {
@@ -25,6 +27,7 @@ pub struct World {
     pub key_secret: Cache<KeySecret>,
     pub reports: Cache<Report>,
     pub pods: Cache<Pod>,
+    pub pod_marks: Cache<PodMarks>,
     slices: Cache<Slice>,
     slices_by_service: HashMap<ServiceRef, BTreeSet<Key>>,
 }
@@ -41,6 +44,7 @@ pub enum Update {
     KeySecret(Delta<KeySecret>),
     Reports(Delta<Report>),
     Pods(Delta<Pod>),
+    PodMarks(Delta<PodMarks>),
 }
 
 /// What must be looked at again. The frequent changes, to endpoints and reports, reach only the
@@ -94,7 +98,7 @@ impl World {
             ("configmaps", self.config_files.is_listed()),
             ("secrets", self.key_secret.is_listed()),
             ("leases", self.reports.is_listed()),
-            ("pods", self.pods.is_listed()),
+            ("pods", self.pods.is_listed() && self.pod_marks.is_listed()),
         ];
         kinds.into_iter().filter(|(_, listed)| !listed).map(|(kind, _)| kind).collect()
     }
@@ -116,13 +120,19 @@ impl World {
         match update {
             Update::Balancers(delta) => self.update_balancers(delta, stale),
             Update::Slices(delta) => self.update_slices(delta, stale),
+            Update::PodMarks(delta) => self.update_pod_marks(delta, stale),
             Update::Reports(delta) => self.update_reports(delta, stale),
             Update::Services(delta) => stale.plan |= changes(&mut self.services, delta),
             Update::ServiceRanges(delta) => stale.plan |= changes(&mut self.service_ranges, delta),
             Update::DaemonSet(delta) => stale.install |= changes(&mut self.daemon_set, delta),
             Update::KeySecret(delta) => stale.install |= changes(&mut self.key_secret, delta),
             Update::ConfigFiles(delta) => stale.config_files |= changes(&mut self.config_files, delta),
-            Update::Pods(delta) => stale.fleet |= changes(&mut self.pods, delta),
+            Update::Pods(delta) => {
+                let changed = changes(&mut self.pods, delta);
+                stale.fleet |= changed;
+                // Only a ready agent is given outside servers to probe.
+                stale.plan |= changed;
+            }
             Update::Nodes(delta) => {
                 let changed = changes(&mut self.nodes, delta);
                 stale.fleet |= changed;
@@ -161,15 +171,36 @@ impl World {
         }
     }
 
+    fn update_pod_marks(&mut self, delta: Delta<PodMarks>, stale: &mut Stale) {
+        let mut changed = HashMap::<_, BTreeSet<_>>::new();
+        for (Key { namespace, name }, _) in self.pod_marks.apply(delta) {
+            changed.entry(namespace).or_default().insert(name);
+        }
+        for (namespace, names) in changed {
+            let lists_one = |slice: &&Slice| {
+                slice
+                    .endpoints
+                    .iter()
+                    .filter_map(|endpoint| endpoint.pod.as_ref())
+                    .any(|pod| names.contains(&pod.name))
+            };
+            let slices = self.slices.in_namespace(&namespace).filter(lists_one);
+            stale.services.extend(slices.map(|slice| slice.service.clone()));
+        }
+    }
+
     fn update_reports(&mut self, delta: Delta<Report>, stale: &mut Stale) {
         for (key, old) in self.reports.apply(delta) {
             let new = self.reports.get(&key);
             stale.fleet |= old.is_some() != new.is_some();
             let (old, new) = (old.and_then(|old| old.body), new.and_then(|new| new.body.as_ref()));
+            stale.plan |= findings(old.as_ref()) != findings(new);
             stale.install |= old.as_ref().map(|old| &old.keys) != new.map(|new| &new.keys);
             match (old, new) {
                 (Some(old), Some(new)) if old.problem == new.problem => {
-                    stale.vnis.extend(differences(&old, new))
+                    stale.vnis.extend(differences(&old, new));
+                    stale.vnis.extend(old.announcing.symmetric_difference(&new.announcing));
+                    stale.vnis.extend(old.refusing.keys().chain(new.refusing.keys()));
                 }
                 _ => stale.every_status = true,
             }
@@ -179,6 +210,12 @@ impl World {
 
 fn changes<T: PartialEq>(cache: &mut Cache<T>, delta: Delta<T>) -> bool {
     !cache.apply(delta).is_empty()
+}
+
+/// What a report says of health checks, if anything.
+fn findings(report: Option<&NodeReport>) -> Option<impl PartialEq> {
+    let findings = report.map(|report| [&report.failing_pods, &report.failing_servers]);
+    findings.filter(|findings| findings.iter().any(|failing| !failing.is_empty()))
 }
 
 /// The VNIs of which two reports say different things.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ObjectReference, Secret};
 use k8s_openapi::api::events::v1::Event;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime, OwnerReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, OwnerReference};
 use k8s_openapi::jiff::Timestamp;
 use k8s_openapi::{ByteString, NamespaceResourceScope};
 use kube::api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
@@ -136,8 +136,10 @@ impl Writer {
         status: &UdpBalancerStatus,
     ) -> Result<RawBalancer, Unwritten> {
         let mut status = json!(status);
-        // A merge patch would leave the old list in place of an omitted one.
-        status["addresses"] = status["addresses"].take();
+        // A merge patch would leave the old value in place of an omitted one.
+        for field in ["addresses", "announcingNode"] {
+            status[field] = status[field].take();
+        }
         self.patch_status(key, json!({"metadata": {"resourceVersion": resource_version}, "status": status}))
             .await
     }
@@ -146,8 +148,14 @@ impl Writer {
         self.patch_status(key, json!({"status": null})).await
     }
 
-    pub async fn event(&self, key: &Key, uid: &str, condition: &Condition) -> Result<Event, Unwritten> {
-        let message = &condition.message;
+    pub async fn event(
+        &self,
+        key: &Key,
+        uid: &str,
+        kind: &str,
+        reason: &str,
+        message: &str,
+    ) -> Result<Event, Unwritten> {
         let event = Event {
             metadata: ObjectMeta {
                 generate_name: Some(format!("{}-", key.name)),
@@ -162,8 +170,8 @@ impl Writer {
                 uid: Some(uid.into()),
                 ..ObjectReference::default()
             }),
-            type_: Some(if condition.status == "True" { "Normal" } else { "Warning" }.into()),
-            reason: Some(condition.reason.clone()),
+            type_: Some(kind.into()),
+            reason: Some(reason.into()),
             note: Some(message[..message.floor_char_boundary(NOTE_LENGTH)].into()),
             action: Some("Reconcile".into()),
             event_time: Some(MicroTime(Timestamp::now())),

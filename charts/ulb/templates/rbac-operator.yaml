@@ -15,6 +15,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes, services]
     verbs: [list, watch]
+  # Their server ids and weights. It asks only for their metadata.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]

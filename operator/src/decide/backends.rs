@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use ulb_crds::BackendCounts;
 use ulb_crds::config::{BackendsConfig, BalancerConfig, PortTarget};
 use ulb_crds::endpoints::{self, Endpoint, Health, ServiceRef};
+use ulb_crds::pods::{Pods, WEIGHT_ANNOTATION};
 
 use super::Fault;
 use super::fleet::Fleet;
@@ -30,19 +31,25 @@ fn families(addresses: impl IntoIterator<Item = IpAddr>) -> Families {
 pub fn census(world: &World, fleet: &Fleet, config: &BalancerConfig) -> Census {
     match &config.backends {
         BackendsConfig::Static(servers) => {
-            let served = families(servers.iter().map(|server| server.address));
-            let total = servers.len() as u32;
+            let takers = || servers.iter().filter(|server| server.weight > 0);
+            let served = families(takers().map(|server| server.address));
+            let counts = BackendCounts { ready: takers().count() as u32, total: servers.len() as u32 };
+            if counts.ready == 0 {
+                let message =
+                    "Each of spec.backends.static has the weight 0, so none takes a new client. Raise one.";
+                return Census { counts, fault: Some(Fault::new("NoBackends", message)), serves: false };
+            }
             let ports = config.ports.iter().map(|port| (port.port, served));
             let (serves, fault) =
                 coverage(config, ports, "spec.backends.static", "Add a server of that family");
-            Census { counts: BackendCounts { ready: total, total }, fault, serves }
+            Census { counts, fault, serves }
         }
         BackendsConfig::Service { name, outside_ranges } => {
             let service = ServiceRef { namespace: config.namespace.clone(), name: name.clone() };
             let endpoints: Vec<_> = endpoints::merge(world.slices_of(&service)).into_values().collect();
             let source = format!("Service {}/{name}", config.namespace);
             of_endpoints(config, &endpoints, &source, |endpoint| {
-                obstacle(endpoint, fleet, outside_ranges.as_deref())
+                obstacle(endpoint, fleet, &config.pods, outside_ranges.as_deref())
             })
         }
     }
@@ -87,13 +94,21 @@ fn of_endpoints(
     Census { counts, fault, serves }
 }
 
-/// Why no packet can be sent to an endpoint, however healthy.
-fn obstacle(endpoint: &Endpoint, fleet: &Fleet, outside_ranges: Option<&[IpNet]>) -> Option<String> {
+/// Why no new client can be sent to an endpoint, however healthy.
+fn obstacle(
+    endpoint: &Endpoint,
+    fleet: &Fleet,
+    pods: &Pods,
+    outside_ranges: Option<&[IpNet]>,
+) -> Option<String> {
     match &endpoint.pod {
         Some(pod) if !fleet.contains(&pod.node) => Some(format!(
             "Pod {} runs on node {}, which has no agent: move it, or widen the chart's agent.nodeSelector.",
             pod.name, pod.node
         )),
+        Some(pod) if pods.named.get(&pod.uid).is_some_and(|named| named.weight == 0) => {
+            Some(format!("Pod {} has the weight 0: raise its annotation {WEIGHT_ANNOTATION}.", pod.name))
+        }
         None if !endpoint.is_granted(outside_ranges) => Some(format!(
             "Endpoint {} is no pod, so it needs to be among the namespace's staticBackends in the chart's grants.",
             endpoint.address

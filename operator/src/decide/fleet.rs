@@ -30,6 +30,10 @@ impl Fleet {
         self.nodes.contains_key(node)
     }
 
+    pub fn is_ready(&self, node: &str) -> bool {
+        self.nodes.get(node) == Some(&true)
+    }
+
     /// The nodes that a balancer's status waits for.
     pub fn ready(&self) -> impl Iterator<Item = &str> {
         self.nodes.iter().filter(|&(_, &ready)| ready).map(|(name, _)| name.as_str())

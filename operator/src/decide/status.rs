@@ -1,13 +1,17 @@
 //! A balancer's status, from its outcome, its endpoints and the nodes' reports.
 
+use std::cmp::Reverse;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
 use ulb_crds::config::BalancerConfig;
+use ulb_crds::health::ALL_PASS;
 use ulb_crds::report::NodeReport;
 use ulb_crds::{NodeCounts, Summary, UdpBalancerStatus, condition};
 
 use super::backends::{self, Census};
 use super::fleet::Fleet;
+use super::health::checkup;
 use super::plan::Outcome;
 use super::resolve::Resolved;
 use super::{Fault, some_of};
@@ -21,6 +25,8 @@ pub struct Statuses<'a> {
     fleet: &'a Fleet,
     /// The nodes that are waited for, each with its report.
     nodes: Vec<(&'a str, Option<&'a NodeReport>)>,
+    /// The same nodes' reports, the latest first.
+    latest: Vec<(&'a str, &'a NodeReport)>,
     now: Timestamp,
 }
 
@@ -28,17 +34,25 @@ impl<'a> Statuses<'a> {
     pub fn new(world: &'a World, fleet: &'a Fleet, now: Timestamp) -> Self {
         let reports = world.reports_by_node();
         let nodes = fleet.ready().map(|node| (node, reports.get(node).copied())).collect();
-        Self { world, fleet, nodes, now }
+        let mut latest: Vec<_> =
+            world.reports.values().filter(|report| fleet.is_ready(&report.node)).collect();
+        latest.sort_by_key(|report| Reverse(report.version));
+        let latest = latest.into_iter().filter_map(|report| Some((&*report.node, report.body.as_ref()?)));
+        Self { world, fleet, nodes, latest: latest.collect(), now }
     }
 
     pub fn of(&self, balancer: &Balancer, outcome: &Outcome) -> UdpBalancerStatus {
         let running = outcome.running.as_ref();
         let config = running.map(|running| &running.config);
         let not_accepted = Fault::new(NOT_ACCEPTED, "The spec is refused: see the Accepted condition.");
-        let census = match running {
+        let mut census = match running {
             Some(running) => self.census(running),
             None => Census { fault: Some(not_accepted.clone()), ..Census::default() },
         };
+        let health = config.and_then(|config| checkup(self.world, self.fleet, config)).map(|checkup| {
+            census.counts.ready = census.counts.ready.saturating_sub(checkup.passed_over);
+            (condition::BACKENDS_HEALTHY, checkup.fault, ALL_PASS)
+        });
         let (nodes, unprogrammed) = config.map(|config| self.programming(config)).unwrap_or_default();
         let refusal = outcome.refusal.clone().map(|mut fault| {
             if let Some(config) = config {
@@ -47,6 +61,7 @@ impl<'a> Statuses<'a> {
             fault
         });
         let unprogrammed = refusal.as_ref().map(|_| not_accepted).or(unprogrammed);
+        let announcer = config.and_then(|config| self.announcer(config));
         let unready = (refusal.clone())
             .or_else(|| running?.address_fault.clone())
             .or_else(|| census.fault.clone().filter(|_| !census.serves))
@@ -62,13 +77,13 @@ impl<'a> Statuses<'a> {
         let addresses = config.map_or(&[][..], |config| &config.addresses);
         UdpBalancerStatus {
             observed_generation: Some(balancer.generation),
-            conditions: conditions
+            conditions: (conditions.into_iter().chain(health))
                 .map(|(kind, fault, good)| self.condition(balancer, kind, fault, good))
-                .into(),
+                .collect(),
             addresses: addresses.iter().map(ToString::to_string).collect(),
             backends: Some(census.counts),
             nodes: Some(nodes),
-            announcing_node: None,
+            announcing_node: announcer.map(str::to_owned),
             vni: Some(outcome.vni),
             summary: Some(Summary {
                 addresses: some_of(addresses, ","),
@@ -116,6 +131,12 @@ impl<'a> Statuses<'a> {
             None
         };
         (counts, fault)
+    }
+
+    /// A node that has died stays Ready for a while, with its last report. Its successor's is the later.
+    fn announcer(&self, config: &BalancerConfig) -> Option<&'a str> {
+        let claim = self.latest.iter().find(|(_, report)| report.announcing.contains(&config.vni));
+        claim.filter(|_| config.needs_announcer()).map(|&(node, _)| node)
     }
 
     fn check_ingress(&self, config: &BalancerConfig) -> Result<(), Fault> {

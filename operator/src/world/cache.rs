@@ -92,6 +92,11 @@ impl<T: PartialEq> Cache<T> {
         self.items.values()
     }
 
+    pub fn in_namespace(&self, namespace: &str) -> impl Iterator<Item = &T> {
+        let from_here = self.items.range(Key::new(namespace, "")..);
+        from_here.take_while(move |(key, _)| key.namespace == namespace).map(|(_, value)| value)
+    }
+
     /// For a watch of one name.
     pub fn only(&self) -> Option<&T> {
         self.values().next()

@@ -11,7 +11,7 @@ use kube::{Resource, ResourceExt};
 use ulb_crds::config::{self, BalancerConfig, ClusterConfig};
 use ulb_crds::report::{self, NodeReport};
 
-use super::Cached;
+use super::{Cached, version};
 use crate::settings::{COMPONENT_LABEL, ROTATION_ANNOTATION};
 
 /// The agents' ServiceAccount, which owns all that the operator makes. The agents can't outlive it
@@ -97,6 +97,8 @@ impl Cached for KeySecret {
 #[derive(Debug, PartialEq)]
 pub struct Report {
     pub node: String,
+    /// The Lease's resource version, which tells which of two reports is the later.
+    pub version: Option<u64>,
     /// `None` if this release can't read it.
     pub body: Option<NodeReport>,
 }
@@ -109,6 +111,7 @@ impl Cached for Report {
             lease.annotations().get(report::ANNOTATION).and_then(|json| serde_json::from_str(json).ok());
         Some(Self {
             node: lease.name_any().strip_prefix(&report::lease_name(""))?.to_owned(),
+            version: version(&lease),
             body: body.filter(|body: &NodeReport| body.version == report::VERSION),
         })
     }
@@ -120,6 +123,7 @@ pub struct Pod {
     pub component: Component,
     pub node: String,
     pub phase: Phase,
+    pub ready: bool,
     pub terminating: bool,
     pub created: Timestamp,
 }
@@ -148,6 +152,8 @@ impl Cached for Pod {
             "cleanup" => Component::Cleanup,
             _ => return None,
         };
+        let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True");
         let phase = match pod.status.and_then(|status| status.phase).as_deref() {
             Some("Succeeded") => Phase::Succeeded,
             Some("Failed") => Phase::Failed,
@@ -157,6 +163,7 @@ impl Cached for Pod {
             component,
             node: pod.spec?.node_name?,
             phase,
+            ready,
             terminating: pod.metadata.deletion_timestamp.is_some(),
             created: pod.metadata.creation_timestamp?.0,
         })

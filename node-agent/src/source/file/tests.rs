@@ -1,3 +1,5 @@
+mod fields;
+
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::symlink;

@@ -1,5 +1,6 @@
 //! The desired state from the operator's config and the EndpointSlices, and the report back.
 
+mod holds;
 mod objects;
 mod reporter;
 mod roster;

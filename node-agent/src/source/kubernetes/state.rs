@@ -9,6 +9,7 @@ use ulb_core::desired::{Cluster, Desired, HandOffKeys, Place};
 use ulb_crds::config::{BackendsConfig, BalancerConfig, ClusterConfig};
 use ulb_crds::endpoints::{ServiceRef, Slice, merge};
 
+use super::holds::Holds;
 use super::roster::Roster;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +75,8 @@ pub struct State {
     slices: BTreeMap<ServiceRef, Vec<(String, Slice)>>,
     /// The Services that running balancers use.
     services: BTreeMap<ServiceRef, Service>,
+    /// By UID, for the running balancers that have a Service.
+    holds: BTreeMap<String, Holds>,
 
     stale: Stale,
     desired: Desired,
@@ -172,7 +175,8 @@ impl State {
 
     /// When `advance` has work even without a change.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.services.values().filter_map(|service| service.roster.deadline()).min()
+        let graces = self.services.values().filter_map(|service| service.roster.deadline());
+        graces.chain(self.holds.values().filter_map(Holds::deadline)).min()
     }
 
     /// The desired state, if it is known and differs from the last one.
@@ -189,8 +193,10 @@ impl State {
                 self.stale.balancers.extend(service.users.iter().cloned());
             }
         }
+        let due = self.holds.iter().filter(|(_, holds)| holds.deadline().is_some_and(|at| at <= now));
+        self.stale.balancers.extend(due.map(|(uid, _)| uid.clone()));
         for uid in take(&mut self.stale.balancers) {
-            changed |= self.rebuild(uid);
+            changed |= self.rebuild(uid, now);
         }
         changed.then(|| self.desired.clone())
     }
@@ -220,6 +226,9 @@ impl State {
             }
         }
         self.services.retain(|_, service| !service.users.is_empty());
+        self.holds.retain(|uid, _| {
+            config.balancers.contains(uid) && self.configs.get(uid).and_then(|it| service_of(it)).is_some()
+        });
 
         let running = self.desired.balancers.len();
         self.desired.balancers.retain(|uid, _| config.balancers.contains(uid));
@@ -240,15 +249,16 @@ impl State {
     }
 
     /// Says whether the balancer changed. If not, it keeps its `Arc`.
-    fn rebuild(&mut self, uid: String) -> bool {
+    fn rebuild(&mut self, uid: String, now: Instant) -> bool {
         let cluster = self.cluster.as_ref().filter(|cluster| cluster.balancers.contains(&uid));
         let Some((cluster, config)) = cluster.zip(self.configs.get(&uid)) else { return false };
         let mut balancer = crate::source::config::balancer(config, Some(&self.node));
         if let BackendsConfig::Service { outside_ranges, .. } = &config.backends
             && let Some(service) = service_of(config).and_then(|name| self.services.get(&name))
         {
-            balancer.backends = service.roster.backends(&config.ports, outside_ranges.as_deref());
-            balancer.backends.retain(|b| !matches!(&b.place, Place::Node(node) if !cluster.has_agent(node)));
+            let mut listed = service.roster.backends(&config.ports, outside_ranges.as_deref());
+            listed.retain(|b| !matches!(&b.place, Place::Node(node) if !cluster.has_agent(node)));
+            balancer.backends = self.holds.entry(uid.clone()).or_default().apply(listed, config, now);
         }
         let changed = self.desired.balancers.get(&uid).is_none_or(|old| **old != balancer);
         if changed {

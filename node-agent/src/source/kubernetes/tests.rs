@@ -1,5 +1,7 @@
 //! Objects and time in, desired state out.
 
+mod holds;
+
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};

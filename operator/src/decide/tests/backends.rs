@@ -92,3 +92,14 @@ fn a_family_with_no_backend_is_named_and_is_fatal_only_if_it_is_the_only_one() {
     scene.apply("a/b", on(json!(["2001:db8::1"])));
     scene.assert_false("a/b", READY, "NoBackendsForFamily", "no IPv6 backend");
 }
+
+#[test]
+fn a_range_needs_only_that_the_service_has_some_udp_port() {
+    let mut scene = scene();
+    scene.endpoints("a/dns", "IPv4", json!([pod("p", "10.244.1.2")]));
+    scene.apply("a/b", of_service(json!([{"port": 10000, "endPort": 20000}])));
+    scene.assert_true("a/b", BACKENDS_AVAILABLE);
+    assert_eq!(scene.status("a/b").summary.unwrap().ports, "10000-20000");
+    scene.put(Update::Services, "a/dns", json!({"spec": {"ports": [{"port": 80}]}}));
+    scene.assert_false("a/b", BACKENDS_AVAILABLE, "PortNotFound", "has no UDP port");
+}

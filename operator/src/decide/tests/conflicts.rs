@@ -110,3 +110,25 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn ranges_conflict_where_they_share_a_port() {
+    let range =
+        |first, last| with(spec("203.0.113.1", 0), json!({"ports": [{"port": first, "endPort": last}]}));
+    for (first, last, shared) in [
+        (1, 99, None),
+        (201, 300, None),
+        (1, 100, Some(100)),
+        (200, 300, Some(200)),
+        (150, 150, Some(150)),
+        (1, 300, Some(100)),
+    ] {
+        let mut scene = Scene::new();
+        scene.apply("a/old", range(100, 200));
+        scene.apply("a/new", range(first, last));
+        match shared {
+            Some(port) => scene.assert_false("a/new", ACCEPTED, "Conflict", &format!("203.0.113.1:{port} ")),
+            None => scene.assert_true("a/new", ACCEPTED),
+        }
+    }
+}

@@ -1,7 +1,7 @@
 use serde_json::json;
 use ulb_crds::condition::ACCEPTED;
 
-use super::scene::{Scene, spec, with};
+use super::scene::{Scene, node, spec, with};
 use crate::world::Update;
 
 #[test]
@@ -76,4 +76,51 @@ fn a_withdrawn_grant_stops_a_running_balancer() {
     assert!(scene.config("a/b").is_some());
     scene.settings.grants = serde_json::from_value(json!({"other": {}})).unwrap();
     assert_eq!(scene.config("a/b"), None);
+}
+
+#[test]
+fn a_range_on_a_nodes_address_must_miss_each_of_the_clusters_ports() {
+    let mut scene = Scene::new();
+    let range = |first, last| with(spec("10.0.0.1", 0), json!({"ports": [{"port": first, "endPort": last}]}));
+    scene.apply("a/b", range(4801, 6080));
+    scene.assert_true("a/b", ACCEPTED);
+    for (first, last, hit) in
+        [(4800, 6080, 4800), (4801, 6081, 6081), (20000, 65535, 30000), (40000, 40001, 40000)]
+    {
+        scene.apply("a/b", range(first, last));
+        scene.assert_false("a/b", ACCEPTED, "ReservedPort", &format!("port {hit}."));
+    }
+}
+
+#[test]
+fn backends_may_speak_first_only_to_what_is_granted() {
+    let mut scene = Scene::new();
+    let grant = json!({
+        "addresses": ["203.0.113.0/28"],
+        "staticBackends": ["10.9.0.0/24"],
+        "serverInitiated": ["100.64.0.0/11", "100.96.0.0/11"],
+    });
+    scene.settings.grants = serde_json::from_value(json!({"a": grant})).unwrap();
+    let to =
+        |range| with(spec("203.0.113.1", 53), json!({"serverInitiated": {"to": ["100.64.0.1/32", range]}}));
+    scene.apply("a/b", to("100.64.0.0/10"));
+    scene.assert_true("a/b", ACCEPTED);
+    for range in ["100.0.0.0/9", "192.0.2.0/24", "::/0"] {
+        scene.apply("a/b", to(range));
+        scene.assert_false("a/b", ACCEPTED, "NotGranted", &format!("{range} is not granted"));
+    }
+}
+
+#[test]
+fn agents_are_told_the_clusters_ranges_and_the_nodes_that_are_leaving() {
+    let mut scene = Scene::new();
+    scene.put(Update::ServiceRanges, "kubernetes", json!({"spec": {"cidrs": ["10.96.0.0/16"]}}));
+    let (mut cordoned, mut deleted) = (node(2), node(3));
+    cordoned["spec"]["unschedulable"] = json!(true);
+    deleted["metadata"]["deletionTimestamp"] = json!(scene.time());
+    scene.put(Update::Nodes, "node2", cordoned);
+    scene.put(Update::Nodes, "node3", deleted);
+    let cluster = json!(scene.decide().cluster);
+    assert_eq!(cluster["inside"], json!(["10.96.0.0/16", "10.244.1.0/24", "10.244.2.0/23"]));
+    assert_eq!(cluster["leaving"], json!(["node2", "node3"]));
 }

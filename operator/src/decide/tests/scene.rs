@@ -9,6 +9,7 @@ use ulb_crds::config::BalancerConfig;
 use ulb_crds::report::{self, NodeReport};
 use ulb_crds::{UdpBalancerStatus, endpoints};
 
+use crate::decide::Fault;
 use crate::decide::fleet::Fleet;
 use crate::decide::plan::Plan;
 use crate::decide::status::Statuses;
@@ -25,7 +26,10 @@ pub struct Scene {
     pub plan: Option<Plan>,
     /// In seconds.
     pub now: i64,
+    /// What has been told of pods.
+    pub faults: Vec<Fault>,
     balancers: BTreeMap<Key, Value>,
+    version: u64,
 }
 
 /// Takes `namespace/name`.
@@ -75,7 +79,16 @@ impl Scene {
     /// Two Ready nodes, and the chart's default settings.
     pub fn new() -> Self {
         let (world, stale, balancers) = Default::default();
-        let mut scene = Self { world, settings: shipped(), stale, plan: None, now: 1000, balancers };
+        let mut scene = Self {
+            world,
+            settings: shipped(),
+            stale,
+            plan: None,
+            now: 1000,
+            faults: Vec::new(),
+            balancers,
+            version: 0,
+        };
         scene.put(Update::Nodes, "node1", node(1));
         scene.put(Update::Nodes, "node2", node(2));
         scene
@@ -89,7 +102,8 @@ impl Scene {
         let Key { namespace, name } = key(name);
         object["metadata"]["namespace"] = json!(namespace);
         object["metadata"]["name"] = json!(name);
-        object["metadata"]["resourceVersion"] = json!("1");
+        self.version += 1;
+        object["metadata"]["resourceVersion"] = json!(self.version.to_string());
         self.world.update(kind(Delta::written(serde_json::from_value(object).unwrap())), &mut self.stale);
     }
 
@@ -151,7 +165,12 @@ impl Scene {
 
     pub fn decide(&mut self) -> &Plan {
         let plan = Plan::new(&self.world, &self.settings, &self.fleet(), self.plan.as_ref());
-        self.plan.insert(plan)
+        let now = self.time();
+        let plan = self.plan.insert(plan);
+        plan.name_stale_statuses(&mut self.stale);
+        self.faults
+            .extend(plan.follow_pods(&self.world, &mut self.stale, now).into_iter().map(|(_, fault)| fault));
+        plan
     }
 
     /// What agents would be told of a balancer.

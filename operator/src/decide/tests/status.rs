@@ -90,3 +90,16 @@ fn each_fault_and_each_recovery_gives_one_event() {
     scene.program();
     assert_eq!(events(&mut scene), [""; 0]);
 }
+
+#[test]
+fn the_announcing_node_is_the_ready_one_that_said_so_last() {
+    let mut scene = scene();
+    let vni = scene.config("a/b").unwrap().vni;
+    for node in ["node1", "node2", "node1"] {
+        scene.report(node, |report| report.announcing = [vni].into());
+        assert_eq!(scene.status("a/b").announcing_node.as_deref(), Some(node));
+    }
+    scene.report("node2", |report| report.announcing.clear());
+    scene.put(Update::Nodes, "node1", unready(node(1)));
+    assert_eq!(scene.status("a/b").announcing_node, None);
+}

@@ -11,7 +11,7 @@ use crate::world::{Delta, Stale, Update};
 const NONE: [&str; 0] = [];
 
 /// Carries out the changes to ConfigMaps, and names them in order. A deletion has a minus sign.
-fn write(scene: &mut Scene) -> Vec<String> {
+pub fn write(scene: &mut Scene) -> Vec<String> {
     scene.decide();
     let owner = OwnerReference { uid: "owner".into(), ..Default::default() };
     let changes = config_files::changes(&scene.world, scene.plan.as_ref().unwrap(), OWN_NAMESPACE, &owner);

@@ -1,0 +1,72 @@
+//! What each field of a manifest becomes, and how much a file may hold.
+
+use ulb_core::desired::{Affinity, Limits, PortRange, Probe, ReplyPath};
+use ulb_crds::limits;
+use ulb_layout::connection_id;
+
+use super::*;
+
+fn only(format: Format, text: &str) -> Arc<Balancer> {
+    parse(format, text).unwrap().balancers.into_values().next().unwrap()
+}
+
+#[test]
+fn every_field_reaches_the_desired_state() {
+    let fields = r"        weight: 0
+        serverId: 0x31441a
+  announce: {mode: None}
+  affinity: {by: Address, idleTimeout: 1h30m}
+  serverInitiated: {to: [100.64.0.0/10]}
+  limits: {perNode: {associations: 7, newClientsPerSecond: 9}}
+  replyPath: ViaIngress
+  connectionId: {quicLb: {configId: 2, serverIdLength: 3, nonceLength: 4}}
+  healthCheck: {protocol: Custom, interval: 500ms, send: 'é\x00\\', expect: ok}
+";
+    let text = YAML.replace("port: 5683", "{port: 10000, endPort: 20000}") + fields;
+    let balancer = only(Format::Manifests, &text);
+    assert_eq!(balancer.ports, [PortRange { first: 10000, last: 20000 }]);
+    let backends: Vec<_> = balancer.backends.iter().map(|it| (it.weight, it.server_id)).collect();
+    assert_eq!(backends, [(1, None), (0, Some(0x31441a))]);
+    assert!(!balancer.announce);
+    assert_eq!(
+        (balancer.affinity, balancer.idle_timeout),
+        (Affinity::Address, Some(Duration::from_mins(90)))
+    );
+    assert_eq!(balancer.server_initiated, ["100.64.0.0/10".parse().unwrap()]);
+    assert_eq!(balancer.limits, Limits { associations: Some(7), new_clients_per_second: Some(9) });
+    assert_eq!(balancer.reply_path, ReplyPath::ViaIngress);
+    let protocol = connection_id::Format::QUIC_LB;
+    let format = connection_id::Format { protocol, length: 8, server_id_length: 3, config_id: 2 };
+    assert_eq!(balancer.connection_id, Some(format));
+    let check = balancer.health_check.as_ref().unwrap();
+    assert_eq!(check.probe, Probe::Custom { send: "é\0\\".into(), expect: "ok".into() });
+    assert_eq!((check.timeout, check.failure_threshold), (Duration::from_millis(500), 3));
+}
+
+#[test]
+fn both_formats_announce_and_only_sbulbs_lets_servers_speak_first() {
+    let (manifest, sbulb) = (only(Format::Manifests, YAML), only(ini(), INI));
+    assert!(manifest.announce && sbulb.announce && manifest.server_initiated.is_empty());
+    assert_eq!(Vec::from_iter(sbulb.server_initiated.iter().map(ToString::to_string)), ["0.0.0.0/0", "::/0"]);
+}
+
+#[test]
+fn a_range_may_touch_another_balancers_port_and_not_hold_it() {
+    let with_range = |last| {
+        let range = another(YAML).replace("port: 53", &format!("{{port: 53, endPort: {last}}}"));
+        format!("{YAML}---\n{range}")
+    };
+    assert!(parse(Format::Manifests, with_range(5682)).is_ok());
+    assert_refused(Format::Manifests, &with_range(5683), 19, "10.0.0.1:5683 is taken by default/coap");
+}
+
+#[test]
+fn the_balancer_past_the_limit_is_refused_and_so_is_a_file_that_is_too_large() {
+    let numbered = |n: usize| JSON.replace("coap", &format!("b{n}")).replace("5683", &(n + 1).to_string());
+    let text: String = (0..=limits::BALANCERS).map(numbered).collect();
+    let last_line = limits::BALANCERS * JSON.lines().count() + 1;
+    assert_refused(Format::Manifests, &text, last_line as u64, "at most 4096 balancers");
+
+    let endless = reload::read(Path::new("/dev/zero")).unwrap_err();
+    assert_eq!(endless.to_string(), "it is larger than 16 MiB");
+}
