@@ -22,6 +22,20 @@ impl Host {
         Ok(serde_json::from_str::<Vec<serde_json::Value>>(&dump)?.len())
     }
 
+    /// Fills one of ulb's pinned arrays with zeroes, as if all its entries had been evicted.
+    pub fn wipe_array(&self, name: &str) -> Result<()> {
+        let pin = format!("/sys/fs/bpf/ulb/v{}/maps/{name}", ulb_layout::VERSION);
+        let map = MapData::from_pin(self.path(&pin))?;
+        let (_, length) = array_size(&map)?;
+        // SAFETY: the mapping is new, is written only within its length, and is not used once unmapped.
+        unsafe {
+            let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+            let start = mmap(None, length, access, MapFlags::MAP_SHARED, map.fd(), 0)?;
+            start.cast::<u8>().write_bytes(0, length.get());
+            Ok(munmap(start, length.get())?)
+        }
+    }
+
     /// Waits until the kernel programs are asked for no event.
     pub fn wait_until_tracing_is_off(&self) -> Result<()> {
         let pin = self.path(&format!("/sys/fs/bpf/ulb/v{}/maps/HOST", ulb_layout::VERSION));
@@ -36,10 +50,16 @@ impl Host {
     }
 }
 
-fn used_in_array(map: &MapData) -> Result<usize> {
+/// Of one entry, and of all.
+fn array_size(map: &MapData) -> Result<(usize, NonZeroUsize)> {
     let info = map.info()?;
     let stride = (info.value_size() as usize).next_multiple_of(8);
     let length = NonZeroUsize::new(stride * info.max_entries() as usize).context("the array has no room")?;
+    Ok((stride, length))
+}
+
+fn used_in_array(map: &MapData) -> Result<usize> {
+    let (stride, length) = array_size(map)?;
     // SAFETY: the mapping is new, is read only within its length, and is not used once unmapped.
     let copy = unsafe {
         let start = mmap(None, length, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, map.fd(), 0)?;

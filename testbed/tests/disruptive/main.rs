@@ -5,3 +5,4 @@ mod leftovers;
 mod node_faults;
 mod operator;
 mod other_networks;
+mod pods;

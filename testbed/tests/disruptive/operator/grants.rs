@@ -65,7 +65,8 @@ fn grants_let_editors_make_balancers_and_refuse_what_they_do_not_name() -> Resul
 
         let addresses = format!("grants.{namespace}.addresses={{{vip}/32}}");
         let backends = format!("grants.{namespace}.staticBackends={{{}/32}}", granted.addresses[0]);
-        upgrade(cluster, &[&addresses, &backends])?;
+        let targets = format!("grants.{namespace}.serverInitiated={{100.64.0.0/10}}");
+        upgrade(cluster, &[&addresses, &backends, &targets])?;
         expect_access(
             tenant,
             &[
@@ -89,6 +90,12 @@ fn grants_let_editors_make_balancers_and_refuse_what_they_do_not_name() -> Resul
         apply("echo", vip, of_service("granted"))?;
         assert_eq!(ask(vip)?.ask()?.server, "granted");
         assert_eq!(servers[1].received(), 0);
+
+        for (range, accepted) in [("100.0.0.0/9", "NotGranted"), ("100.64.0.0/16", "True")] {
+            let fields = json!({"backends": of_service("granted"), "serverInitiated": {"to": [range]}});
+            tenant.apply(&[manifests::balancer("echo", &[vip], fields)])?;
+            tenant.wait_for_condition("echo", "Accepted", accepted)?;
+        }
 
         upgrade(cluster, &[])?;
         expect_access(tenant, &closed)

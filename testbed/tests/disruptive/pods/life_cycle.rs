@@ -1,0 +1,88 @@
+//! Pods that falter, drain and end, and clients that fall silent.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use ulb_testbed::cluster::{Layout, Tenant, alone};
+use ulb_testbed::{Clients, Traffic, wait_for};
+
+use super::{Puppet, clients_through_each_node, wait_for_backends, with_puppets};
+
+const PACE: Duration = Duration::from_millis(50);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[test]
+fn clients_stay_through_a_flap_and_a_drain_and_leave_a_closed_port_or_after_silence() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        with_puppets(tenant, json!({"algorithm": "RoundRobin"}), |puppets| {
+            let (_hosts, clients) = clients_through_each_node(tenant)?;
+            let traffic = Traffic::start(clients, PACE);
+            traffic.wait_for_answers(2)?;
+            flap(tenant, &mut puppets[0])?;
+            traffic.wait_for_answers(5)?;
+            drain(tenant, puppets)?;
+            traffic.wait_for_answers(5)?;
+            let (clients, histories) = traffic.stop()?;
+            for history in histories {
+                assert!(!history.moved() && history.lost() == 0, "{history:?}");
+            }
+            close_port(tenant, &mut puppets[2], &clients)?;
+            fall_silent(tenant, &puppets[..2], clients)
+        })
+    })
+}
+
+fn flap(tenant: &Tenant, puppet: &mut Puppet) -> Result<()> {
+    puppet.probed = None;
+    wait_for_backends(tenant, "lingering", 1)?;
+    assert!(!tenant.clients(6)?.servers()?.contains(&puppet.pod.name), "an unready pod got a new client");
+    std::thread::sleep(Duration::from_secs(2));
+    puppet.pass_probes(tenant)?;
+    wait_for_backends(tenant, "ready", 3)
+}
+
+fn drain(tenant: &Tenant, puppets: &[Puppet]) -> Result<()> {
+    tenant.kubectl(&format!("delete pod {} --wait=false", puppets[2].pod.name))?;
+    wait_for_backends(tenant, "draining", 1)?;
+    tenant.wait_until_picked(&[puppets[0].pod.clone(), puppets[1].pod.clone()])
+}
+
+/// The pod goes on passing its probes, so that only its "port unreachable" can end the drain.
+fn close_port(tenant: &Tenant, puppet: &mut Puppet, clients: &Clients) -> Result<()> {
+    let before = clients.servers()?;
+    assert!(before.contains(&puppet.pod.name), "the pod has no client to lose");
+    puppet.server = None;
+    for (before, after) in before.iter().zip(clients.servers()?) {
+        assert_eq!(*before == after, *before != puppet.pod.name, "from {before} to {after}");
+    }
+    wait_for_backends(tenant, "draining", 0)
+}
+
+/// With the weight 0 on one of two pods, a client that leaves it shows that it got a new pick.
+fn fall_silent(tenant: &Tenant, puppets: &[Puppet], talkers: Clients) -> Result<()> {
+    let [kept, shunned] = [&puppets[0].pod, &puppets[1].pod];
+    let sleepers = tenant.clients(4)?;
+    let before = sleepers.servers()?;
+    assert!(before.contains(&shunned.name) && talkers.servers()?.contains(&shunned.name));
+    tenant.kubectl(&format!("annotate pod {} ulb.dev/weight=0", shunned.name))?;
+    tenant.wait_until_picked(std::slice::from_ref(kept))?;
+    assert_eq!(sleepers.servers()?, before, "a weight moved a client");
+
+    let traffic = Traffic::start(talkers, PACE);
+    traffic.wait_for_answers(2)?;
+    let affinity = json!({"idleTimeout": format!("{}s", IDLE_TIMEOUT.as_secs())});
+    tenant.apply(&[tenant.balancer(json!({"algorithm": "RoundRobin", "affinity": affinity}))])?;
+    tenant.wait_until_ready("echo")?;
+    // Asking ends the silence, so each try needs a whole one.
+    wait_for("the silent clients to get a new pick", || {
+        std::thread::sleep(2 * IDLE_TIMEOUT);
+        let servers = sleepers.servers()?;
+        ensure!(!servers.contains(&shunned.name), "they reach {servers:?}");
+        Ok(())
+    })?;
+    for history in traffic.stop()?.1 {
+        assert!(!history.moved(), "{history:?}");
+    }
+    Ok(())
+}

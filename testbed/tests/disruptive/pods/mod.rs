@@ -1,0 +1,128 @@
+//! What becomes of clients as pods come and go, and pods that speak first.
+
+mod hold_for;
+mod life_cycle;
+mod speaking_first;
+
+use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, UdpSocket};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use ulb_testbed::cluster::{Outside, PORT, Pod, Tenant, manifests};
+use ulb_testbed::{Clients, EchoServer, wait_for};
+
+const PROBE_PORT: u16 = 8080;
+const AGENT_HTTP_PORT: u16 = 9478;
+
+/// A pod whose sockets are the test's, so that the test decides when it speaks, and when it fails.
+struct Puppet {
+    pod: Pod,
+    server: Option<EchoServer>,
+    /// The pod is ready while this is open.
+    probed: Option<TcpListener>,
+}
+
+impl Puppet {
+    /// One on each node, behind the balancer `echo`, whose spec gets `fields`.
+    fn on_each_node(tenant: &Tenant, fields: Value) -> Result<Vec<Self>> {
+        let nodes = &tenant.cluster.nodes;
+        let mut objects: Vec<_> = nodes.iter().map(|node| Self::manifest(node.name())).collect();
+        objects.extend([manifests::service("echo"), tenant.balancer(fields)]);
+        tenant.apply(&objects)?;
+        let pods = wait_for("the pods' addresses", || {
+            let pods = tenant.cluster.pods(&tenant.namespace, "app=echo")?;
+            ensure!(pods.iter().all(|pod| pod.addresses.len() == 2), "there are {pods:?}");
+            Ok(pods)
+        })?;
+        let puppets = pods.iter().map(|pod| Self::take_over(tenant, pod)).collect();
+        tenant.wait_for_pods(pods.len())?;
+        tenant.wait_until_ready("echo")?;
+        tenant.wait_until_picked(&pods)?;
+        puppets
+    }
+
+    fn manifest(node: &str) -> Value {
+        let mut pod = manifests::pod(&format!("on-{node}"), node);
+        pod["spec"]["terminationGracePeriodSeconds"] = json!(600);
+        let container = &mut pod["spec"]["containers"][0];
+        container["args"] = json!([]);
+        container["lifecycle"] = json!({"preStop": {"sleep": {"seconds": 600}}});
+        container["readinessProbe"] =
+            json!({"tcpSocket": {"port": PROBE_PORT}, "periodSeconds": 1, "failureThreshold": 1});
+        pod
+    }
+
+    fn take_over(tenant: &Tenant, pod: &Pod) -> Result<Self> {
+        let bind = || Ok(UdpSocket::bind((Ipv6Addr::UNSPECIFIED, PORT))?);
+        let server = EchoServer::on_socket(tenant.cluster.node_of(pod)?.enter_pod(pod, bind)?, &pod.name)?;
+        let mut puppet = Self { pod: pod.clone(), server: Some(server), probed: None };
+        puppet.pass_probes(tenant)?;
+        Ok(puppet)
+    }
+
+    fn pass_probes(&mut self, tenant: &Tenant) -> Result<()> {
+        let listen = || Ok(TcpListener::bind((Ipv6Addr::UNSPECIFIED, PROBE_PORT))?);
+        let listener = tenant.cluster.node_of(&self.pod)?.enter_pod(&self.pod, listen)?;
+        // Nothing accepts, so each probe stays in the queue.
+        nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXCONN)?;
+        self.probed = Some(listener);
+        Ok(())
+    }
+
+    fn socket(&self) -> Result<&UdpSocket> {
+        Ok(self.server.as_ref().context("its port is closed")?.socket())
+    }
+}
+
+/// Runs a test with [`Puppet::on_each_node`], and then cuts the pods' long grace period short.
+fn with_puppets(
+    tenant: &Tenant,
+    fields: Value,
+    test: impl FnOnce(&mut [Puppet]) -> Result<()>,
+) -> Result<()> {
+    test(&mut Puppet::on_each_node(tenant, fields)?)?;
+    tenant.kubectl("delete pods --all --force --wait=false").map(drop)
+}
+
+/// Clients that have their pods, and their hosts. Round robin would not pick the same pods again for
+/// them in this order, so a lost association shows.
+fn clients_through_each_node(tenant: &Tenant) -> Result<(Vec<Outside>, Clients)> {
+    let (mut hosts, mut clients) = (Vec::new(), Vec::new());
+    for node in &tenant.cluster.nodes {
+        let host = tenant.cluster.outside_host(&format!("via-{}", node.name()))?;
+        host.route_through(node)?;
+        clients.extend(tenant.clients_on(&host, 6)?);
+        hosts.push(host);
+    }
+    clients.iter().rev().try_for_each(|client| client.ask().map(drop))?;
+    Ok((hosts, clients.into_iter().collect()))
+}
+
+/// Each node's sum of the balancer's series that have this name and this label.
+fn metric(tenant: &Tenant, name: &str, label: &str) -> Result<Vec<f64>> {
+    let parts = [&format!("{name}{{"), &format!("\"{}\"", tenant.namespace), label];
+    let nodes = tenant.cluster.nodes.iter();
+    nodes
+        .map(|node| {
+            let (_, text) = node.http_get((Ipv4Addr::LOCALHOST, AGENT_HTTP_PORT).into(), "/metrics")?;
+            let series = text.lines().filter(|line| parts.iter().all(|part| line.contains(part)));
+            series.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
+        })
+        .collect()
+}
+
+fn drops(tenant: &Tenant, reason: &str) -> Result<f64> {
+    Ok(metric(tenant, "ulb_dropped_packets_total", &format!("reason=\"{reason}\""))?.iter().sum())
+}
+
+/// Waits until every node has this many pods in this state, in both families.
+fn wait_for_backends(tenant: &Tenant, state: &str, pods: u8) -> Result<()> {
+    wait_for(&format!("{pods} pods to be {state} on every node"), || {
+        let counts = metric(tenant, "ulb_backends", &format!("state=\"{state}\""))?;
+        ensure!(
+            counts.iter().all(|&count| count == f64::from(2 * pods)),
+            "the nodes count {counts:?} addresses"
+        );
+        Ok(())
+    })
+}

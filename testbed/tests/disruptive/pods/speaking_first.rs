@@ -1,0 +1,150 @@
+//! Servers that write to a client which has not just written to them.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Barrier;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use ulb_testbed::cluster::{Layout, PORT, Tenant, alone};
+use ulb_testbed::{Client, DEADLINE, EchoServer, wait_for};
+
+use super::{Puppet, drops, with_puppets};
+
+const SECOND_PORT: u16 = PORT + 1;
+
+/// The tenant's client host is the only target.
+fn to_the_client(tenant: &Tenant, announce: &str) -> Value {
+    let [v4, v6] = tenant.client.addresses;
+    json!({
+        "algorithm": "RoundRobin",
+        "announce": {"mode": announce},
+        "serverInitiated": {"to": [format!("{v4}/32"), format!("{v6}/128")]},
+    })
+}
+
+#[test]
+fn pods_reach_clients_that_are_long_silent_or_new_and_of_two_that_race_one_wins() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        let more = tenant.more_vips();
+        let addresses = [tenant.vips, more].concat();
+        let ports = json!([{"port": PORT}, {"port": SECOND_PORT, "backendPort": PORT}]);
+        let fields = json!({"algorithm": "RoundRobin", "addresses": addresses, "ports": ports});
+        with_puppets(tenant, fields, |puppets| {
+            after_long_silence(tenant, puppets, more.map(|vip| SocketAddr::new(vip, SECOND_PORT)))?;
+            for announce in ["Layer2", "None"] {
+                tenant.apply(&[tenant.balancer(to_the_client(tenant, announce))])?;
+                tenant.wait_until_ready("echo")?;
+                for puppet in &*puppets {
+                    greet_new_clients(tenant, puppet.socket()?, &puppet.pod.name)
+                        .with_context(|| format!("from {}, with announce {announce}", puppet.pod.name))?;
+                }
+                race(tenant, puppets).with_context(|| format!("with announce {announce}"))?;
+            }
+            Ok(())
+        })
+    })
+}
+
+#[test]
+fn outside_servers_speak_first_through_any_node() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        let (mut servers, mut addresses) = (Vec::new(), Vec::new());
+        for node in &tenant.cluster.nodes {
+            let host = tenant.cluster.outside_host(&format!("behind-{}", node.name()))?;
+            host.answer_through(node, &tenant.client)?;
+            addresses.extend(host.addresses.map(|address| json!({"address": address})));
+            servers.push((EchoServer::start(&host, host.name(), PORT)?, host));
+        }
+        let mut fields = to_the_client(tenant, "None");
+        fields["backends"] = json!({"static": addresses});
+        tenant.apply(&[tenant.balancer(fields)])?;
+        tenant.wait_until_ready("echo")?;
+        servers.iter().try_for_each(|(server, host)| greet_new_clients(tenant, server.socket(), host.name()))
+    })
+}
+
+/// Stands in for days of silence by wiping all that would have aged out. `frontends` are neither the
+/// balancer's first address nor its first port, which are what a guess would give.
+fn after_long_silence(tenant: &Tenant, puppets: &[Puppet], frontends: [SocketAddr; 2]) -> Result<()> {
+    let mut sleepers = Vec::new();
+    for frontend in frontends {
+        for _ in 0..2 * puppets.len() {
+            let client = Client::connect(&tenant.client, frontend)?;
+            sleepers.push((client.ask()?.server, client));
+        }
+    }
+    for node in &tenant.cluster.nodes {
+        assert_ne!(node.map_entries("REPLY_RECORDS")?, 0);
+        node.wipe_array("REPLY_RECORDS")?;
+        node.sh("conntrack --flush")?;
+    }
+    for (server, client) in &sleepers {
+        let puppet = puppets.iter().find(|puppet| puppet.pod.name == *server).context("an unknown pod")?;
+        puppet.socket()?.send_to(b"wake up", client.address())?;
+        expect(client, "wake up").with_context(|| format!("from {server}"))?;
+    }
+    Ok(())
+}
+
+/// For each node as the client's way in, and each family. Nothing is sent twice.
+fn greet_new_clients(tenant: &Tenant, server: &UdpSocket, name: &str) -> Result<()> {
+    wait_for_homes(tenant, server)?;
+    for node in &tenant.cluster.nodes {
+        tenant.client.route_through(node)?;
+        for client in tenant.clients(3)?.iter() {
+            server.send_to(b"hello", client.address())?;
+            expect(client, "hello")?;
+            let answer = client.ask_once(DEADLINE)?.context("the client's answer was lost")?;
+            ensure!(answer.server == name, "through {}, {answer:?}", node.name());
+        }
+    }
+    Ok(())
+}
+
+/// A change of homes takes a moment more than `Ready` says.
+fn wait_for_homes(tenant: &Tenant, server: &UdpSocket) -> Result<()> {
+    wait_for("every home to take a server's first packet", || {
+        tenant.clients(12)?.iter().try_for_each(|client| {
+            server.send_to(b"anyone?", client.address())?;
+            client.receive(Duration::from_millis(500))?.context("one was lost").map(drop)
+        })
+    })
+}
+
+fn race(tenant: &Tenant, puppets: &[Puppet]) -> Result<()> {
+    let (clients, dropped) = (tenant.clients(10)?, drops(tenant, "wrong_backend")?);
+    let addresses: Vec<_> = clients.iter().map(Client::address).collect();
+    let (rivals, start) = ([&puppets[1], &puppets[2]], Barrier::new(2));
+    std::thread::scope(|scope| {
+        for rival in rivals {
+            let (addresses, start, socket) = (&addresses, &start, rival.socket()?);
+            scope.spawn(move || {
+                for address in addresses {
+                    start.wait();
+                    // A failed send shows below, as a drop too few.
+                    let _ = socket.send_to(rival.pod.name.as_bytes(), address);
+                }
+            });
+        }
+        anyhow::Ok(())
+    })?;
+    wait_for("each loser's packet to be counted", || {
+        let count = drops(tenant, "wrong_backend")? - dropped;
+        ensure!(count == clients.len() as f64, "{count} of {} are", clients.len());
+        Ok(())
+    })?;
+    for client in clients.iter() {
+        let winner = String::from_utf8(client.receive(DEADLINE)?.context("neither pod got through")?)?;
+        ensure!(client.receive(Duration::ZERO)?.is_none(), "both pods got through");
+        ensure!(client.ask()?.server == winner, "the answer missed {winner}");
+    }
+    Ok(())
+}
+
+/// A client is connected, so it hears only what comes from its VIP and port.
+fn expect(client: &Client, text: &str) -> Result<()> {
+    let heard = client.receive(Duration::from_secs(20))?;
+    ensure!(heard.as_deref() == Some(text.as_bytes()), "{} heard {heard:?}", client.address());
+    Ok(())
+}
