@@ -138,6 +138,7 @@ data:
                     add:
                     - BPF
                     - NET_ADMIN
+                    - NET_RAW
                     - PERFMON
                     drop:
                     - ALL

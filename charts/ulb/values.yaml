@@ -49,7 +49,7 @@ agent:
   xdpMode: auto
   # The table's capacity on each node, for each address family.
   maxAssociations: 1048576
-  # The UDP port on which nodes hand packets to each other. Host firewalls must admit it.
+  # The port on which nodes hand packets to each other (UDP), and agents talk (TCP). Host firewalls must admit both.
   handOffPort: 4799
   # The TCP port of each node that serves health checks and metrics.
   httpPort: 9478
@@ -79,7 +79,7 @@ agent:
     readOnlyRootFilesystem: true
     capabilities:
       drop: [ALL]
-      add: [BPF, NET_ADMIN, PERFMON]
+      add: [BPF, NET_ADMIN, NET_RAW, PERFMON]
     seccompProfile: {type: RuntimeDefault}
     # The runtimes' default AppArmor and SELinux policies forbid pinning under /sys/fs/bpf.
     appArmorProfile: {type: Unconfined}

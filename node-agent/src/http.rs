@@ -25,13 +25,17 @@ pub struct Health {
 
 type Answer = (StatusCode, String);
 
-/// Listens on every address of both families, or of IPv4 where the kernel has no IPv6.
 pub async fn listen(port: u16) -> Result<TcpListener> {
-    let listener = match TcpSocket::new_v6() {
+    let listener = listen_everywhere(port).await;
+    listener.with_context(|| format!("can't listen on TCP port {port}: free it, or give another --http-port"))
+}
+
+/// Listens on every address of both families, or of IPv4 where the kernel has no IPv6.
+pub async fn listen_everywhere(port: u16) -> io::Result<TcpListener> {
+    match TcpSocket::new_v6() {
         Ok(socket) => listen_dual_stack(socket, port),
         Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await,
-    };
-    listener.with_context(|| format!("can't listen on TCP port {port}: free it, or give another --http-port"))
+    }
 }
 
 fn listen_dual_stack(socket: TcpSocket, port: u16) -> io::Result<TcpListener> {

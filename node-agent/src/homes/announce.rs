@@ -13,16 +13,18 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
+use ulb_core::desired::Balancer;
 use ulb_core::homes::Outcome;
 use ulb_core::network::Mac;
 use ulb_core::programmed::Programmed;
 
-use super::{Latest, frames};
+use super::{Latest, frames, replace_if_changed};
 use crate::engine::{Engine, Snapshot};
 use crate::netlink::Netlink;
 
 /// Between the first announcements, any of which may be lost.
-const REPEATS: [Duration; 3] = [Duration::from_millis(100), Duration::from_millis(400), Duration::from_millis(1500)];
+const REPEATS: [Duration; 3] =
+    [Duration::from_millis(100), Duration::from_millis(400), Duration::from_millis(1500)];
 /// Between later ones. They win back hosts that heard a node which this one never knew of.
 const REFRESH: Duration = Duration::from_secs(30);
 
@@ -33,17 +35,37 @@ struct Announcement {
     mac: Mac,
 }
 
-/// `outcome` is `None` on a single host.
-pub fn run(engine: &Engine, outcome: Option<watch::Receiver<Arc<Outcome>>>) -> impl Future<Output = Result<()>> + use<> {
-    let outcome = outcome.unwrap_or_else(|| watch::channel(Arc::default()).1);
-    announce(engine.inspector().snapshot, engine.programmed(), outcome)
+pub struct Announcer {
+    snapshot: watch::Receiver<Arc<Snapshot>>,
+    programmed: Latest<Programmed>,
+    outcome: watch::Receiver<Arc<Outcome>>,
+    vnis: watch::Sender<BTreeSet<u32>>,
 }
 
-async fn announce(
-    mut snapshot: watch::Receiver<Arc<Snapshot>>,
-    mut programmed: Latest<Programmed>,
-    mut outcome: watch::Receiver<Arc<Outcome>>,
-) -> Result<()> {
+impl Announcer {
+    pub fn new(engine: &Engine, outcome: watch::Receiver<Arc<Outcome>>) -> Self {
+        let (snapshot, programmed) = (engine.inspector().snapshot, engine.programmed());
+        Self { snapshot, programmed, outcome, vnis: watch::Sender::default() }
+    }
+
+    /// Of the balancers that this node answers for.
+    pub fn vnis(&self) -> watch::Receiver<BTreeSet<u32>> {
+        self.vnis.subscribe()
+    }
+
+    pub fn run(self) -> impl Future<Output = Result<()>> {
+        announce(self)
+    }
+}
+
+/// The balancers whose addresses the kernel answers for.
+pub fn announced(snapshot: &Snapshot) -> impl Iterator<Item = &Balancer> {
+    let addresses: BTreeSet<_> = snapshot.needs.announced.iter().map(|(_, address)| *address).collect();
+    let balancers = snapshot.placed.values().map(|placed| &*placed.balancer);
+    balancers.filter(move |it| it.announce && it.vips.iter().any(|vip| addresses.contains(&vip.address)))
+}
+
+async fn announce(Announcer { mut snapshot, mut programmed, mut outcome, vnis }: Announcer) -> Result<()> {
     // Until then the snapshot is blank, and the groups that an earlier agent joined are still needed.
     programmed.wait_for(Option::is_some).await?;
     let netlink = Netlink::connect()?;
@@ -52,7 +74,8 @@ async fn announce(
     let (mut contested, mut joined, mut last_problem) = (BTreeSet::new(), None, None);
     loop {
         let (now, uplinks) = (Instant::now(), programmed.borrow_and_update().clone().unwrap_or_default());
-        let wanted = wanted(&snapshot.borrow_and_update(), &uplinks);
+        let latest = snapshot.borrow_and_update().clone();
+        let wanted = wanted(&latest, &uplinks);
         // A rival that has given up may have had the last word.
         let was_contested = std::mem::replace(&mut contested, outcome.borrow_and_update().contested.clone());
         let won = &was_contested - &contested;
@@ -68,13 +91,15 @@ async fn announce(
 
         if !due.is_empty() || joined.as_ref() != Some(&wanted) {
             let sent = spawn_blocking(move || send(&due)).await?;
-            let solicited = wanted.iter().map(|it| (it.ifindex, it.address));
-            let problem = sent.and(netlink.keep_solicited_groups(solicited).await).err().map(|it| format!("{it:#}"));
+            let solicited = wanted.iter().map(|it| (it.ifindex, it.address)).collect();
+            let problem =
+                sent.and(netlink.keep_solicited_groups(solicited).await).err().map(|it| format!("{it:#}"));
             if let Some(problem) = problem.as_ref().filter(|_| problem != last_problem) {
                 warn!("{problem}");
             }
             (joined, last_problem) = (Some(wanted), problem);
         }
+        replace_if_changed(&vnis, announced(&latest).map(|balancer| balancer.vni).collect());
         let next = schedule.values().map(|(_, at)| *at).min();
         tokio::select! {
             changed = snapshot.changed() => changed?,
@@ -105,8 +130,13 @@ fn send(announcements: &[Announcement]) -> Result<()> {
     let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)
         .context("can't tell the network that an address has moved here: the agent needs CAP_NET_RAW")?;
     let send = |&Announcement { address, ifindex, mac }| {
-        sendto(socket.as_raw_fd(), &frames::announcement(address, mac)?, &interface(ifindex)?, MsgFlags::empty())
-            .with_context(|| format!("can't announce {address} on interface {ifindex}"))
+        sendto(
+            socket.as_raw_fd(),
+            &frames::announcement(address, mac)?,
+            &interface(ifindex)?,
+            MsgFlags::empty(),
+        )
+        .with_context(|| format!("can't announce {address} on interface {ifindex}"))
     };
     announcements.iter().map(send).fold(Ok(0), Result::and).map(drop)
 }

@@ -9,11 +9,11 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::MissedTickBehavior;
 use tracing::info;
-use ulb_core::desired::{Cluster, Desired, Roles};
+use ulb_core::desired::{Cluster, Desired};
 use ulb_core::homes::{Election, Examiner, Outcome, Pools};
 use ulb_core::network::Network;
 
-use super::{Event, Latest, Node, follow, heartbeats};
+use super::{Event, Latest, Node, follow, heartbeats, replace_if_changed};
 use crate::source::Publisher;
 
 /// How late a peer's silence may be noticed.
@@ -34,9 +34,8 @@ pub struct Outputs {
     pub outcome: watch::Sender<Arc<Outcome>>,
 }
 
-pub async fn run(node: Arc<Node>, inherited: Roles, inputs: Inputs, outputs: Outputs) -> Result<()> {
+pub async fn run(node: Arc<Node>, mut election: Election, inputs: Inputs, outputs: Outputs) -> Result<()> {
     let Inputs { mut desired, mut network, mut inbox, mut stopping } = inputs;
-    let mut election = Election::new(node.name.clone(), inherited, Instant::now());
     let (mut programmed, mut examiner) = (node.programmed.clone(), Examiner::default());
     let (mut peers, mut steps) = (PeerTasks::default(), tokio::time::interval(STEP));
     steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -91,10 +90,6 @@ fn apply(election: &mut Election, (peer, event): (String, Event)) {
         Event::Refused => election.refused(&peer, Instant::now()),
         Event::Copied { epoch, balancers } => election.copied(&peer, epoch, balancers),
     }
-}
-
-fn replace_if_changed<T: PartialEq>(sender: &watch::Sender<T>, new: T) -> bool {
-    sender.send_if_modified(|old| std::mem::replace(old, new) != *old)
 }
 
 fn publish(node: &Node, wanted: &Desired, outcome: &Outcome, outputs: &Outputs) {

@@ -16,12 +16,13 @@ mod tls;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio::task::JoinSet;
 use ulb_core::desired::{Cluster, Desired};
-use ulb_core::homes::{BalancerId, Outcome, Status};
+use ulb_core::homes::{BalancerId, Election, Outcome, Status};
 use ulb_core::network::Network;
 use ulb_core::programmed::Programmed;
 
@@ -128,13 +129,27 @@ impl Homes {
         });
 
         let mut tasks = JoinSet::new();
-        tasks.spawn(server::serve(Arc::clone(&node), listener));
         tasks.spawn(feed::read_changes(Arc::clone(&node), self.changes));
         tasks.spawn(feed::read_removals(Arc::clone(&node), self.inspector.forgotten()));
         tasks.spawn(follow::retry(Arc::clone(&node)));
-        let inherited = inherit::roles(&self.inspector, &first)?;
+        let (roles, away) = inherit::read(&self.inspector, &first)?;
+        let mut election = Election::new(node.name.clone(), roles, away, Instant::now());
+        election.configure(&first);
+        election.step(Instant::now());
+        // Before any peer can ask: a blank status would give up the inherited roles.
+        self.outcome.send_replace(Arc::new(election.outcome().clone()));
+        tasks.spawn(server::serve(Arc::clone(&node), listener));
         let inputs = elect::Inputs { desired, network: self.network, inbox, stopping };
-        tasks.spawn(elect::run(node, inherited, inputs, elect::Outputs { publisher, clusters, outcome: self.outcome }));
+        tasks.spawn(elect::run(node, election, inputs, elect::Outputs { publisher, clusters, outcome: self.outcome }));
         tasks.join_next().await.expect("there are tasks")?
     }
+}
+
+fn replace_if_changed<T: PartialEq>(sender: &watch::Sender<T>, new: T) -> bool {
+    sender.send_if_modified(|old| std::mem::replace(old, new) != *old)
+}
+
+/// A single host holds no election, so this never changes.
+pub fn no_outcome() -> watch::Receiver<Arc<Outcome>> {
+    watch::channel(Arc::default()).1
 }

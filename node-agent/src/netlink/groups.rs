@@ -25,8 +25,8 @@ fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
 }
 
 /// Takes every step, and returns the first failure.
-pub async fn keep(handle: &Handle, addresses: impl Iterator<Item = (u32, IpAddr)>) -> Result<()> {
-    let groups = addresses.filter_map(|(ifindex, address)| match address {
+pub async fn keep(handle: &Handle, addresses: Vec<(u32, IpAddr)>) -> Result<()> {
+    let groups = addresses.into_iter().filter_map(|(ifindex, address)| match address {
         IpAddr::V4(_) => None,
         IpAddr::V6(address) => Some((ifindex, solicited_node(address))),
     });
@@ -66,7 +66,8 @@ fn ours(message: Message) -> Option<Group> {
 
 fn message((ifindex, group): Group) -> AddressMessage {
     let mut message = AddressMessage::default();
-    (message.header.family, message.header.prefix_len, message.header.index) = (AddressFamily::Inet6, 128, ifindex);
+    (message.header.family, message.header.prefix_len, message.header.index) =
+        (AddressFamily::Inet6, 128, ifindex);
     message.attributes = vec![
         AddressAttribute::Address(group.into()),
         AddressAttribute::Flags(AddressFlags::Mcautojoin | AddressFlags::Nodad | AddressFlags::Noprefixroute),

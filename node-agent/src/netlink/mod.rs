@@ -1,6 +1,9 @@
-//! The host's network, through rtnetlink: following it, and the two things that the agent adds to it.
+//! The host's network, through rtnetlink: following it, and what the agent adds to it.
 
+mod blocking;
+mod filters;
 mod follower;
+mod groups;
 mod hand_off;
 mod mirror;
 mod neighbours;
@@ -8,6 +11,7 @@ mod request;
 mod routes;
 #[cfg(test)]
 mod tests;
+mod xdp;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -17,7 +21,9 @@ use anyhow::{Context, Result};
 use tokio::sync::{OnceCell, watch};
 use ulb_core::network::Network;
 
-use follower::Following;
+pub use self::filters::Filter;
+use self::follower::Following;
+pub use self::xdp::reason_against_native_xdp;
 
 /// Belongs to the network namespace of the thread that polls it.
 #[derive(Clone)]
@@ -47,6 +53,12 @@ impl Netlink {
     /// in this process or another. An entry that goes missing is put back without a further call.
     pub async fn keep_neighbours(&self, wanted: &BTreeSet<(u32, IpAddr)>) -> Result<()> {
         self.following().await?.keep_neighbours(wanted.clone()).await
+    }
+
+    /// Joins the solicited-node group of each IPv6 address, on its interface. Leaves the groups that
+    /// ulb joined earlier, in this process or another.
+    pub async fn keep_solicited_groups(&self, addresses: Vec<(u32, IpAddr)>) -> Result<()> {
+        groups::keep(&self.handle, addresses).await
     }
 
     /// The index of the VXLAN device that carries what XDP can't hand off itself.

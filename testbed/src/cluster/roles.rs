@@ -41,7 +41,8 @@ impl Cluster {
     /// The nodes whose agents say that they announce a balancer of this namespace.
     pub fn announcers(&self, namespace: &str) -> Vec<usize> {
         let label = format!("namespace={namespace:?}");
-        let announces = |index: &usize| self.nodes[*index].metric("ulb_announcing", &[&label]).is_ok_and(|it| it > 0.0);
+        let announces =
+            |index: &usize| self.nodes[*index].metric("ulb_announcing", &[&label]).is_ok_and(|it| it > 0.0);
         (0..self.nodes.len()).filter(announces).collect()
     }
 
@@ -55,7 +56,8 @@ impl Cluster {
 
     /// Cordons the nodes that `chosen` picks, as a drain begins by doing, and uncordons the others.
     pub fn cordon(&self, chosen: impl Fn(usize) -> bool) -> Result<()> {
-        let mut nodes: Vec<_> = self.nodes.iter().enumerate().map(|(index, node)| (chosen(index), node.name())).collect();
+        let mut nodes: Vec<_> =
+            self.nodes.iter().enumerate().map(|(index, node)| (chosen(index), node.name())).collect();
         // So that there is always a node left that is not cordoned.
         nodes.sort();
         nodes.into_iter().try_for_each(|(cordoned, name)| {

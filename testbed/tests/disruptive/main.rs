@@ -1,6 +1,7 @@
 //! Tests that need a cluster to themselves. `ulb_testbed::cluster` says how to write one.
 
 mod crashes;
+mod failover;
 mod leftovers;
 mod node_faults;
 mod operator;

@@ -9,7 +9,8 @@ in_variants!([v4_native, v6_generic]: an_address_is_announced_when_taken_and_ans
 
 fn an_address_is_announced_when_taken_and_answered_for_until_cleanup(site: &Site) -> Result<()> {
     let (vip, mac) = (site.on_lan(50), site.balancer.interface("eth0").mac()?);
-    let is_in_group = || anyhow::Ok(site.balancer.sh("ip maddress show dev eth0")?.contains("ff02::1:ff00:50"));
+    let is_in_group =
+        || anyhow::Ok(site.balancer.sh("ip maddress show dev eth0")?.contains("ff02::1:ff00:50"));
     // The gateway sends nothing, so only an announcement can put this right.
     site.outside.sh(&format!("ip neighbour add {vip} lladdr 02:00:00:00:00:01 dev eth0 nud stale"))?;
     let mut running = site.start(&format!("eth0 -vs {vip} -rs {} -p {PORT}", site.addresses("a", "")))?;

@@ -15,6 +15,7 @@ macro_rules! in_variants {
     };
 }
 
+mod announcing;
 mod doctor;
 mod forwarding;
 mod lifecycle;

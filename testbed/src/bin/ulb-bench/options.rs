@@ -27,6 +27,9 @@ pub struct Options {
     /// How many EndpointSlice changes are timed at each size. Each takes over a second.
     #[arg(long, value_name = "N", default_value_t = 50, value_parser = value_parser!(u32).range(1..))]
     pub changes: u32,
+    /// How many associations are copied from node to node.
+    #[arg(long, value_name = "N", default_value_t = 1 << 20, value_parser = value_parser!(u32).range(1..=1 << 20))]
+    pub copies: u32,
     /// Put the results into docs/performance.md. Other parts keep their figures there.
     #[arg(long)]
     pub publish: bool,

@@ -12,8 +12,12 @@ fn an_announcer_that_is_killed_drained_shut_down_or_cut_off_from_the_api_loses_n
     alone(&Layout::THREE_NODES, |tenant| {
         announced_echo(tenant, json!({}))?;
         let mut traffic = keep_sending(tenant.clients(7)?)?;
-        let events: [(_, fn(&Tenant, usize) -> _); _] =
-            [("a kill", kill), ("a drain", drain), ("a shutdown", shut_down), ("an outage of the API", lose_the_api)];
+        let events: [(_, fn(&Tenant, usize) -> _); _] = [
+            ("a kill", kill),
+            ("a drain", drain),
+            ("a shutdown", shut_down),
+            ("an outage of the API", lose_the_api),
+        ];
         for (event, befall) in events {
             tenant.cluster.wait_until_in_step(NODES)?;
             befall(tenant, tenant.cluster.wait_for_announcer(&tenant.namespace, |_| true)?)?;
@@ -40,7 +44,10 @@ fn rolling_the_agents_to_a_new_image_loses_nothing() -> Result<()> {
             })?;
         }
         cluster.wait_until_in_step(NODES)?;
-        expect_answers_to_neighbour_discovery(tenant, cluster.wait_for_announcer(&tenant.namespace, |_| true)?)?;
+        expect_answers_to_neighbour_discovery(
+            tenant,
+            cluster.wait_for_announcer(&tenant.namespace, |_| true)?,
+        )?;
         finish(traffic, "two rollouts", undisturbed).map(drop)
     })
 }

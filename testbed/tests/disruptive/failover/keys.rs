@@ -22,7 +22,9 @@ fn a_rotation_loses_nothing_and_a_node_with_a_wrong_key_is_refused_and_counted()
         let traffic = keep_sending(tenant.clients(7)?)?;
         let all_refusals = || nodes.iter().map(refusals).collect::<Result<Vec<_>>>();
         let (before, old) = (all_refusals()?, cluster.get(KEY_SECRET)?["data"]["current"].take());
-        cluster.kubectl(&format!("--namespace {ULB_NAMESPACE} annotate secret ulb-hand-off ulb.dev/rotation=requested"))?;
+        cluster.kubectl(&format!(
+            "--namespace {ULB_NAMESPACE} annotate secret ulb-hand-off ulb.dev/rotation=requested"
+        ))?;
         wait_for("the rotation to end", || {
             let keys = cluster.get(KEY_SECRET)?["data"].take();
             Ok(ensure!(keys["current"] != old && keys["other"].is_null()))
@@ -39,8 +41,14 @@ fn a_rotation_loses_nothing_and_a_node_with_a_wrong_key_is_refused_and_counted()
         secret["data"]["current"] = old;
         cluster.send("PUT", KEY_SECRET, &secret)?;
         wait_for("both kinds of message to be refused", || {
-            ensure!(all_refusals()?.iter().zip(&before).all(|(now, before)| now > before), "some agent refuses none");
-            ensure!(nodes[0].metric("ulb_peers", &[r#"state="missing""#])? == 2.0, "some agent is still heard");
+            ensure!(
+                all_refusals()?.iter().zip(&before).all(|(now, before)| now > before),
+                "some agent refuses none"
+            );
+            ensure!(
+                nodes[0].metric("ulb_peers", &[r#"state="missing""#])? == 2.0,
+                "some agent is still heard"
+            );
             Ok(ensure!(bad_tags()? > bad_tags_before, "no hand-off is refused"))
         })?;
         let (known, there) = (associations(tenant, 1)?, associations(tenant, 0)?);

@@ -45,7 +45,11 @@ fn finish(traffic: Traffic, after: &str, is_well: impl Fn(&History) -> bool) -> 
     }
     let traffic = Traffic::start(clients, Duration::from_millis(50));
     traffic.wait_for_answers(1)?;
-    let same = traffic.histories().iter().zip(&histories).all(|(now, then)| now.servers.first() == then.servers.last());
+    let same = traffic
+        .histories()
+        .iter()
+        .zip(&histories)
+        .all(|(now, then)| now.servers.first() == then.servers.last());
     ensure!(same, "after {after}, a client moved while it was silent");
     Ok(traffic)
 }

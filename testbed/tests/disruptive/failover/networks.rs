@@ -7,7 +7,9 @@ use serde_json::json;
 use ulb_testbed::cluster::{Layout, PORT, Tenant, ULB_NAMESPACE, alone, manifests};
 use ulb_testbed::{Clients, wait_for};
 
-use super::{NODES, announced_echo, associations, finish, keep_sending, round_robin, unmoved, wait_until_heard_of};
+use super::{
+    NODES, announced_echo, associations, finish, keep_sending, round_robin, unmoved, wait_until_heard_of,
+};
 
 /// Who answers the clients through each node, which must be the same.
 fn servers_through_every_node(tenant: &Tenant, clients: &Clients) -> Result<Vec<String>> {
@@ -24,8 +26,15 @@ fn servers_through_every_node(tenant: &Tenant, clients: &Clients) -> Result<Vec<
 fn an_announcer_whose_uplink_loses_its_link_resigns_though_it_reaches_the_cluster() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let (cluster, edge) = (&tenant.cluster, tenant.cluster.lab().switch("edge")?);
-        let plug = |host, number| edge.connect(host, "edge", &[&format!("198.51.100.{number}/24"), &format!("fd00:51::{number}/64")]);
-        let ports: Vec<_> = cluster.nodes.iter().zip(1..).map(|(node, number)| plug(node, number)).collect::<Result<_>>()?;
+        let plug = |host, number| {
+            edge.connect(
+                host,
+                "edge",
+                &[&format!("198.51.100.{number}/24"), &format!("fd00:51::{number}/64")],
+            )
+        };
+        let ports: Vec<_> =
+            cluster.nodes.iter().zip(1..).map(|(node, number)| plug(node, number)).collect::<Result<_>>()?;
         plug(&tenant.client, 9)?;
         let vips: [IpAddr; 2] = ["198.51.100.100".parse()?, "fd00:51::100".parse()?];
         let [one, other] = ["node2", "node3"].map(|node| manifests::pod(&format!("on-{node}"), node));
@@ -35,7 +44,8 @@ fn an_announcer_whose_uplink_loses_its_link_resigns_though_it_reaches_the_cluste
         cluster.make_announcer(&tenant.namespace, 0)?;
         let connect = |vip| Clients::connect(&tenant.client, (vip, PORT).into(), 6);
         wait_for("both pods to be picked", || {
-            vips.into_iter().try_for_each(|vip| Ok(ensure!(Clients::shares(&connect(vip)?.servers()?).len() == 2)))
+            vips.into_iter()
+                .try_for_each(|vip| Ok(ensure!(Clients::shares(&connect(vip)?.servers()?).len() == 2)))
         })?;
         let traffic = keep_sending(connect(vips[0])?.into_iter().chain(connect(vips[1])?).collect())?;
 
@@ -63,7 +73,8 @@ fn after_a_partition_there_is_one_announcer_and_one_backend_for_each_client() ->
         let earlier = tenant.clients(5)?;
         let earlier_servers = earlier.servers()?;
         let first = cluster.wait_for_announcer(namespace, |_| true)?;
-        let others: Vec<_> = (0..NODES).filter(|node| *node != first).map(|node| &cluster.nodes[node].port).collect();
+        let others: Vec<_> =
+            (0..NODES).filter(|node| *node != first).map(|node| &cluster.nodes[node].port).collect();
         let partition = cluster.partition(&[&cluster.nodes[first].port], &others)?;
         let both = wait_for("each side to announce", || match cluster.announcers(namespace)[..] {
             [one, other] => Ok([one, other]),
@@ -98,7 +109,7 @@ fn under_ecmp_a_client_keeps_its_backend_on_every_node_until_one_node_forgets_it
         let cluster = &tenant.cluster;
         tenant.balance_echo(NODES, round_robin(json!({"announce": {"mode": "None"}})))?;
         cluster.wait_until_in_step(NODES)?;
-        assert_eq!(cluster.announcers(&tenant.namespace), []);
+        assert!(cluster.announcers(&tenant.namespace).is_empty());
         let clients = tenant.clients(10)?;
         clients.iter().rev().try_for_each(|client| client.ask().map(drop))?;
         assert_eq!(Clients::shares(&servers_through_every_node(tenant, &clients)?).len(), NODES);
@@ -108,11 +119,14 @@ fn under_ecmp_a_client_keeps_its_backend_on_every_node_until_one_node_forgets_it
         })?;
 
         let (agent, namespace) = (cluster.agent_on(0)?.name, &tenant.namespace);
-        let forget = format!("/ulb-agent forget {namespace}/echo --client 0.0.0.0/0");
+        let forget = format!("/ulb-agent forget echo --namespace {namespace} --client 0.0.0.0/0");
         cluster.kubectl(&format!("exec --namespace {ULB_NAMESPACE} {agent} -- {forget}"))?;
         wait_for("every node to forget the IPv4 clients", || {
             let labels = [&format!("namespace={namespace:?}"), r#"family="ipv4""#];
-            cluster.nodes.iter().try_for_each(|node| Ok(ensure!(node.metric("ulb_associations", &labels)? == 0.0)))
+            cluster
+                .nodes
+                .iter()
+                .try_for_each(|node| Ok(ensure!(node.metric("ulb_associations", &labels)? == 0.0)))
         })
     })
 }

@@ -5,7 +5,9 @@ use serde_json::json;
 use ulb_testbed::cluster::{Layout, Outside, PORT, Tenant, alone, manifests};
 use ulb_testbed::{Clients, EchoServer, wait_for};
 
-use super::{NODES, announced_echo, associations, finish, keep_sending, round_robin, unmoved, wait_until_heard_of};
+use super::{
+    NODES, announced_echo, associations, finish, keep_sending, round_robin, unmoved, wait_until_heard_of,
+};
 
 #[test]
 fn each_node_in_turn_loses_power_while_it_announces_and_only_its_own_pods_clients_move() -> Result<()> {
@@ -13,9 +15,13 @@ fn each_node_in_turn_loses_power_while_it_announces_and_only_its_own_pods_client
         let (pods, namespace) = (announced_echo(tenant, json!({}))?, tenant.namespace.clone());
         let (servers, _echoes) = outside_servers(tenant)?;
         let to_servers = tenant.vips.map(|vip| Clients::connect(&tenant.client, (vip, PORT + 1).into(), 7));
-        let mut of_servers = keep_sending(to_servers.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())?;
+        let mut of_servers = keep_sending(
+            to_servers.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(),
+        )?;
         let of_pods = keep_sending(tenant.clients(7)?)?;
-        ensure!(servers.iter().all(|it| of_servers.histories().iter().any(|seen| seen.servers == [it.name()])));
+        ensure!(
+            servers.iter().all(|it| of_servers.histories().iter().any(|seen| seen.servers == [it.name()]))
+        );
 
         let mut of_pods = Some(of_pods);
         for node in 0..NODES {
@@ -28,7 +34,10 @@ fn each_node_in_turn_loses_power_while_it_announces_and_only_its_own_pods_client
                 Ok(())
             })?;
             tenant.cluster_mut()?.cut_power(node)?;
-            wait_until_heard_of(tenant, tenant.cluster.wait_for_announcer(&namespace, |other| other != node)?)?;
+            wait_until_heard_of(
+                tenant,
+                tenant.cluster.wait_for_announcer(&namespace, |other| other != node)?,
+            )?;
             of_servers = finish(of_servers, "a loss of power", unmoved)?;
 
             tenant.cluster_mut()?.restore_power(node)?;
@@ -46,9 +55,7 @@ fn each_node_in_turn_loses_power_while_it_announces_and_only_its_own_pods_client
 
 /// A second balancer on the same VIPs. Its servers have those as their gateway, as they would a
 /// router's floating address.
-fn outside_servers(
-    tenant: &Tenant,
-) -> Result<(Vec<Outside>, Vec<EchoServer>)> {
+fn outside_servers(tenant: &Tenant) -> Result<(Vec<Outside>, Vec<EchoServer>)> {
     let (mut servers, mut echoes) = (Vec::new(), Vec::new());
     for name in ["one", "two", "three"] {
         let server = tenant.cluster.outside_host(name)?;
@@ -59,7 +66,8 @@ fn outside_servers(
         echoes.push(EchoServer::start(&server, name, PORT + 1)?);
         servers.push(server);
     }
-    let statics: Vec<_> = servers.iter().flat_map(|it| it.addresses).map(|it| json!({"address": it})).collect();
+    let statics: Vec<_> =
+        servers.iter().flat_map(|it| it.addresses).map(|it| json!({"address": it})).collect();
     let fields = round_robin(json!({"backends": {"static": statics}, "ports": [{"port": PORT + 1}]}));
     tenant.apply(&[manifests::balancer("outside", &tenant.vips, fields)])?;
     tenant.wait_until_ready("outside")?;

@@ -3,6 +3,7 @@
 use std::net::SocketAddrV4;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use nix::ifaddrs::getifaddrs;
@@ -36,6 +37,17 @@ impl Generator {
             Ok(socket)
         })?;
         Ok(Self { socket, template: template(mac(from)?, mac(to)?, target), clients, draws: 0.into() })
+    }
+
+    /// Sends one packet from each client, at up to `rate` a second. Returns the rate that it reached.
+    pub fn meet_each(&self, rate: u32) -> Result<f64> {
+        let start = Instant::now();
+        for first in (0..self.clients).step_by(BATCH as usize) {
+            let end = self.clients.min(first + BATCH);
+            self.send_batch(first..end)?;
+            std::thread::sleep((Duration::from_secs(end.into()) / rate).saturating_sub(start.elapsed()));
+        }
+        Ok(f64::from(self.clients) / start.elapsed().as_secs_f64())
     }
 
     pub(super) fn random_clients(&self) -> impl Iterator<Item = u32> {

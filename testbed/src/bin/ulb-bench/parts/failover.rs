@@ -30,7 +30,10 @@ pub fn run(options: &Options) -> Result<Findings> {
     let mut cluster = Cluster::start(3)?;
     let programs = [options.program("ulb-agent")?, options.program("ulb-operator")?];
     cluster.load_files(concat!("localhost/ulb:", env!("CARGO_PKG_VERSION")), &programs)?;
-    cluster.install_chart(&checkout().join("charts/ulb"), &[r"operator.nodeSelector.kubernetes\.io/hostname=node3"])?;
+    cluster.install_chart(
+        &checkout().join("charts/ulb"),
+        &[r"operator.nodeSelector.kubernetes\.io/hostname=node3"],
+    )?;
     measure(options, &mut cluster).with_context(|| cluster.ulb_logs())
 }
 
@@ -60,7 +63,8 @@ fn measure(options: &Options, cluster: &mut Cluster) -> Result<Findings> {
         cluster.make_announcer(NAMESPACE, 0)?;
     }
 
-    let (mut table, mut targets) = (Table::new("Failover and replication", &["what", "median, ms", "worst, ms"]), Vec::new());
+    let (mut table, mut targets) =
+        (Table::new("Failover and replication", &["what", "median, ms", "worst, ms"]), Vec::new());
     for (what, samples, at_most) in [
         ("gap when the announcer is drained".to_owned(), drained, 200.0),
         ("gap when it shuts down".to_owned(), shut_down, 200.0),
@@ -108,9 +112,11 @@ fn time_until(what: &str, mut check: impl FnMut() -> bool) -> Result<f64> {
 
 /// How long the copy takes to reach each size that the home has had, and the rate that was reached.
 fn lags(home: &Node, copy: &Node, clients: u32) -> Result<(Samples, f64)> {
-    let generator = Generator::new(&home.port, &home.interface("eth0"), SocketAddrV4::new(VIP, CROWD_PORT), clients)?;
+    let generator =
+        Generator::new(&home.port, &home.interface("eth0"), SocketAddrV4::new(VIP, CROWD_PORT), clients)?;
     std::thread::scope(|scope| {
-        let (sender, mut lags) = (scope.spawn(|| generator.meet_each(NEW_CLIENTS_A_SECOND)), Samples::default());
+        let (sender, mut lags) =
+            (scope.spawn(|| generator.meet_each(NEW_CLIENTS_A_SECOND)), Samples::default());
         loop {
             let (is_last, size) = (sender.is_finished(), crowd(home)?);
             lags.push(time_until("the copies", || crowd(copy).is_ok_and(|copies| copies >= size))?);

@@ -1,4 +1,5 @@
 mod cluster;
+mod failover;
 mod growth;
 mod ladder;
 mod limit;
@@ -24,6 +25,8 @@ pub enum Part {
     Cluster,
     /// 100 and 1,000 balancers.
     Growth,
+    /// The gap when the VIP moves, and the lag and catch-up of copies.
+    Failover,
 }
 
 impl Part {
@@ -34,6 +37,11 @@ impl Part {
             Self::Limit => limit::run(options, core),
             Self::Cluster => cluster::run(options, core, bench.stage()?),
             Self::Growth => growth::run(options, bench.stage()?),
+            Self::Failover => {
+                // It has a cluster of its own, and another would take its CPU.
+                bench.stage = None;
+                failover::run(options)
+            }
         }
     }
 }
