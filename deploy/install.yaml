@@ -805,8 +805,9 @@ spec:
                 - total
                 type: object
               conditions:
-                description: '`Accepted`, `BackendsAvailable`, `Programmed` and `Ready`,
-                  and with a health check `BackendsHealthy`.'
+                description: |-
+                  `Accepted`, `BackendsAvailable`, `Programmed` and `Ready`, and with a health check `BackendsHealthy`.
+                  `NodesFit` appears while a node's settings may lose packets for pods.
                 items:
                   description: Condition contains details for one aspect of the current
                     state of this API Resource.
@@ -1166,7 +1167,7 @@ spec:
         app.kubernetes.io/component: operator
       annotations:
         # The operator reads its settings once.
-        ulb.dev/settings-checksum: "41f8a6ffe43e16f52226bd69c2a82f8f33ec67f982d59d79b192a80b443a8730"
+        ulb.dev/settings-checksum: "98d27b8056e7cff4217282d480293ec160d15f315cff1ddfa7f3b296caef0c2e"
     spec:
       serviceAccountName: ulb-operator
       terminationGracePeriodSeconds: 10

@@ -39,6 +39,9 @@ pub struct NodeReport {
     /// Why a balancer is not programmed, by VNI.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub failed: BTreeMap<u32, String>,
+    /// What may lose packets on their way to this node's pods, by the name of `doctor`'s check.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub obstacles: BTreeMap<String, String>,
     /// The VNIs of the balancers whose addresses the node announces.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub announcing: BTreeSet<u32>,

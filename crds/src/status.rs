@@ -12,6 +12,7 @@ pub struct UdpBalancerStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// `Accepted`, `BackendsAvailable`, `Programmed` and `Ready`, and with a health check `BackendsHealthy`.
+    /// `NodesFit` appears while a node's settings may lose packets for pods.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -77,6 +78,8 @@ pub mod condition {
     pub const BACKENDS_AVAILABLE: &str = "BackendsAvailable";
     /// No backend fails its health check. Only a balancer with one has this.
     pub const BACKENDS_HEALTHY: &str = "BackendsHealthy";
+    /// No node's settings may lose packets for pods. A balancer has this only while it is false.
+    pub const NODES_FIT: &str = "NodesFit";
     /// Every Ready node that should run an agent has programmed this generation.
     pub const PROGRAMMED: &str = "Programmed";
     /// Clients are served by this generation.

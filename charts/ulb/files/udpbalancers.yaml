@@ -602,7 +602,9 @@ spec:
                 - total
                 type: object
               conditions:
-                description: "`Accepted`, `BackendsAvailable`, `Programmed` and `Ready`, and with a health check `BackendsHealthy`."
+                description: |-
+                  `Accepted`, `BackendsAvailable`, `Programmed` and `Ready`, and with a health check `BackendsHealthy`.
+                  `NodesFit` appears while a node's settings may lose packets for pods.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -45,6 +45,9 @@ pub async fn run(flags: Run) -> Result<()> {
 
     let mut tasks = JoinSet::new();
     tasks.spawn(checker.run());
+    let (examined, obstacles) = watch::channel(Default::default());
+    let examiner = inspect::follow_obstacles(agent.clone(), examined);
+    tasks.spawn(async move { examiner.await });
     tasks.spawn(inspect::serve(agent));
     tasks.spawn(metrics.clone().follow());
     tasks.spawn(http::serve(
@@ -55,7 +58,7 @@ pub async fn run(flags: Run) -> Result<()> {
     tasks.spawn(async move {
         tokio::select! {
             () = kubernetes::follow(&client, &node, &publisher, &awaiting) => bail!("the watches have ended"),
-            () = kubernetes::report(&client, &node, programmed, findings) => bail!("reporting has ended"),
+            () = kubernetes::report(&client, &node, programmed, obstacles, findings) => bail!("reporting has ended"),
         }
     });
     super::supervise(engine.run(desired), tasks).await?;

@@ -5,6 +5,7 @@ pub mod client;
 mod doctor;
 mod explain;
 mod health;
+mod obstacles;
 mod server;
 mod socket;
 mod status;
@@ -24,6 +25,7 @@ use ulb_verbs::Verb;
 use ulb_verbs::answers::Outcome;
 use ulb_verbs::wire::{Record, Request};
 
+pub use self::obstacles::{Obstacles, follow_obstacles};
 use self::server::Reply;
 pub use self::server::serve;
 use self::subject::Subject;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
-use ulb_crds::config::BalancerConfig;
+use ulb_crds::config::{BackendsConfig, BalancerConfig};
 use ulb_crds::health::ALL_PASS;
 use ulb_crds::report::NodeReport;
 use ulb_crds::{NodeCounts, Summary, UdpBalancerStatus, condition};
@@ -53,6 +53,8 @@ impl<'a> Statuses<'a> {
             census.counts.ready = census.counts.ready.saturating_sub(checkup.passed_over);
             (condition::BACKENDS_HEALTHY, checkup.fault, ALL_PASS)
         });
+        let unfit = config.and_then(|config| self.obstacles(config));
+        let unfit = unfit.map(|fault| (condition::NODES_FIT, Some(fault), ""));
         let (nodes, unprogrammed) = config.map(|config| self.programming(config)).unwrap_or_default();
         let refusal = outcome.refusal.clone().map(|mut fault| {
             if let Some(config) = config {
@@ -77,7 +79,7 @@ impl<'a> Statuses<'a> {
         let addresses = config.map_or(&[][..], |config| &config.addresses);
         UdpBalancerStatus {
             observed_generation: Some(balancer.generation),
-            conditions: (conditions.into_iter().chain(health))
+            conditions: (conditions.into_iter().chain(health).chain(unfit))
                 .map(|(kind, fault, good)| self.condition(balancer, kind, fault, good))
                 .collect(),
             addresses: addresses.iter().map(ToString::to_string).collect(),
@@ -131,6 +133,20 @@ impl<'a> Statuses<'a> {
             None
         };
         (counts, fault)
+    }
+
+    /// They don't bear on `Ready`: a rule that the agent can't judge may well let the packets through.
+    fn obstacles(&self, config: &BalancerConfig) -> Option<Fault> {
+        let reports = self.nodes.iter().filter_map(|&(node, report)| Some((node, report?)));
+        let found: Vec<_> = reports
+            .flat_map(|(node, report)| {
+                report.obstacles.iter().map(move |(check, words)| format!("node {node}, {check}: {words}"))
+            })
+            .collect();
+        (matches!(config.backends, BackendsConfig::Service { .. }) && !found.is_empty()).then(|| {
+            let message = format!("{}. `kubectl ulb doctor` has the remedies.", some_of(found, "; "));
+            Fault::new("PacketsMayBeLost", message)
+        })
     }
 
     /// A node that has died stays Ready for a while, with its last report. Its successor's is the later.

@@ -1,12 +1,24 @@
-//! The main job on clusters that are built another way.
+//! Every kind of packet, on clusters that are built another way.
 
-use anyhow::Result;
-use serde_json::json;
-use ulb_testbed::Client;
-use ulb_testbed::cluster::{Layout, PORT, PodNetwork, ProxyMode, alone};
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result, ensure};
+use ulb_testbed::cluster::{Layout, Node, PORT, PodNetwork, ProxyMode, Tenant, alone};
+use ulb_testbed::paths::{self, BY_FRAMES, BY_SOCKETS, Check, Course, NARROW_BACKEND, NEXT_HOPS};
+use ulb_testbed::{Client, program, wait_for};
+
+fn faults_by_each_node(
+    tenant: &Tenant,
+    course: &Course,
+    offload: bool,
+    checks: &[&[Check]],
+) -> Result<Vec<String>> {
+    let faults = tenant.cluster.nodes.iter().map(|ingress| course.faults(ingress, offload, checks));
+    Ok(faults.collect::<Result<Vec<_>>>()?.concat())
+}
 
 #[test]
-fn routed_veths_with_iptables_and_native_xdp() -> Result<()> {
+fn routed_veths_with_iptables_native_xdp_and_strict_nodes() -> Result<()> {
     let layout = Layout {
         pod_network: PodNetwork::RoutedVeths,
         proxy_mode: ProxyMode::Iptables,
@@ -14,27 +26,62 @@ fn routed_veths_with_iptables_and_native_xdp() -> Result<()> {
         ..Layout::TWO_NODES
     };
     alone(&layout, |tenant| {
+        tenant.spoil();
+        let course = Course::to_pod(tenant, "node2")?;
         for node in &tenant.cluster.nodes {
-            let uplink = node.sh("ip link show eth0")?;
-            assert!(uplink.contains(" xdp "), "XDP is not native: {uplink}");
+            node.sh("ip link show eth0 | grep ' xdp '; sysctl -qw net.ipv4.conf.all.rp_filter=1")?;
+            wait_for("kube-proxy's rules", || node.sh("iptables-save | grep -q KUBE-SERVICES"))?;
         }
-        let pods = tenant.balance_echo(1, json!({}))?;
-        tenant.cluster.nodes[0].sh("iptables-save | grep -q KUBE-SERVICES")?;
-        tenant.client.interface("eth0").set_checksum_offload(false)?;
-        tenant.check_datagrams(&pods[0], 1500)
+        // Only in IPv6, since the operator's pods reach the API server in IPv4. With the remedy in place.
+        let node = &tenant.cluster.nodes[1];
+        node.sh("ip6tables -P FORWARD DROP; ip6tables -A FORWARD -p udp -d fd00:244::/48 -j ACCEPT")?;
+        let faults = [
+            faults_by_each_node(tenant, &course, false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS])?,
+            faults_by_each_node(tenant, &course, true, &[BY_SOCKETS])?,
+        ];
+        paths::ensure_none(&faults.concat())?;
+
+        fill_conntrack_table(node)?;
+        let mut doctor = tenant.cluster.command(program("kubectl-ulb")?);
+        let findings = String::from_utf8(tenant.cluster.control.output(doctor.arg("doctor"))?.stdout)?;
+        let causes = ["DROP in nftables ip6 filter FORWARD", "entries in use: packets for pods are dropped"];
+        assert!(causes.iter().all(|cause| findings.contains(cause)), "{findings}");
+        wait_for("the condition to name the causes", || {
+            let condition = tenant.wait_for_condition("echo", "NodesFit", "PacketsMayBeLost")?;
+            let message = condition["message"].as_str().context("it has no message")?;
+            ensure!(causes.iter().chain(&["node2"]).all(|cause| message.contains(cause)), "{message}");
+            Ok(())
+        })
     })
+}
+
+/// With flows from a node to its own loopback. The count is the node's own, and the limit the machine's.
+fn fill_conntrack_table(node: &Node) -> Result<()> {
+    let limit: u32 = node.sh("sysctl -n net.netfilter.nf_conntrack_max")?.trim().parse()?;
+    ensure!(limit <= 1 << 22, "nf_conntrack_max is {limit}, which is too much to fill");
+    node.sh("sysctl -qw net.netfilter.nf_conntrack_udp_timeout=300")?;
+    let socket = node.udp_socket((Ipv4Addr::UNSPECIFIED, 0).into())?;
+    let port = socket.local_addr()?.port();
+    for number in 0..limit {
+        // The last few may find no room.
+        let _ = socket.send_to(&[], (Ipv4Addr::from_bits(0x7f00_0002 + number), port));
+    }
+    Ok(())
 }
 
 #[test]
 fn pods_behind_an_overlay() -> Result<()> {
     alone(&Layout { pod_network: PodNetwork::Overlay, ..Layout::TWO_NODES }, |tenant| {
-        let pods = tenant.balance_echo(1, json!({}))?;
-        for node in &tenant.cluster.nodes {
-            for address in &pods[0].addresses {
-                let direct = Client::connect(node, (*address, PORT).into())?;
-                assert_eq!(direct.ask()?.server, pods[0].name, "the overlay itself");
-            }
+        tenant.spoil();
+        let mut course = Course::to_pod(tenant, "node2")?;
+        for address in &tenant.wait_for_pods(1)?[0].addresses {
+            let direct = Client::connect(&tenant.cluster.nodes[0], (*address, PORT).into())?;
+            assert_eq!(direct.ask()?.server, "backend", "the overlay itself");
         }
-        tenant.check_datagrams(&pods[0], 1450)
+        course.mtu = 1450;
+        let mut faults = faults_by_each_node(tenant, &course, false, &[NARROW_BACKEND])?;
+        tenant.client.interface("eth0").set("mtu 1450")?;
+        faults.extend(faults_by_each_node(tenant, &course, true, &[BY_SOCKETS, BY_FRAMES])?);
+        paths::ensure_none(&faults)
     })
 }

@@ -20,6 +20,7 @@ use ulb_crds::report::{self, NodeReport, UplinkReport};
 
 use super::Settings;
 use super::watches::{BACKOFF, named, updates};
+use crate::inspect::Obstacles;
 
 /// The pause after a write, in which further changes gather.
 const PACE: Duration = Duration::from_millis(100);
@@ -34,6 +35,7 @@ pub async fn report(
     client: &Client,
     settings: &Settings,
     mut programmed: watch::Receiver<Option<Arc<Programmed>>>,
+    mut obstacles: watch::Receiver<Obstacles>,
     mut findings: watch::Receiver<Findings>,
 ) {
     let leases = Api::<Lease>::namespaced(client.clone(), &settings.namespace);
@@ -49,11 +51,14 @@ pub async fn report(
         let Findings { failing_pods, failing_servers } = findings.borrow_and_update().clone();
         let (failing_pods, failing_servers) = (fitted(failing_pods), fitted(failing_servers));
         let wanted = wanted.map(|report| NodeReport { failing_pods, failing_servers, ..report });
+        let found = obstacles.borrow_and_update().clone();
+        let wanted = wanted.map(|report| NodeReport { obstacles: found, ..report });
         let Some(wanted) = wanted.filter(|wanted| stored.as_ref() != Some(wanted)) else {
             tokio::select! {
                 Some(update) = sightings.next() => stored = update.into_only(),
                 Ok(()) = programmed.changed() => {}
                 Ok(()) = findings.changed() => {}
+                Ok(()) = obstacles.changed() => {}
                 else => return,
             }
             continue;
@@ -131,6 +136,7 @@ fn node_report(node: &str, programmed: &Programmed) -> NodeReport {
         keys: programmed.keys.map(|keys| report::keys_digest(keys.current, keys.other)),
         programmed: revisions,
         failed,
+        obstacles: BTreeMap::new(),
         announcing: Default::default(),
         failing_pods: BTreeMap::new(),
         failing_servers: BTreeMap::new(),

@@ -1,5 +1,5 @@
 use serde_json::json;
-use ulb_crds::condition::{PROGRAMMED, READY};
+use ulb_crds::condition::{NODES_FIT, PROGRAMMED, READY};
 use ulb_crds::{NodeCounts, UdpBalancerStatus};
 
 use super::scene::{Scene, node, spec, unready, with};
@@ -45,6 +45,19 @@ fn a_nodes_own_reason_reaches_the_status() {
     scene.report("node1", |report| report.failed = [(vni, "no room".into())].into());
     scene.report("node2", |report| report.problem = Some("no uplink".into()));
     scene.assert_false("a/b", PROGRAMMED, "Failed", "node node1: no room; node node2: no uplink");
+}
+
+#[test]
+fn a_nodes_obstacle_is_named_while_it_lasts_and_only_for_pods() {
+    let mut scene = scene();
+    scene.apply("a/pods", with(spec("203.0.113.2", 53), json!({"backends": {"service": {"name": "dns"}}})));
+    let is_named = |status: UdpBalancerStatus| status.conditions.iter().any(|it| it.type_ == NODES_FIT);
+    scene.program();
+    scene.report("node2", |report| report.obstacles = [("conntrack".into(), "full".into())].into());
+    scene.assert_false("a/pods", NODES_FIT, "PacketsMayBeLost", "node node2, conntrack: full");
+    assert!(!is_named(scene.status("a/b")));
+    scene.program();
+    assert!(!is_named(scene.status("a/pods")));
 }
 
 #[test]
