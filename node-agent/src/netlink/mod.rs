@@ -1,5 +1,7 @@
 //! The host's network, through rtnetlink: following it, and what the agent adds to it.
 
+mod blocking;
+mod filters;
 mod follower;
 mod groups;
 mod hand_off;
@@ -9,6 +11,7 @@ mod request;
 mod routes;
 #[cfg(test)]
 mod tests;
+mod xdp;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -18,7 +21,9 @@ use anyhow::{Context, Result};
 use tokio::sync::{OnceCell, watch};
 use ulb_core::network::Network;
 
+pub use self::filters::Filter;
 use self::follower::Following;
+pub use self::xdp::reason_against_native_xdp;
 
 /// Belongs to the network namespace of the thread that polls it.
 #[derive(Clone)]
