@@ -6,11 +6,11 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 LAB := $(TARGET)/debug/ulb-lab
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
-.PHONY: help demo test test-kernels build bench lint lab-up lab-down dist test-dist echo-image programs
+.PHONY: help demo test test-kernels fuzz build bench lint lab-up lab-down dist test-dist echo-image programs
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' 'NF == 2 {printf "  make %-11s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' 'NF == 2 {printf "  make %-12s %s\n", $$1, $$2}' Makefile
 
 demo: programs ## Balance some clients on a cluster in namespaces, and remove it
 	@scripts/setup.sh cluster
@@ -23,6 +23,10 @@ test: programs ## Run all tests, or with ONLY=text those with that in their name
 test-kernels: programs ## Run the packet and standalone tests on Debian's kernels; KERNELS=6.1 and ONLY=text pick
 	@scripts/setup.sh kernels
 	scripts/test-kernels.sh $(ONLY)
+
+fuzz: ## Fuzz each parser, or with ONLY=ini that one, for FUZZ_SECONDS=60
+	@scripts/setup.sh fuzz
+	scripts/fuzz.sh $(ONLY)
 
 build: ## Build the programs into target/release
 	@scripts/setup.sh build

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what ulb's builds and tests need, and nothing that is already there.
 #
-#   scripts/setup.sh [compiler] [build] [test] [hosts] [cluster] [helm] [lint] [monitoring] [protocols] [kernels] [bench]
+#   scripts/setup.sh [compiler] [build] [test] [hosts] [cluster] [helm] [lint] [monitoring] [protocols] [kernels] [fuzz] [bench]
 #
 # System packages come from apt, which takes root on Debian; elsewhere they are only named.
 # All else goes into .tools/.
@@ -196,6 +196,11 @@ group_kernels() {
         xz-utils:xz iptables:iptables
     kernel 6.1 linux-image-amd64
     kernel 6.12 linux-image-6.12-amd64
+}
+
+group_fuzz() {
+    group_build
+    system "libfuzzer-$LLVM-dev:${LLVM_PREFIX:-/usr/lib/llvm-$LLVM}/lib/libFuzzer.a"
 }
 
 group_bench() {
