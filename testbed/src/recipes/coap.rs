@@ -1,10 +1,12 @@
 //! libcoap's `coap-server` and `coap-client`.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::cluster::{Cluster, Pod};
 use crate::{Host, Process, wait_for};
 
 pub const PORT: u16 = 5683;
@@ -17,8 +19,12 @@ pub fn serve(host: &Host) -> Result<Process> {
     Ok(server)
 }
 
+pub fn christen_pods(cluster: &Cluster, pods: &[Pod]) -> Result<()> {
+    pods.iter().try_for_each(|pod| christen(&cluster.control, (pod.addresses[0], PORT).into(), &pod.name))
+}
+
 /// Stores a name on a server that allows a dynamic resource.
-pub fn christen(from: &Host, server: SocketAddr, name: &str) -> Result<()> {
+fn christen(from: &Host, server: SocketAddr, name: &str) -> Result<()> {
     wait_for(&format!("{server} to take the name {name}"), || {
         from.run(request(server, "name").args(["-B", "1", "-m", "put", "-e", name]))?;
         let stored = who(from, server, None)?;
@@ -28,7 +34,7 @@ pub fn christen(from: &Host, server: SocketAddr, name: &str) -> Result<()> {
 }
 
 /// Asks a server for its name, as a new client.
-pub fn who(from: &Host, server: SocketAddr, source: Option<std::net::IpAddr>) -> Result<String> {
+pub fn who(from: &Host, server: SocketAddr, source: Option<IpAddr>) -> Result<String> {
     let mut command = request(server, "name");
     command.args(["-B", "2", "-v", "0"]).args(source.iter().flat_map(|it| ["-a".to_owned(), it.to_string()]));
     Ok(from.run(&mut command)?.lines().next().context("no answer came")?.to_owned())
@@ -42,16 +48,21 @@ impl Observer {
         from.spawn(request(server, "time?ticks").args(["-s", "300", "-B", "300", "-w"])).map(Self)
     }
 
-    /// Waits for this many more notifications. The client does not register again, so they all come
-    /// from the server that it first reached.
-    pub fn wait_for_notifications(&self, count: usize) -> Result<()> {
-        let seen = || self.0.log().lines().filter(|line| line.parse::<u64>().is_ok()).count();
-        let wanted = seen() + count;
-        wait_for(&format!("{count} more notifications"), || {
-            ensure!(seen() >= wanted, "the client printed:\n{}", self.0.log());
-            Ok(())
-        })
+    fn notifications(&self) -> usize {
+        self.0.log().lines().filter_map(|line| line.parse().ok()).collect::<BTreeSet<u64>>().len()
     }
+}
+
+/// An observer does not register again, and a server sends it no new notification until the last is
+/// acknowledged. So this shows that packets flow both ways between each and its first server.
+pub fn wait_for_notifications(observers: &[Observer], count: usize) -> Result<()> {
+    let wanted = Vec::from_iter(observers.iter().map(|observer| observer.notifications() + count));
+    wait_for(&format!("{count} more notifications to each observer"), || {
+        for (observer, wanted) in observers.iter().zip(&wanted) {
+            ensure!(observer.notifications() >= *wanted, "one has printed:\n{}", observer.0.log());
+        }
+        Ok(())
+    })
 }
 
 fn request(server: SocketAddr, path: &str) -> Command {

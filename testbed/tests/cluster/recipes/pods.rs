@@ -18,24 +18,20 @@ fn deploy(tenant: &Tenant, name: &str, replicas: usize) -> Result<(Vec<Pod>, [Ip
     let objects = recipes::deploy(tenant, &format!("{name}.yaml"))?;
     let pods = tenant.cluster.wait_for_pods(&tenant.namespace, "", replicas)?;
     tenant.wait_until_ready(name)?;
-    wait_until_used(tenant, name, &pods)?;
+    wait_until_used(tenant, &pods)?;
     Ok((pods, serde_json::from_value(objects[0]["spec"]["addresses"].clone())?))
 }
 
-/// Waits until every node has just these pods, in both families, and all are ready.
-fn wait_until_used(tenant: &Tenant, balancer: &str, pods: &[Pod]) -> Result<()> {
-    for node in &tenant.cluster.nodes {
-        wait_for(&format!("{} to use the pods of {balancer}", node.name()), || {
-            let (_, page) = tenant.client.http_get((node.addresses[0], 9478).into(), "/metrics")?;
-            let own = format!("ulb_backends{{namespace=\"{}\"", tenant.namespace);
-            let ready =
-                Vec::from_iter(page.lines().filter(|line| line.starts_with(&own) && line.contains("ready")));
-            let all = format!(" {}", pods.len());
-            ensure!(ready.len() == 2 && ready.iter().all(|line| line.ends_with(&all)), "{ready:?}");
+/// Waits until every node has as many ready backends as the pods have addresses.
+fn wait_until_used(tenant: &Tenant, pods: &[Pod]) -> Result<()> {
+    let own = format!("namespace={:?}", tenant.namespace);
+    tenant.cluster.nodes.iter().try_for_each(|node| {
+        wait_for(&format!("{} to use the pods", node.name()), || {
+            let ready = node.metric("ulb_backends", &[&own, r#"state="ready""#])?;
+            ensure!(ready == 2.0 * pods.len() as f64, "it has {ready}");
             Ok(())
-        })?;
-    }
-    Ok(())
+        })
+    })
 }
 
 fn names(pods: &[Pod]) -> Vec<&str> {
@@ -129,9 +125,7 @@ fn shares_follow_the_pods_annotations() -> Result<()> {
 fn a_ready_pod_that_hangs_gets_no_new_clients_until_it_returns() -> Result<()> {
     shared(|tenant| {
         let (pods, vips) = deploy(tenant, "coap", 2)?;
-        for pod in &pods {
-            coap::christen(&tenant.cluster.control, (pod.addresses[0], coap::PORT).into(), &pod.name)?;
-        }
+        coap::christen_pods(&tenant.cluster, &pods)?;
         let new_client = |vip: IpAddr| coap::who(&tenant.client, (vip, coap::PORT).into(), None);
         let backends = pods.iter().flat_map(|pod| pod.addresses.clone()).collect();
         let watch = Watch { control: &User(tenant), balancer: "coap", backends };

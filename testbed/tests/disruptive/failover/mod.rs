@@ -4,6 +4,7 @@ mod agents;
 mod keys;
 mod networks;
 mod power;
+mod recipes;
 
 use std::time::Duration;
 
