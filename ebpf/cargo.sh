@@ -28,5 +28,5 @@ unset CARGO_ENCODED_RUSTFLAGS RUSTC_WORKSPACE_WRAPPER CARGO_BUILD_TARGET
 # The target has no prebuilt core, and building one takes unstable features.
 export RUSTC_BOOTSTRAP=1
 # v3 has compare-and-swap. Headers are unaligned, which amd64 and arm64 kernels allow.
-export RUSTFLAGS="-Ctarget-cpu=v3 -Clink-arg=--cpu-features=+allows-misaligned-mem-access"
+export RUSTFLAGS="-Ctarget-cpu=v3 -Clink-arg=--btf -Clink-arg=--cpu-features=+allows-misaligned-mem-access"
 exec cargo "$command" --release --locked --target bpfel-unknown-none -Zbuild-std=core "$@"

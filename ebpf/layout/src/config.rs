@@ -23,22 +23,47 @@ pub struct Frontend {
     pub pool: PoolId,
     /// Applied to a client's port in its association's key: 0 ties all of an address's ports together.
     pub client_port_mask: u16,
+    pub flags: u16,
+    pub vni: u32,
+    /// How many ports follow `port` in its range. A range keeps the port number on the way to a backend.
+    pub more_ports: u16,
     /// Where each backend keeps its port for this frontend.
     pub port_slot: u8,
-    pub flags: u8,
-    pub vni: u32,
-    pub reserved: u32,
+    /// See [`crate::table::Key::end_of_period`].
+    pub period_shift: u8,
 }
 
 impl Frontend {
     /// This host only delivers hand-offs: clients' own packets pass untouched.
-    pub const NOT_INGRESS: u8 = 1;
-    /// Clients must be in `SOURCE_RANGES`.
-    pub const RESTRICTED: u8 = 2;
+    pub const NOT_INGRESS: u16 = 1;
+    /// Clients must be in the pool's `RANGES`.
+    pub const RESTRICTED: u16 = 1 << 1;
     /// The VIP is the host's own address, so answers to the host's own flows arrive here too.
-    pub const HOST_ADDRESS: u8 = 4;
-    /// An outside server's packet makes an association where there is none.
-    pub const SERVER_INITIATED: u8 = 8;
+    pub const HOST_ADDRESS: u16 = 1 << 2;
+    /// A backend may make an association with a client in the pool's [`Prefix::targets_scope`].
+    pub const SERVER_INITIATED: u16 = 1 << 3;
+    /// Each packet gets its own pick, and no association is kept.
+    pub const PER_PACKET: u16 = 1 << 4;
+    /// The pool has a connection id format.
+    pub const CONNECTION_ID: u16 = 1 << 5;
+    /// Pods' replies leave from the node where the VIP's packets arrive.
+    pub const VIA_INGRESS: u16 = 1 << 6;
+
+    #[inline(always)]
+    pub const fn has(&self, flags: u16) -> bool {
+        self.flags & flags != 0
+    }
+
+    #[inline(always)]
+    pub const fn covers(&self, port: Port) -> bool {
+        port.number().wrapping_sub(self.port.number()) <= self.more_ports
+    }
+
+    /// The port that a packet from a backend's `port` leaves from.
+    #[inline(always)]
+    pub const fn port_for(&self, port: Port) -> Port {
+        if self.more_ports == 0 { self.port } else { port }
+    }
 }
 
 #[repr(C)]
@@ -51,6 +76,9 @@ pub struct Pool {
     pub picks: u32,
     /// 1 to take the sequence in turn, 0 to index it by a hash of the client.
     pub round_robin: u32,
+    /// Nanoseconds between new clients, on average. 0 for no limit.
+    pub admission_interval: u32,
+    pub connection_id: crate::connection_id::Format,
 }
 
 impl Pool {
@@ -92,7 +120,8 @@ pub struct Hop {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Backend {
     pub address: Address,
-    /// Toward the outside server, or the backend node.
+    /// Toward the outside server, the backend node, or the local pod. For the last, only the interface
+    /// and our MAC address are set, unless it has the host's own address.
     pub hop: Hop,
     pub pool: PoolId,
     pub path: u8,
@@ -110,34 +139,63 @@ impl Backend {
     pub const OUTSIDE: u8 = 1;
     pub const LOCAL: u8 = 2;
     pub const REMOTE: u8 = 3;
+    /// Gone for now. Its clients wait for it.
+    pub const ABSENT: u8 = 4;
 
+    /// Of a local one. The host's address may be a VIP too, so only TC delivers to it: it would take a
+    /// packet that XDP has delivered for a new one.
     #[inline(always)]
-    pub const fn port_for(&self, frontend: &Frontend) -> Port {
-        self.ports[frontend.port_slot as usize % MAX_PORTS]
+    pub const fn has_host_address(&self) -> bool {
+        self.hop.ifindex == 0
+    }
+
+    /// Its port for a packet to `port` of the frontend, or [`Port::NONE`].
+    #[inline(always)]
+    pub const fn port_for(&self, frontend: &Frontend, port: Port) -> Port {
+        let own = self.ports[frontend.port_slot as usize % MAX_PORTS];
+        if frontend.more_ports == 0 || own.0 == 0 { own } else { port }
+    }
+
+    /// Whether this is a port from which it answers for the frontend.
+    #[inline(always)]
+    pub const fn answers_from(&self, frontend: &Frontend, port: Port) -> bool {
+        port.0 != 0
+            && self.port_for(frontend, port).0 == port.0
+            && (frontend.more_ports == 0 || frontend.covers(port))
     }
 }
 
-/// The value in `SENDERS`, under the address and port of a local or outside backend.
+/// The value in `SENDERS`, under the address and port of a local or outside backend. Under its
+/// address and port 0 are zeroes, for fragments that show no port.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Sender {
     pub backend: BackendId,
     /// What its packets leave from, when nothing says better.
     pub frontend: FrontendId,
 }
 
-/// The key of the tries `SOURCE_RANGES` and `ROUTES`.
+/// The key of the tries `RANGES` and `ROUTES`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 pub struct Prefix {
     /// Counts `scope` too.
     pub bits: u32,
-    /// The pool of a source range. For a route, 4 or 6, so that `::/0` holds no IPv4 address.
+    /// For a source range, its pool. For a route, 4 or 6, so that `::/0` holds no IPv4 address.
     pub scope: u32,
     pub address: Address,
 }
 
 impl Prefix {
+    /// The scope of the cluster's pod and Service ranges.
+    pub const CLUSTER_SCOPE: u32 = 0;
+
+    /// The scope of the clients to which the pool's backends may speak first.
+    #[inline(always)]
+    pub const fn targets_scope(pool: PoolId) -> u32 {
+        1 << 16 | pool as u32
+    }
+
     /// `length` is within the address's own family.
     pub const fn new(scope: u32, address: Address, v4: bool, length: u8) -> Self {
         Self { bits: 32 + if v4 { 96 } else { 0 } + length as u32, scope, address }
@@ -154,12 +212,34 @@ impl Prefix {
     }
 }
 
+/// The key of the trie `PORT_RANGES`, whose value is a [`Sender`]. A frontend's has no backend.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct PortPrefix {
+    /// Counts all the fields that follow.
+    pub bits: u32,
+    /// 1 for a backend's ports, 0 for a VIP's.
+    pub of_backend: u32,
+    pub address: Address,
+    pub port: Port,
+    pub reserved: [u16; 3],
+}
+
+impl PortPrefix {
+    /// `length` is within the port.
+    #[inline(always)]
+    pub const fn new(of_backend: bool, address: Address, port: Port, length: u32) -> Self {
+        Self { bits: 32 + 128 + length, of_backend: of_backend as u32, address, port, reserved: [0; 3] }
+    }
+}
+
 /// The value in `NODES`, under each address of each node.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Peer {
     /// The interface that routes to it. 0 for this host's own addresses.
     pub ifindex: u32,
+    pub mtu: u32,
 }
 
 /// The key in `OWN_FLOWS`, whose value is the tick of the flow's last packet out.
@@ -168,8 +248,9 @@ pub struct Peer {
 pub struct OwnFlow {
     pub remote: Address,
     pub remote_port: Port,
+    pub own_port: Port,
     pub frontend: FrontendId,
-    pub reserved: u32,
+    pub reserved: u16,
 }
 
 impl OwnFlow {

@@ -61,3 +61,7 @@ fn word<const OFFSET: usize>(bytes: &[u8; PEEK]) -> u64 {
 pub const fn key(pool: PoolId, server_id: u64) -> u64 {
     (pool as u64) << (8 * MAX_SERVER_ID_LENGTH) | server_id
 }
+
+pub const fn pool_of(key: u64) -> PoolId {
+    (key >> (8 * MAX_SERVER_ID_LENGTH)) as PoolId
+}

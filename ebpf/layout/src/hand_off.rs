@@ -1,7 +1,7 @@
-//! The hand-off: a client's packet, wrapped in VXLAN on its way to the backend node.
+//! The hand-off: a packet, wrapped in VXLAN on its way to another node.
 //!
-//! The VNI names the balancer. The inner destination MAC address holds [`VERSION`] and 40 bits
-//! that name the backend. The inner source MAC address holds 48 bits of a keyed tag.
+//! The VNI names the balancer. The inner destination MAC address holds a [`Purpose`] with the
+//! format's version, and 40 bits that name the backend. The inner source MAC address holds 48 bits of a keyed tag.
 
 use crate::{Address, Port};
 
@@ -12,19 +12,51 @@ pub const VXLAN_HEADER: usize = 8;
 pub const VXLAN_FLAGS: u32 = 0x08;
 pub const MAC_MASK: u64 = (1 << 48) - 1;
 
-/// The inner destination MAC address for a backend with this [`crate::Backend::identity`].
-#[inline(always)]
-pub const fn backend_name(identity: u64) -> u64 {
-    (identity << 8 | VERSION as u64) & MAC_MASK
+/// The first byte of the inner frame.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A client's packet, for the backend node to deliver.
+    Deliver = VERSION,
+    /// A client's packet with no association, for its home. It names no backend.
+    FromClient = 1 << 5 | VERSION,
+    /// A backend's packet, already from the VIP, for the client's home to allow or refuse.
+    FromBackend = 2 << 5 | VERSION,
+    /// That packet again, which the home found to be none of ulb's business.
+    Returned = 3 << 5 | VERSION,
+    /// A reply, for an ingress node to send.
+    Reply = 4 << 5 | VERSION,
 }
 
-/// The key in `TARGETS`, whose value is a local backend's id.
+impl Purpose {
+    /// The inner destination MAC address for a backend with this [`crate::Backend::identity`].
+    #[inline(always)]
+    pub const fn naming(self, identity: u64) -> u64 {
+        (identity << 8 | self as u64) & MAC_MASK
+    }
+
+    /// `None` for a format or a purpose of a later release.
+    #[inline(always)]
+    pub fn of(backend_name: u64) -> Option<Self> {
+        let all = [Self::Deliver, Self::FromClient, Self::FromBackend, Self::Returned, Self::Reply];
+        all.into_iter().find(|purpose| *purpose as u8 == backend_name as u8)
+    }
+}
+
+/// The name in a hand-off to be delivered.
+#[inline(always)]
+pub const fn backend_name(identity: u64) -> u64 {
+    Purpose::Deliver.naming(identity)
+}
+
+/// The key in `TARGETS`, whose value is a backend's id.
 #[inline(always)]
 pub const fn target(vni: u32, backend_name: u64) -> u64 {
     (vni as u64) << 40 | backend_name >> 8
 }
 
-/// What the tag covers.
+/// What the tag covers. For a backend's packet the two ends change places. An ICMP error counts as
+/// an answer to the packet that it quotes, and a fragment that shows no ports has ports 0.
 #[derive(Clone, Copy)]
 pub struct Claim {
     pub client: Address,

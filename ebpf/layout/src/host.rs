@@ -8,6 +8,7 @@ use crate::{Address, FrontendId, PoolId, Port};
 
 pub const UPLINK_SLOTS: usize = 1024;
 pub const HINTS: usize = 1 << 14;
+pub const POOL_SLOTS: usize = 1 << 14;
 const LOCKS: usize = 1 << 12;
 
 #[repr(C)]
@@ -17,19 +18,38 @@ pub struct Host {
     pub tick: u32,
     /// The [`crate::Decision::bit`]s and [`crate::DropReason::bit`]s to trace.
     pub trace_mask: u32,
+    /// What any pool uses. The programs skip the lookups for the rest.
+    pub features: u32,
+    /// 1 while the agent reads `CHANGES`.
+    pub reporting: u32,
     pub secret: Secret,
     pub hand_off: HandOffSettings,
     /// By interface index, modulo the length.
     pub uplinks: [Uplink; UPLINK_SLOTS],
     /// The frontend last found at each [`hint_slot`]. Only a cache, which the programs fill and check.
     pub hints: [FrontendId; HINTS],
+    /// By pool: 1 while it is within its share of the table, which shields it from other pools' clients.
+    pub shielded: [u8; POOL_SLOTS],
     /// Taken by hash while a key is inserted, so that two CPUs never insert one key twice.
     pub locks: [u64; LOCKS],
     pub trace: Trace,
+    /// Reports that `CHANGES` had no room for.
+    pub lost_changes: u64,
+    /// The rate limits of ICMP's time-exceeded and too-big errors.
+    pub icmp_clocks: [u64; 2],
+    /// How many pieces of datagrams have been put in `PIECES`.
+    pub pieces: u64,
+    /// By a hash of a neighbour's MAC address: when a packet for it last went by the kernel.
+    pub confirmed: [u8; 256],
 }
 
 impl Host {
     pub const LOCKS: usize = LOCKS;
+
+    pub const OUTSIDE_SERVERS: u32 = 1;
+    pub const PORT_RANGES: u32 = 1 << 1;
+    /// A VIP or a backend has the host's own address.
+    pub const OWN_ADDRESS: u32 = 1 << 2;
 }
 
 #[repr(C)]

@@ -9,14 +9,18 @@ mod address;
 mod config;
 pub mod connection_id;
 pub mod hand_off;
+mod homes;
 mod host;
 mod observe;
+mod record;
 pub mod table;
 
 pub use address::{Address, Endpoint, Port};
 pub use config::*;
-pub use host::{HINTS, HandOffSettings, Host, Trace, UPLINK_SLOTS, Uplink, hint_slot};
-pub use observe::{BackendCounters, Decision, DropReason, PoolCounters, TraceEvent};
+pub use homes::{Arrivals, Homes, MAX_HOMES, Vip};
+pub use host::{HINTS, HandOffSettings, Host, POOL_SLOTS, Trace, UPLINK_SLOTS, Uplink, hint_slot};
+pub use observe::{BackendCounters, Decision, DropReason, PoolCounters, Swept, TraceEvent};
+pub use record::Record;
 
 /// Maps are pinned in a folder named for this.
 pub const VERSION: u32 = 1;

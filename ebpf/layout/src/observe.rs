@@ -15,6 +15,8 @@ pub struct BackendCounters {
     pub bytes_to: u64,
     pub packets_from: u64,
     pub bytes_from: u64,
+    /// How often it said "port unreachable" to a client.
+    pub refusals: u64,
 }
 
 /// Per CPU, by pool. Pool 0 takes the drops that belong to no balancer.
@@ -25,8 +27,21 @@ pub struct PoolCounters {
     pub made: u64,
     /// Associations of this pool that gave way to another.
     pub evicted: u64,
+    /// Associations that the merge program removed.
+    pub removed: u64,
+    /// Where this CPU is in the pool's sequence, when each packet gets its own pick.
+    pub turn: u64,
     /// By [`DropReason`], with room for more.
-    pub drops: [u64; 22],
+    pub drops: [u64; 20],
+}
+
+/// By pool: the associations that the agent removed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Swept {
+    /// For being beyond the pool's cap.
+    pub trimmed: u64,
+    pub others: u64,
 }
 
 #[repr(u8)]
@@ -53,10 +68,18 @@ pub enum DropReason {
     HandOffUnknownTarget,
     /// The kernel could not change the packet, as when memory runs out.
     KernelError,
+    /// The client's backend is gone for now, and `holdFor` keeps its place.
+    BackendAbsent,
+    /// Past `newClientsPerSecond`.
+    NewClientRate,
+    /// Too big for the way ahead. The sender is told.
+    TooBig,
+    /// For a VIP, but nothing on the node takes it. Sent on, it would come back.
+    Unclaimed,
 }
 
 impl DropReason {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 16] = [
         Self::NoBackend,
         Self::NoBackendPort,
         Self::SourceRange,
@@ -69,6 +92,10 @@ impl DropReason {
         Self::HandOffBadTag,
         Self::HandOffUnknownTarget,
         Self::KernelError,
+        Self::BackendAbsent,
+        Self::NewClientRate,
+        Self::TooBig,
+        Self::Unclaimed,
     ];
 
     /// As metrics and logs spell it.
@@ -86,6 +113,10 @@ impl DropReason {
             Self::HandOffBadTag => "hand_off_bad_tag",
             Self::HandOffUnknownTarget => "hand_off_unknown_target",
             Self::KernelError => "kernel_error",
+            Self::BackendAbsent => "backend_absent",
+            Self::NewClientRate => "new_client_rate",
+            Self::TooBig => "too_big",
+            Self::Unclaimed => "unclaimed",
         }
     }
 
@@ -115,11 +146,22 @@ pub enum Decision {
     HandedOff,
     /// A backend's packet, which now leaves from the VIP.
     Replied,
+    /// Sent to the client's home, which decides.
+    PassedOn,
+    /// Its connection id named the backend. What became of it follows in another event.
+    SteeredById,
 }
 
 impl Decision {
-    pub const ALL: [Self; 5] =
-        [Self::Untouched, Self::Forwarded, Self::Delivered, Self::HandedOff, Self::Replied];
+    pub const ALL: [Self; 7] = [
+        Self::Untouched,
+        Self::Forwarded,
+        Self::Delivered,
+        Self::HandedOff,
+        Self::Replied,
+        Self::PassedOn,
+        Self::SteeredById,
+    ];
 
     /// Its [`TraceEvent::code`].
     #[inline(always)]

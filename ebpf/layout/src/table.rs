@@ -27,6 +27,11 @@ unsafe impl<const W: usize> Zeroable for Slot<W> {}
 // SAFETY: as above.
 unsafe impl<const W: usize> Pod for Slot<W> {}
 
+// SAFETY: as above.
+unsafe impl<const W: usize> Zeroable for Key<W> {}
+// SAFETY: as above.
+unsafe impl<const W: usize> Pod for Key<W> {}
+
 pub type Bucket<const W: usize> = [Slot<W>; SLOTS];
 
 const _: () = assert!(size_of::<Bucket<1>>() == 64 && size_of::<Bucket<3>>() == 128);
@@ -58,6 +63,7 @@ impl<const W: usize> Key<W> {
         (self.0[W - 1] >> 48) as PoolId
     }
 
+    #[inline(always)]
     pub const fn client(&self) -> (Address, Port) {
         let address =
             if W == 1 { Address::from_v4_word(self.0[0] as u32) } else { Address([self.0[0], self.0[1]]) };
@@ -77,7 +83,34 @@ impl<const W: usize> Key<W> {
     }
 }
 
+impl<const W: usize> Key<W> {
+    /// Of an association.
+    #[inline(always)]
+    pub const fn widen(&self) -> Key<3> {
+        let (client, port) = self.client();
+        Key::association(self.pool(), client, port)
+    }
+}
+
 impl Key<3> {
+    /// Of an association.
+    #[inline(always)]
+    pub const fn is_v4(&self) -> bool {
+        self.0[0] == 0
+    }
+
+    /// Of an IPv4 association.
+    #[inline(always)]
+    pub const fn narrow(&self) -> Key<1> {
+        Key([self.0[2] | self.0[1] >> 32])
+    }
+
+    /// Of an association. It leaves out the pool's id, and so is the same on every node.
+    #[inline(always)]
+    pub const fn client_hash(&self) -> u64 {
+        mix(mix(self.0[0] ^ self.0[2] << 16) ^ self.0[1])
+    }
+
     /// Only 32 bits of the backend's address fit, so check the backend that the value names.
     #[inline(always)]
     pub const fn reply_record(backend: Address, backend_port: Port, client: Address, port: Port) -> Self {
@@ -157,8 +190,10 @@ impl Geometry {
 
 /// From the low end: backend (16 bits), frontend last used (16), tick (30), a spare bit, and
 /// whether it is established.
+///
+/// A reply record with frontend 0 says that the client reached the backend some other way.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Value(pub u64);
 
 impl Value {
@@ -186,12 +221,24 @@ impl Value {
         (self.0 >> 16) as FrontendId
     }
 
+    #[inline(always)]
     pub const fn tick(self) -> u32 {
         (self.0 >> 32) as u32 & TICK_MASK
     }
 
+    #[inline(always)]
     pub const fn established(self) -> bool {
         self.0 & Self::ESTABLISHED != 0
+    }
+
+    pub const fn seen_at(self, tick: u32) -> Self {
+        Self::new(self.backend(), self.frontend(), tick, self.established())
+    }
+
+    /// Established too, if `also`.
+    #[inline(always)]
+    pub const fn establish(self, also: bool) -> Self {
+        Self(self.0 | (also as u64) << 63)
     }
 
     /// The lowest gives way first: a free slot, then the unestablished, then the established, each

@@ -2,205 +2,182 @@
 
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{
-    Backend, BackendId, DropReason, Frontend, FrontendId, PICKS_PER_PAGE, PageKey, Port, Prefix,
+    Address, Backend, BackendId, Decision, DropReason, Endpoint, Frontend, Port, Prefix, Record,
+    connection_id,
 };
 
-use crate::atomic::Word;
+use crate::job::{Job, Step};
 use crate::maps::{self, Entry, Host};
-use crate::own_flow;
-use crate::packet::{End, Packet};
-use crate::table::{Associations, ReplyRecords};
+use crate::opaque::given;
+use crate::table::{BUSY, ulb_find, ulb_merge};
+use crate::{home, observe, own_flow, pick};
 
-/// Why a packet goes to no backend.
-#[derive(Clone, Copy)]
-pub enum Refusal {
-    NotOurs,
-    Drop(DropReason),
-}
-
-impl From<DropReason> for Refusal {
-    #[inline(always)]
-    fn from(reason: DropReason) -> Self {
-        Self::Drop(reason)
-    }
-}
+/// Frontends whose packets need more than a look at their association.
+pub const NEEDS_STEERING: u16 = Frontend::NOT_INGRESS
+    | Frontend::RESTRICTED
+    | Frontend::PER_PACKET
+    | Frontend::CONNECTION_ID
+    | Frontend::VIA_INGRESS;
 
 #[inline(always)]
-pub fn key<const F: usize>(frontend: &Frontend, packet: Packet<F>, client: End) -> Key<F> {
-    Key::association(
-        frontend.pool,
-        packet.address(client),
-        Port(packet.port(client).0 & frontend.client_port_mask),
-    )
+pub fn key<const F: usize>(frontend: &Frontend, client: Address, port: Port) -> Key<F> {
+    Key::association(frontend.pool, client, Port(port.0 & frontend.client_port_mask))
 }
 
-/// Finds or makes the association of a packet to `frontend`, of which `received` bytes came.
+/// The client's association, if its backend is live. Changes nothing.
 #[inline(always)]
-pub fn steer<const F: usize>(
-    host: Host,
-    packet: Packet<F>,
-    frontend: Entry<Frontend>,
-    received: u32,
-) -> Result<Entry<Backend>, Refusal> {
-    if frontend.flags & (Frontend::NOT_INGRESS | Frontend::RESTRICTED) != 0 {
-        admit(host, packet, &frontend, frontend.id)?;
+pub fn association(frontend: &Frontend, client: &Endpoint) -> Option<Value> {
+    let value = Value(ulb_find(&mut key(frontend, client.address, client.port()), 0));
+    maps::backend_of(frontend.pool, value.backend()).map(|_| value)
+}
+
+/// Makes or refreshes an association. Returns the backend that the client ends up with, which is
+/// another if another CPU was first, and 0 if the table was busy.
+#[inline(always)]
+pub fn associate(frontend: &Frontend, client: &Endpoint, value: Value, flags: u16) -> BackendId {
+    let mut request = Record::new(key(frontend, client.address, client.port()), value, flags);
+    let old = ulb_merge(&mut request);
+    if old == BUSY.0 {
+        return 0;
     }
-    if !packet.fits(received) {
-        return Err(DropReason::Malformed.into());
+    if old != request.value.0 {
+        observe::ulb_report(&mut request, old);
     }
-    if packet.is_expired() {
-        return Err(DropReason::Expired.into());
+    request.value.backend()
+}
+
+/// Decides on a packet to the job's frontend.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_steer(job: &mut Job) -> Step {
+    let (Some(job), Some(host)) = (given(job), Host::get()) else { return Step::LeaveAlone };
+    let Some(frontend) = maps::frontend(job.frontend) else { return Step::LeaveAlone };
+    if !job.is(Job::AT_HOME) {
+        if frontend.has(Frontend::NOT_INGRESS) {
+            return Step::LeaveAlone;
+        }
+        if frontend.has(Frontend::RESTRICTED) && !is_in_range(&frontend, job.flow.source.address) {
+            let is_own = own_flow::is_answer(host, &job.flow, frontend);
+            return if is_own { Step::LeaveAlone } else { observe::drop(job, DropReason::SourceRange) };
+        }
+        home::note_arrival(host, frontend, None);
     }
-    let key = key(&frontend, packet, End::Source);
-    if let Some((slot, value)) = Associations::<F>::glance(host, &key)
-        && let Some(backend) = maps::live_backend(value.backend(), &frontend)
+    if job.is(Job::MALFORMED) {
+        return observe::drop(job, DropReason::Malformed);
+    }
+    if job.is(Job::EXPIRED) {
+        return Step::Expire;
+    }
+
+    job.backend = if frontend.has(Frontend::CONNECTION_ID) { named_backend(host, job, frontend) } else { 0 };
+    if !frontend.has(Frontend::PER_PACKET)
+        && let Some(value) = association(&frontend, &job.flow.source)
     {
-        slot.update(value, Value::new(backend.id, frontend.id, host.tick, true));
-        return Ok(backend);
+        follow(host, job, frontend, value);
+        return Step::Carry;
     }
-    let id = find_or_make(host, packet, &frontend, frontend.id)?;
-    maps::live_backend(id, &frontend).ok_or(DropReason::NoBackend.into())
+    ulb_place_newcomer(job)
 }
 
-#[inline(never)]
-fn admit<const F: usize>(
-    host: Host,
-    packet: Packet<F>,
-    frontend: &Frontend,
-    id: FrontendId,
-) -> Result<(), Refusal> {
-    if frontend.flags & Frontend::NOT_INGRESS != 0 {
-        return Err(Refusal::NotOurs);
-    }
-    let client = Prefix::host(frontend.pool.into(), packet.address(End::Source));
-    if maps::longest_match(&maps::SOURCE_RANGES, &client).is_some() {
-        Ok(())
-    } else if own_flow::is_answer(host, packet, frontend, id) {
-        Err(Refusal::NotOurs)
-    } else {
-        Err(DropReason::SourceRange.into())
-    }
-}
-
-/// The backend that the client at this end has, if that one is live. Changes nothing.
 #[inline(always)]
-pub fn associated<const F: usize>(
-    host: Host,
-    packet: Packet<F>,
-    frontend: &Frontend,
-    client: End,
-) -> Option<Entry<Backend>> {
-    let (_, value) = Associations::<F>::find(host, &key(frontend, packet, client))?;
-    maps::live_backend(value.backend(), frontend)
+fn is_in_range(frontend: &Frontend, client: Address) -> bool {
+    maps::longest_match(&maps::RANGES, &Prefix::host(frontend.pool.into(), client)).is_some()
 }
 
-#[inline(never)]
-fn find_or_make<const F: usize>(
-    host: Host,
-    packet: Packet<F>,
-    frontend: &Frontend,
-    id: FrontendId,
-) -> Result<BackendId, Refusal> {
-    let key = key(frontend, packet, End::Source);
-    if let Some((slot, value)) = Associations::<F>::find(host, &key)
-        && maps::live_backend(value.backend(), frontend).is_some()
-    {
-        slot.update(value, Value::new(value.backend(), id, host.tick, true));
-        return Ok(value.backend());
-    }
-    if own_flow::is_answer(host, packet, frontend, id) {
-        return Err(Refusal::NotOurs);
-    }
-    Ok(associate(host, &key, frontend, Value::new(0, id, host.tick, false))?)
-}
-
-/// Makes the association `wanted`, with a pick if it names no backend. If another CPU was first,
-/// that one's stands. Returns the backend that the client ends up with.
-#[inline(never)]
-pub fn associate<const F: usize>(
-    host: Host,
-    key: &Key<F>,
-    frontend: &Frontend,
-    wanted: Value,
-) -> Result<BackendId, DropReason> {
-    let made = Associations::<F>::locked(host, key, || {
-        let found = Associations::<F>::find(host, key);
-        if let Some((_, value)) = found
-            && maps::live_backend(value.backend(), frontend).is_some()
-        {
-            return Ok(value.backend());
-        }
-        let backend = if wanted.backend() == 0 { pick(key, frontend) } else { wanted.backend() };
-        if backend == 0 {
-            return Err(DropReason::NoBackend);
-        }
-        let established = wanted.established() || found.is_some();
-        let value = Value::new(backend, wanted.frontend(), wanted.tick(), established);
-        let stored = found.is_some_and(|(slot, old)| slot.update(old, value))
-            || Associations::<F>::insert(host, key, value);
-        if stored { Ok(backend) } else { Err(DropReason::TableBusy) }
-    });
-    made.unwrap_or(Err(DropReason::TableBusy))
-}
-
-/// A live backend for a new client, or 0.
-#[inline(never)]
-fn pick<const F: usize>(key: &Key<F>, frontend: &Frontend) -> BackendId {
-    let index = || {
-        let pool = *maps::POOLS.get(frontend.pool.into())?;
-        if pool.picks == 0 {
-            None
-        } else if pool.round_robin == 0 {
-            let (client, port) = key.client();
-            Some(pool.hashed_pick(client, port) as usize)
-        } else {
-            // SAFETY: an aligned word that is a map's value.
-            let turns = unsafe { Word::new(maps::TURNS.get_ptr_mut(frontend.pool.into())?) };
-            Some((turns.add(1) % u64::from(pool.picks)) as usize)
-        }
+/// The live backend that the packet's connection id names, or 0.
+#[inline(always)]
+fn named_backend(host: Host, job: &Job, frontend: Entry<Frontend>) -> BackendId {
+    let named = || {
+        let server_id = maps::POOLS
+            .get(frontend.pool.into())?
+            .connection_id
+            .server_id(&job.payload, job.payload_length)?;
+        maps::backend_of(
+            frontend.pool,
+            *maps::get(&maps::SERVER_IDS, &connection_id::key(frontend.pool, server_id))?,
+        )
     };
-    let backend = index().and_then(|index| {
-        let page =
-            maps::get(&maps::PICKS, &PageKey { pool: frontend.pool, page: (index / PICKS_PER_PAGE) as u16 })?;
-        maps::live_backend(page[index % PICKS_PER_PAGE], frontend)
-    });
-    backend.map_or(0, |backend| backend.id)
+    let Some(backend) = named() else { return 0 };
+    observe::trace(host, Decision::SteeredById, || job.flow, frontend.id, backend.id);
+    backend.id
 }
 
-/// The backend's port for this packet, once the backend's answer is sure to find its way out.
+/// Anyone can forge a connection id, so one that names another backend leaves the association as it is.
 #[inline(always)]
-pub fn prepare_delivery<const F: usize>(
+fn follow(host: Host, job: &mut Job, frontend: Entry<Frontend>, value: Value) {
+    if job.backend == 0 {
+        job.backend = value.backend();
+    }
+    let made_by_this_packet = job.is(Job::AGAIN) && !value.established() && value.tick() == host.tick;
+    let seen = Value::new(job.backend, frontend.id, host.tick, true);
+    if job.backend == value.backend() && seen != value && !made_by_this_packet && !job.is(Job::ERROR) {
+        associate(&frontend, &job.flow.source, seen, Record::SEEN);
+    }
+}
+
+/// Decides on a packet that has no association. The job's backend is the one that it named, or 0.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_place_newcomer(job: &mut Job) -> Step {
+    let (Some(job), Some(host)) = (given(job), Host::get()) else { return Step::LeaveAlone };
+    let Some(frontend) = maps::frontend(job.frontend) else { return Step::LeaveAlone };
+    let Some(pool) = maps::POOLS.get(frontend.pool.into()) else { return Step::LeaveAlone };
+    if own_flow::is_answer(host, &job.flow, frontend) {
+        return Step::LeaveAlone;
+    }
+    if frontend.has(Frontend::PER_PACKET) {
+        if job.backend == 0 {
+            job.backend = pick::for_packet(frontend.pool, pool);
+        }
+        return if job.backend == 0 { observe::drop(job, DropReason::NoBackend) } else { Step::Carry };
+    }
+
+    let mut key = key(&frontend, job.flow.source.address, job.flow.source.port());
+    if !job.is(Job::AT_HOME) && home::ulb_find_home(&mut key, &mut job.home) & home::ELSEWHERE != 0 {
+        return Step::AskHome;
+    }
+    if job.is(Job::ERROR) {
+        return Step::LeaveAlone;
+    }
+    if !pick::admits_newcomer(frontend.pool, pool) {
+        return observe::drop(job, DropReason::NewClientRate);
+    }
+    let named = job.backend;
+    let picked = if named == 0 { pick::for_client(frontend.pool, pool, &key) } else { named };
+    if picked == 0 {
+        return observe::drop(job, DropReason::NoBackend);
+    }
+    match associate(
+        &frontend,
+        &job.flow.source,
+        Value::new(picked, frontend.id, host.tick, false),
+        Record::SEEN,
+    ) {
+        0 => return observe::drop(job, DropReason::TableBusy),
+        settled => job.backend = if named == 0 { settled } else { named },
+    }
+    Step::Carry
+}
+
+/// The backend's port for a packet from `client` to `port`, once its answer is sure to find its way out.
+#[inline(always)]
+pub fn prepare_delivery(
     host: Host,
-    packet: Packet<F>,
+    (client, port): (impl FnOnce() -> Endpoint, Port),
     frontend: Entry<Frontend>,
     backend: Entry<Backend>,
 ) -> Result<Port, DropReason> {
-    let port = backend.port_for(&frontend);
+    let port = backend.port_for(&frontend, port);
     if port == Port::NONE {
         return Err(DropReason::NoBackendPort);
     }
-    if backend.needs_reply_record != 0
-        && !record_reply(host, packet, &backend, port, Value::new(backend.id, frontend.id, host.tick, false))
-    {
-        return Err(DropReason::TableBusy);
+    if backend.needs_reply_record != 0 {
+        let client = client();
+        let key = Key::reply_record(backend.address, port, client.address, client.port());
+        let value = Value::new(backend.id, frontend.id, host.tick, false);
+        if ulb_merge(&mut Record::new(key, value, Record::REPLY_RECORD | Record::SEEN)) == BUSY.0 {
+            return Err(DropReason::TableBusy);
+        }
     }
     Ok(port)
-}
-
-#[inline(never)]
-fn record_reply<const F: usize>(
-    host: Host,
-    packet: Packet<F>,
-    backend: &Backend,
-    port: Port,
-    first: Value,
-) -> bool {
-    let key = Key::reply_record(backend.address, port, packet.address(End::Source), packet.port(End::Source));
-    if let Some((slot, old)) = ReplyRecords::find(host, &key) {
-        // If this fails, another packet of the same client has just written the record.
-        slot.update(old, Value::new(first.backend(), first.frontend(), first.tick(), true));
-        return true;
-    }
-    let insert = || ReplyRecords::find(host, &key).is_some() || ReplyRecords::insert(host, &key, first);
-    ReplyRecords::locked(host, &key, insert) == Some(true)
 }

@@ -1,30 +1,57 @@
 //! Finding the frontend for a VIP and port.
 
-use ulb_layout::{Frontend, FrontendId};
+use ulb_layout::{Address, Endpoint, Frontend, FrontendId, Port, PortPrefix, Sender};
 
 use crate::maps::{self, Entry, Host};
-use crate::packet::{End, Packet};
+use crate::opaque::given;
 
-/// The frontend at this end of the packet. A hash lookup would cost as much as all the rest of the
-/// common path, so the last answer is tried first.
+/// A hash lookup would cost as much as all the rest of the common path, so the last answer is tried first.
 #[inline(always)]
-pub fn at<const F: usize>(host: Host, packet: Packet<F>, end: End) -> Option<Entry<Frontend>> {
-    let checked = |id| {
-        Entry::at(&maps::FRONTENDS, id).filter(|frontend| {
-            frontend.port == packet.port(end) && frontend.address == packet.address(end) && frontend.pool != 0
-        })
-    };
-    checked(host.hint(packet.address(end), packet.port(end))).or_else(|| checked(look_up(host, packet, end)))
+pub fn at(host: Host, vip: Address, port: Port) -> Option<Entry<Frontend>> {
+    let hinted =
+        maps::frontend(host.hint(vip, port)).filter(|hinted| hinted.port == port && hinted.address == vip);
+    hinted.or_else(|| match ulb_find_frontend(&mut Endpoint::new(vip, port)) {
+        0 => None,
+        id => maps::frontend(id),
+    })
 }
 
+/// Returns 0 if there is none.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn look_up<const F: usize>(host: Host, packet: Packet<F>, end: End) -> FrontendId {
-    // Spelled out, so that each offset into the packet is a constant.
-    let vip = match end {
-        End::Source => packet.endpoint(End::Source),
-        End::Destination => packet.endpoint(End::Destination),
+pub extern "C" fn ulb_find_frontend(vip: &mut Endpoint) -> FrontendId {
+    let (Some(vip), Some(host)) = (given(vip), Host::get()) else { return 0 };
+    let serves = |id| maps::frontend(id).is_some_and(|at| at.address == vip.address && at.covers(vip.port()));
+    // A range's ports share hints, 256 to each, so that they don't crowd out all others.
+    let block = Port(vip.port().0 & 0xff00_u16.to_be());
+    let ranges = host.has(ulb_layout::Host::PORT_RANGES);
+    if ranges && serves(host.hint(vip.address, block)) {
+        return host.hint(vip.address, block);
+    }
+    let (id, hinted) = match maps::get(&maps::FRONTEND_INDEX, vip) {
+        Some(id) => (*id, vip.port()),
+        None if ranges => (in_range(false, vip).frontend, block),
+        None => return 0,
     };
-    let Some(&id) = maps::get(&maps::FRONTEND_INDEX, &vip) else { return 0 };
-    host.set_hint(vip.address, vip.port(), id);
+    if !serves(id) {
+        return 0;
+    }
+    host.set_hint(vip.address, hinted, id);
     id
+}
+
+/// The local or outside backend that has this address and port, or zeroes.
+#[inline(always)]
+pub fn sender(host: Host, source: &Endpoint) -> Sender {
+    match maps::get(&maps::SENDERS, source) {
+        Some(sender) => *sender,
+        None if host.has(ulb_layout::Host::PORT_RANGES) => in_range(true, source),
+        None => Sender::default(),
+    }
+}
+
+#[inline(always)]
+fn in_range(of_backend: bool, end: &Endpoint) -> Sender {
+    let port = PortPrefix::new(of_backend, end.address, end.port(), u16::BITS);
+    maps::longest_match(&maps::PORT_RANGES, &port).copied().unwrap_or_default()
 }

@@ -1,38 +1,35 @@
 //! Signing and checking hand-offs, for both hooks.
 
-use ulb_layout::hand_off::{self, Claim, MAC_MASK};
-use ulb_layout::{Backend, BackendId, DropReason, Frontend};
+use ulb_layout::hand_off::{self, Claim, MAC_MASK, Purpose};
+use ulb_layout::{Address, Backend, DropReason, Frontend};
 
+use crate::job::{Flow, Job, Step};
 use crate::maps::{self, Entry, Host};
-use crate::packet::{End, Packet};
-use crate::{frontend, observe};
+use crate::opaque::given;
+use crate::{frontend, home, observe};
 
-/// What a hand-off says besides the client's packet.
+/// What a hand-off says besides its packet.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
 pub struct Envelope {
-    pub vni: u32,
     pub backend_name: u64,
     /// The tag is its low 48 bits.
     pub digest: u64,
+    pub vni: u32,
+    pub reserved: u32,
 }
 
 impl Envelope {
     #[inline(always)]
-    pub fn sign<const F: usize>(
-        host: Host,
-        packet: Packet<F>,
-        frontend: &Frontend,
-        backend: &Backend,
-    ) -> Self {
-        let (vni, backend_name) = (frontend.vni, hand_off::backend_name(backend.identity));
-        Self { vni, backend_name, digest: digest(packet, vni, backend_name, &host.hand_off.keys[0]) }
+    pub fn new(vni: u32, backend_name: u64) -> Self {
+        Self { vni, backend_name, ..Self::default() }
     }
 
     #[inline(always)]
     pub fn from_macs(vni: u32, [first, middle, last]: [u32; 3]) -> Self {
         Self {
-            vni,
-            backend_name: u64::from(first) | u64::from(middle as u16) << 32,
             digest: u64::from(middle >> 16) | u64::from(last) << 16,
+            ..Self::new(vni, u64::from(first) | u64::from(middle as u16) << 32)
         }
     }
 
@@ -43,56 +40,91 @@ impl Envelope {
         [name as u32, (name >> 32) as u32 | (tag as u32) << 16, (tag >> 16) as u32]
     }
 
-    /// Where to deliver the packet, of which `received` bytes came. `None` once it is counted as dropped.
     #[inline(always)]
-    pub fn open<const F: usize>(
-        &self,
-        host: Host,
-        packet: Packet<F>,
-        received: u32,
-    ) -> Option<(Entry<Frontend>, Entry<Backend>)> {
-        let frontend = frontend::at(host, packet, End::Destination);
-        let refuse = |reason| {
-            observe::dropped(packet, reason, frontend.map_or(0, |frontend| frontend.id), 0);
-            None
-        };
-        let backend = match self.check(host, packet, received) {
-            Ok(id) => frontend.and_then(|frontend| maps::live_backend(id, &frontend)),
-            Err(reason) => return refuse(reason),
-        };
-        frontend.zip(backend).or_else(|| refuse(DropReason::HandOffUnknownTarget))
+    pub fn sign(&mut self, flow: &mut Flow) {
+        self.digest = ulb_digest(self, flow, 0);
     }
 
-    #[inline(never)]
-    fn check<const F: usize>(
-        &self,
-        host: Host,
-        packet: Packet<F>,
-        received: u32,
-    ) -> Result<BackendId, DropReason> {
-        let signed_by = |key| digest(packet, self.vni, self.backend_name, key) & MAC_MASK == self.digest;
-        if self.backend_name as u8 != hand_off::VERSION {
-            Err(DropReason::HandOffUnknownTarget)
-        } else if !signed_by(&host.hand_off.keys[0]) && !signed_by(&host.hand_off.keys[1]) {
-            Err(DropReason::HandOffBadTag)
-        } else if !packet.fits(received) {
-            Err(DropReason::Malformed)
+    /// Whether a node signed it. If not, the packet is counted as dropped.
+    #[inline(always)]
+    pub fn verify(&mut self, job: &mut Job) -> bool {
+        let digest = self.digest;
+        let mut signed_by = |key| ulb_digest(self, &mut job.flow, key) & MAC_MASK == digest;
+        let reason = if !signed_by(0) && !signed_by(1) {
+            DropReason::HandOffBadTag
+        } else if job.is(Job::MALFORMED) {
+            DropReason::Malformed
         } else {
-            let target = hand_off::target(self.vni, self.backend_name);
-            maps::get(&maps::TARGETS, &target).copied().ok_or(DropReason::HandOffUnknownTarget)
-        }
+            return true;
+        };
+        observe::drop(job, reason);
+        false
+    }
+
+    #[inline(always)]
+    pub fn backend(&self) -> Option<Entry<Backend>> {
+        let id = maps::get(&maps::TARGETS, &hand_off::target(self.vni, self.backend_name))?;
+        Entry::at(&maps::BACKENDS, *id).filter(|backend| backend.pool != 0)
+    }
+
+    #[inline(always)]
+    pub fn is_from_client(&self) -> bool {
+        matches!(Purpose::of(self.backend_name), Some(Purpose::Deliver | Purpose::FromClient))
     }
 }
 
+/// Checks a hand-off from `node`, and fills in the job's frontend and backend.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn digest<const F: usize>(packet: Packet<F>, vni: u32, backend_name: u64, key: &[u64; 2]) -> u64 {
-    let claim = Claim {
-        client: packet.address(End::Source),
-        vip: packet.address(End::Destination),
-        client_port: packet.port(End::Source),
-        vip_port: packet.port(End::Destination),
-        vni,
-        backend_name,
+pub extern "C" fn ulb_open(envelope: &mut Envelope, job: &mut Job, node: &mut Address) -> Step {
+    let (Some(envelope), Some(job), Some(node), Some(host)) =
+        (given(envelope), given(job), given(node), Host::get())
+    else {
+        return Step::Drop;
     };
-    claim.digest(*key)
+    let vip = if envelope.is_from_client() { job.flow.destination } else { job.flow.source };
+    let frontend =
+        frontend::at(host, vip.address, vip.port()).filter(|frontend| frontend.vni == envelope.vni);
+    job.frontend = frontend.map_or(0, |frontend| frontend.id);
+    let Some(purpose) = Purpose::of(envelope.backend_name) else {
+        return observe::drop(job, DropReason::HandOffUnknownTarget);
+    };
+    if !envelope.verify(job) {
+        return Step::Drop;
+    }
+    let Some(frontend) = frontend else { return observe::drop(job, DropReason::HandOffUnknownTarget) };
+    if envelope.is_from_client() {
+        home::note_arrival(host, frontend, Some(*node));
+    }
+    if matches!(purpose, Purpose::FromClient | Purpose::Reply) {
+        return Step::Carry;
+    }
+    match envelope.backend().filter(|backend| fits(purpose, &frontend, backend)) {
+        Some(backend) => job.backend = backend.id,
+        None => return observe::drop(job, DropReason::HandOffUnknownTarget),
+    }
+    Step::Carry
+}
+
+#[inline(always)]
+fn fits(purpose: Purpose, frontend: &Frontend, backend: &Backend) -> bool {
+    backend.pool == frontend.pool && (purpose != Purpose::Deliver || backend.path == Backend::LOCAL)
+}
+
+/// By the first key, or the second.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_digest(envelope: &mut Envelope, flow: &mut Flow, key: u32) -> u64 {
+    let (Some(envelope), Some(flow), Some(host)) = (given(envelope), given(flow), Host::get()) else {
+        return 0;
+    };
+    let claim = Claim {
+        client: flow.source.address,
+        vip: flow.destination.address,
+        client_port: flow.source.port(),
+        vip_port: flow.destination.port(),
+        vni: envelope.vni,
+        backend_name: envelope.backend_name,
+    };
+    claim.digest(host.hand_off.keys[key as usize % 2])
 }

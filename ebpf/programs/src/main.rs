@@ -3,6 +3,9 @@
 //! XDP does the common work. What it can't send it passes on unchanged, and the TC program on the
 //! same interface takes it up with the kernel's help. Both ask the same modules what to do:
 //! [`client`] for a client's packet, [`reply`] for a backend's.
+//!
+//! A function named `ulb_*` is global: the verifier checks it once, and not at each call. It takes
+//! numbers and pointers, and returns a number.
 
 #![no_std]
 #![no_main]
@@ -13,11 +16,16 @@ mod checksum;
 mod client;
 mod frontend;
 mod hand_off;
+mod home;
+mod job;
 mod maps;
+mod merge;
 mod observe;
 mod opaque;
 mod own_flow;
 mod packet;
+mod pick;
+mod rate;
 mod reply;
 mod route;
 mod table;
@@ -27,34 +35,54 @@ mod xdp;
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 
+use self::tc::{NEXT, Skb};
+
 /// On each uplink.
 #[xdp]
 fn ulb_xdp(ctx: XdpContext) -> u32 {
     xdp::uplink(xdp::Frame::new(ctx))
 }
 
+/// The same, where a frame may not fit one page.
+#[xdp(frags)]
+fn ulb_xdp_jumbo(ctx: XdpContext) -> u32 {
+    xdp::uplink(xdp::Frame::new(ctx))
+}
+
 /// On each uplink's ingress, for what XDP left.
 #[classifier]
 fn ulb_uplink_in(ctx: TcContext) -> i32 {
-    tc::run::<tc::UplinkIngress>(ctx)
+    tc::uplink_in(Skb(ctx.skb.skb)).unwrap_or(NEXT)
 }
 
-/// On each uplink's egress, while a VIP or a backend has the host's own address.
+/// On each uplink's egress, for what the host itself sends, and what it would send in a circle.
 #[classifier]
 fn ulb_uplink_out(ctx: TcContext) -> i32 {
-    tc::run::<tc::UplinkEgress>(ctx)
+    tc::uplink_out(Skb(ctx.skb.skb)).unwrap_or(NEXT)
 }
 
 /// On the ingress of each interface that routes to a local pod.
 #[classifier]
 fn ulb_reply(ctx: TcContext) -> i32 {
-    tc::run::<tc::PodIngress>(ctx)
+    tc::from_pod(Skb(ctx.skb.skb)).unwrap_or(NEXT)
+}
+
+/// On the egress of those interfaces. It only watches.
+#[classifier]
+fn ulb_to_pod(ctx: TcContext) -> i32 {
+    tc::to_pod(Skb(ctx.skb.skb)).unwrap_or(NEXT)
 }
 
 /// On the ingress of the agent's VXLAN device.
 #[classifier]
 fn ulb_hand_off(ctx: TcContext) -> i32 {
-    tc::run::<tc::HandOffIngress>(ctx)
+    tc::hand_off(Skb(ctx.skb.skb))
+}
+
+/// Attached nowhere: the agent runs it.
+#[classifier]
+fn ulb_merge_batch(ctx: TcContext) -> i32 {
+    merge::batch(Skb(ctx.skb.skb))
 }
 
 #[unsafe(link_section = "license")]

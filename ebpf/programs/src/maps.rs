@@ -7,12 +7,12 @@ use aya_ebpf::maps::lpm_trie::Key as TrieKey;
 use aya_ebpf::maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use ulb_layout::table::Bucket;
 use ulb_layout::{
-    Address, Backend, BackendCounters, BackendId, Endpoint, Frontend, FrontendId, Hop, OwnFlow, Page,
-    PageKey, Peer, Pool, PoolCounters, Port, Prefix, Sender, Uplink, hint_slot,
+    Address, Arrivals, Backend, BackendCounters, BackendId, Endpoint, Frontend, FrontendId, Homes, Hop,
+    OwnFlow, Page, PageKey, Peer, Pool, PoolCounters, PoolId, Port, PortPrefix, Prefix, Sender, Uplink, Vip,
+    hint_slot,
 };
 
 use crate::atomic::Word;
-use crate::packet::{Packet, V6};
 
 #[map]
 static HOST: Array<ulb_layout::Host> = Array::pinned(1, BPF_F_MMAPABLE);
@@ -44,6 +44,11 @@ pub static POOLS: Array<Pool> = Array::pinned(1, BPF_F_MMAPABLE);
 /// By pool: how many clients round robin has placed.
 #[map]
 pub static TURNS: Array<u64> = Array::pinned(1, 0);
+/// By pool: the clock of its limit on new clients.
+#[map]
+pub static ADMISSIONS: Array<u64> = Array::pinned(1, 0);
+#[map]
+pub static ARRIVALS: Array<Arrivals> = Array::pinned(1, 0);
 #[map]
 pub static PICKS: HashMap<PageKey, Page> = HashMap::pinned(1, BPF_F_NO_PREALLOC);
 #[map]
@@ -55,7 +60,16 @@ pub static TARGETS: HashMap<u64, BackendId> = HashMap::pinned(1, BPF_F_NO_PREALL
 #[map]
 pub static NODES: HashMap<Address, Peer> = HashMap::pinned(1, BPF_F_NO_PREALLOC);
 #[map]
-pub static SOURCE_RANGES: Trie<u8> = Trie::pinned(1, 0);
+pub static HOMES: HashMap<PoolId, Homes> = HashMap::pinned(1, BPF_F_NO_PREALLOC);
+#[map]
+pub static VIPS: HashMap<Address, Vip> = HashMap::pinned(1, BPF_F_NO_PREALLOC);
+#[map]
+pub static SERVER_IDS: HashMap<u64, BackendId> = HashMap::pinned(1, BPF_F_NO_PREALLOC);
+#[map]
+pub static PORT_RANGES: Trie<Sender, { size_of::<PortPrefix>() - 4 }> = Trie::pinned(1, 0);
+/// Source ranges, `serverInitiated` targets and the cluster's own ranges, each in a scope of its own.
+#[map]
+pub static RANGES: Trie<u8> = Trie::pinned(1, 0);
 /// The host's routes, for when forwarding is off and the kernel won't tell them.
 #[map]
 pub static ROUTES: Trie<Hop> = Trie::pinned(1, 0);
@@ -64,20 +78,22 @@ pub static ROUTES: Trie<Hop> = Trie::pinned(1, 0);
 pub static BACKEND_COUNTERS: PerCpuArray<BackendCounters> = PerCpuArray::pinned(1, 0);
 #[map]
 pub static POOL_COUNTERS: PerCpuArray<PoolCounters> = PerCpuArray::pinned(1, 0);
+/// Only the agent uses it.
+#[map]
+static SWEPT: Array<ulb_layout::Swept> = Array::pinned(1, BPF_F_MMAPABLE);
 #[map]
 pub static TRACE: RingBuf = RingBuf::pinned(1 << 17, 0);
-
-/// TC's copy of a packet's headers, which stays valid while helpers change the packet. The stack
-/// would take only aligned access.
 #[map]
-pub static HEADERS: PerCpuArray<[u8; Packet::<V6>::HEADERS]> = PerCpuArray::with_max_entries(1, 0);
+pub static CHANGES: RingBuf = RingBuf::pinned(1, 0);
 
-/// Keyed by a [`Prefix`], less its length.
-type Trie<V> = LpmTrie<[u8; size_of::<Prefix>() - 4], V>;
+/// Its key is a length, and then `N` bytes.
+type Trie<V, const N: usize = { size_of::<Prefix>() - 4 }> = LpmTrie<[u8; N], V>;
 
+/// `prefix` is a [`Prefix`] or a [`PortPrefix`].
 #[inline(always)]
-pub fn longest_match<V>(trie: &'static Trie<V>, prefix: &Prefix) -> Option<&'static V> {
-    // SAFETY: a `Prefix` is a length and then the data, as the trie's key is.
+pub fn longest_match<K, V, const N: usize>(trie: &'static Trie<V, N>, prefix: &K) -> Option<&'static V> {
+    const { assert!(size_of::<K>() == 4 + N) };
+    // SAFETY: it is a length and then the data, as the trie's key is.
     trie.get(unsafe { &*(&raw const *prefix).cast::<TrieKey<_>>() })
 }
 
@@ -99,6 +115,11 @@ impl<T> Entry<T> {
     pub fn at(array: &'static Array<T>, id: u16) -> Option<Self> {
         Some(Self { id, entry: array.get(id.into())? })
     }
+
+    #[inline(always)]
+    pub fn get(self) -> &'static T {
+        self.entry
+    }
 }
 
 impl<T> Clone for Entry<T> {
@@ -118,10 +139,15 @@ impl<T> core::ops::Deref for Entry<T> {
     }
 }
 
+#[inline(always)]
+pub fn frontend(id: FrontendId) -> Option<Entry<Frontend>> {
+    Entry::at(&FRONTENDS, id).filter(|frontend| frontend.pool != 0)
+}
+
 /// The backend with this id, unless it is gone or serves another pool.
 #[inline(always)]
-pub fn live_backend(id: BackendId, frontend: &Frontend) -> Option<Entry<Backend>> {
-    Entry::at(&BACKENDS, id).filter(|backend| backend.pool == frontend.pool)
+pub fn backend_of(pool: PoolId, id: BackendId) -> Option<Entry<Backend>> {
+    Entry::at(&BACKENDS, id).filter(|backend| backend.pool == pool)
 }
 
 #[derive(Clone, Copy)]
@@ -131,6 +157,11 @@ impl Host {
     #[inline(always)]
     pub fn get() -> Option<Self> {
         HOST.get_ptr_mut(0).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn has(self, feature: u32) -> bool {
+        self.features & feature != 0
     }
 
     #[inline(always)]
@@ -156,6 +187,35 @@ impl Host {
     pub fn lock(self, hash: u64) -> Word {
         // SAFETY: an aligned word of the map's value.
         unsafe { Word::new(&raw mut (*self.0).locks[(hash >> 32) as usize % ulb_layout::Host::LOCKS]) }
+    }
+
+    #[inline(always)]
+    pub fn lost_changes(self) -> Word {
+        // SAFETY: an aligned word of the map's value.
+        unsafe { Word::new(&raw mut (*self.0).lost_changes) }
+    }
+
+    #[inline(always)]
+    pub fn icmp_clock(self, too_big: bool) -> Word {
+        // SAFETY: an aligned word of the map's value.
+        unsafe { Word::new(&raw mut (*self.0).icmp_clocks[usize::from(too_big)]) }
+    }
+
+    /// Whether a packet for this neighbour should go by the kernel, which then checks that its MAC
+    /// address still holds. That is so once in eight ticks.
+    #[inline(always)]
+    pub fn is_time_to_confirm(self, macs: &[u32; 3]) -> bool {
+        let slot = (macs[0] ^ macs[1] << 16).wrapping_mul(0x61c8_8647) >> 24;
+        let now = (self.tick >> 3) as u8 | 0x80;
+        // SAFETY: a byte of the map's value, and any will do.
+        let last = unsafe { &mut (*self.0).confirmed[slot as usize] };
+        *last != now && core::mem::replace(last, now) != 0
+    }
+
+    #[inline(always)]
+    pub fn pieces(self) -> Word {
+        // SAFETY: an aligned word of the map's value.
+        unsafe { Word::new(&raw mut (*self.0).pieces) }
     }
 
     #[inline(always)]

@@ -1,108 +1,121 @@
-//! Counting and tracing. Call these before the packet is rewritten.
+//! Counting, tracing, and telling the agent of changed associations.
 
-use ulb_layout::{BackendId, Decision, DropReason, FrontendId, PoolCounters, PoolId, TraceEvent};
+use ulb_layout::table::Value;
+use ulb_layout::{
+    BackendCounters, BackendId, Decision, DropReason, FrontendId, PoolCounters, PoolId, Record, TraceEvent,
+};
 
+use crate::job::{Flow, Job, Step};
 use crate::maps::{self, Host};
-use crate::opaque::opaque;
-use crate::packet::{End, Packet};
+use crate::opaque::given;
 
 #[inline(always)]
-pub fn count_pool(pool: PoolId, count: impl FnOnce(&mut PoolCounters)) {
-    if let Some(counters) = maps::POOL_COUNTERS.get_ptr_mut(pool.into()) {
+pub fn count_pool<T: Default>(pool: PoolId, count: impl FnOnce(&mut PoolCounters) -> T) -> T {
+    // SAFETY: this CPU's own copy, and no other program runs on it meanwhile.
+    maps::POOL_COUNTERS
+        .get_ptr_mut(pool.into())
+        .map(|counters| count(unsafe { &mut *counters }))
+        .unwrap_or_default()
+}
+
+#[inline(always)]
+pub fn count_backend(backend: BackendId, count: impl FnOnce(&mut BackendCounters)) {
+    if let Some(counters) = maps::BACKEND_COUNTERS.get_ptr_mut(backend.into()) {
         // SAFETY: this CPU's own copy, and no other program runs on it meanwhile.
         count(unsafe { &mut *counters });
     }
 }
 
-/// A packet that goes to a backend, or comes from one.
+/// Packets that go to a backend, or come from one.
 #[inline(always)]
-pub fn carried<const F: usize>(
-    host: Host,
-    packet: Packet<F>,
-    decision: Decision,
-    frontend: FrontendId,
-    backend: BackendId,
-) {
-    if let Some(counters) = maps::BACKEND_COUNTERS.get_ptr_mut(backend.into()) {
-        // SAFETY: this CPU's own copy, and no other program runs on it meanwhile.
-        let counters = unsafe { &mut *counters };
+pub fn carried(decision: Decision, backend: BackendId, packets: u32, bytes: u32) {
+    count_backend(backend, |counters| {
         if decision == Decision::Replied {
-            counters.packets_from += 1;
-            counters.bytes_from += u64::from(packet.length());
+            counters.packets_from += u64::from(packets);
+            counters.bytes_from += u64::from(bytes);
         } else {
-            counters.packets_to += 1;
-            counters.bytes_to += u64::from(packet.length());
+            counters.packets_to += u64::from(packets);
+            counters.bytes_to += u64::from(bytes);
         }
-    }
-    trace(host, packet, decision, frontend, backend);
+    });
 }
 
-/// A packet for a local pod. A hand-off is not `first_seen`: its ingress node has counted it.
+/// `flow` is called only while someone listens.
 #[inline(always)]
-pub fn delivered<const F: usize>(
+pub fn trace(
     host: Host,
-    packet: Packet<F>,
-    frontend: FrontendId,
-    backend: BackendId,
-    first_seen: bool,
-) {
-    if first_seen {
-        carried(host, packet, Decision::Delivered, frontend, backend);
-    } else {
-        trace(host, packet, Decision::Delivered, frontend, backend);
-    }
-}
-
-#[inline(always)]
-pub fn trace<const F: usize>(
-    host: Host,
-    packet: Packet<F>,
     decision: Decision,
+    flow: impl FnOnce() -> Flow,
     frontend: FrontendId,
     backend: BackendId,
 ) {
     if host.trace_mask & decision.bit() != 0 {
-        emit(host, packet, decision.code(), frontend, backend);
+        ulb_trace(&mut flow(), decision.code(), frontend, backend);
     }
 }
 
+#[inline(always)]
+pub fn drop(job: &mut Job, reason: DropReason) -> Step {
+    ulb_count_drop(&mut job.flow, reason as u32, job.frontend, job.backend)
+}
+
+#[unsafe(no_mangle)]
 #[inline(never)]
-pub fn dropped<const F: usize>(
-    packet: Packet<F>,
-    reason: DropReason,
+pub extern "C" fn ulb_count_drop(
+    flow: &mut Flow,
+    reason: u32,
     frontend: FrontendId,
     backend: BackendId,
-) {
-    count_pool(pool_of(frontend), |pool| {
-        // The mask shows the verifier a bound that the compiler knows and would leave out.
-        pool.drops[opaque(reason as u32) as usize & 15] += 1;
-    });
-    if let Some(host) = Host::get()
-        && host.trace_mask & reason.bit() != 0
-    {
-        emit(host, packet, reason.code(), frontend, backend);
+) -> Step {
+    let (Some(flow), Some(host)) = (given(flow), Host::get()) else { return Step::Drop };
+    const _: () = assert!(DropReason::ALL.len() <= 16);
+    count_pool(pool_of(frontend), |pool| pool.drops[reason as usize % 16] += 1);
+    let code = DropReason::ALL[0].code() + reason % 16;
+    if host.trace_mask & 1 << code != 0 {
+        ulb_trace(flow, code, frontend, backend);
     }
+    Step::Drop
 }
-
-const _: () = assert!(DropReason::ALL.len() <= 16);
 
 #[inline(always)]
 fn pool_of(frontend: FrontendId) -> PoolId {
     maps::FRONTENDS.get(frontend.into()).map_or(0, |frontend| frontend.pool)
 }
 
+/// Returns whether it made an event.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn emit<const F: usize>(host: Host, packet: Packet<F>, code: u32, frontend: FrontendId, backend: BackendId) {
+pub extern "C" fn ulb_trace(flow: &mut Flow, code: u32, frontend: FrontendId, backend: BackendId) -> u32 {
+    let (Some(flow), Some(host)) = (given(flow), Host::get()) else { return 0 };
     let (pool, [first, second]) = (pool_of(frontend), host.trace.pools);
     let wanted = first == 0 || pool != 0 && (pool == first || pool == second);
     // The load spares a spent budget's cache line the writes of every CPU.
     if !wanted || host.trace_budget().load() as i64 <= 0 {
-        return;
+        return 0;
     }
     host.trace_budget().add(-1_i64 as u64);
-    if let Some(mut entry) = maps::TRACE.reserve::<TraceEvent>(0) {
-        let (source, destination) = (packet.endpoint(End::Source), packet.endpoint(End::Destination));
-        entry.write(TraceEvent { source, destination, pool, frontend, backend, code: code as u16 });
-        entry.submit(0);
+    let Some(mut entry) = maps::TRACE.reserve::<TraceEvent>(0) else { return 0 };
+    let Flow { source, destination } = *flow;
+    entry.write(TraceEvent { source, destination, pool, frontend, backend, code: code as u16 });
+    entry.submit(0);
+    1
+}
+
+/// Tells the agent that a packet changed an association from `old`, if other homes should know.
+/// Returns whether it did.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_report(change: &mut Record, old: u64) -> u32 {
+    let (Some(change), Some(host), old) = (given(change), Host::get(), Value(old)) else { return 0 };
+    let Some(frontend) = maps::frontend(change.value.frontend()) else { return 0 };
+    if host.reporting == 0 || !change.key.is_news(old, change.value, frontend.period_shift) {
+        return 0;
     }
+    let Some(mut entry) = maps::CHANGES.reserve::<Record>(0) else {
+        host.lost_changes().add(1);
+        return 0;
+    };
+    entry.write(Record { previous: old.backend(), ..Record::new(change.key, change.value, 0) });
+    entry.submit(0);
+    1
 }

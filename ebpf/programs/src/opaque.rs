@@ -1,12 +1,24 @@
-//! Keeping the compiler from an optimisation that the verifier would refuse.
+//! Keeping the compiler from optimisations that the verifier would refuse.
 
 /// `value`, of which the compiler then knows nothing.
 #[inline(always)]
 pub fn opaque(value: u32) -> u32 {
     let mut value = u64::from(value);
-    // SAFETY: no instruction at all.
-    unsafe { core::arch::asm!("/* {0} */", inout(reg) value, options(nostack, nomem, pure)) };
+    // SAFETY: it changes nothing. With no instruction at all, the kernel would refuse the line numbers.
+    unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(nostack, nomem, pure)) };
     value as u32
+}
+
+/// An argument of a global function. The verifier checks such a function once, apart from its
+/// callers, and so takes any pointer to be possibly null.
+#[inline(always)]
+pub fn given<T>(argument: &mut T) -> Option<&mut T> {
+    let mut pointer = core::ptr::from_mut(argument);
+    // SAFETY: it changes nothing, so the pointer is still the reference.
+    unsafe {
+        core::arch::asm!("{0} = {0}", inout(reg) pointer, options(nostack));
+        pointer.as_mut()
+    }
 }
 
 /// For a kernel struct that holds an address at an odd word: the stack takes only aligned access.

@@ -3,6 +3,7 @@
 use ulb_layout::{Address, Endpoint, Port};
 
 use crate::checksum::{self, fold, minus};
+use crate::job::Flow;
 
 // A family is named by the words in its association key, so that one parameter picks both.
 pub const V4: usize = 1;
@@ -11,13 +12,23 @@ pub const V6: usize = 3;
 pub const ETHERNET: usize = 14;
 pub const UDP: usize = 8;
 pub const PROTOCOL_UDP: u8 = 17;
+pub const PROTOCOL_ICMP_V4: u8 = 1;
+pub const PROTOCOL_ICMP_V6: u8 = 58;
 pub const ETHER_TYPE_V4: u16 = 0x0800_u16.to_be();
 pub const ETHER_TYPE_V6: u16 = 0x86dd_u16.to_be();
 
+#[repr(u8)]
 #[derive(Clone, Copy, PartialEq)]
 pub enum End {
     Source,
     Destination,
+}
+
+impl End {
+    #[inline(always)]
+    pub fn other(self) -> Self {
+        if self == Self::Source { Self::Destination } else { Self::Source }
+    }
 }
 
 /// Points at an IP header that a UDP header may follow: in the frame for XDP, in a copy for TC.
@@ -27,7 +38,7 @@ pub struct Packet<const F: usize>(*mut u8);
 impl<const F: usize> Packet<F> {
     pub const IP: usize = if F == V4 { 20 } else { 40 };
     pub const HEADERS: usize = Self::IP + UDP;
-    pub const UDP_CHECKSUM: usize = Self::IP + 6;
+    const UDP_CHECKSUM: usize = Self::IP + 6;
     pub const ETHER_TYPE: u16 = if F == V4 { ETHER_TYPE_V4 } else { ETHER_TYPE_V6 };
     const TTL: usize = if F == V4 { 8 } else { 7 };
 
@@ -39,8 +50,13 @@ impl<const F: usize> Packet<F> {
     }
 
     #[inline(always)]
-    pub fn as_ptr(self) -> *const u8 {
+    pub fn as_ptr(self) -> *mut u8 {
         self.0
+    }
+
+    #[inline(always)]
+    pub fn transport(self) -> *mut u8 {
+        self.0.wrapping_add(Self::IP)
     }
 
     #[inline(always)]
@@ -71,6 +87,51 @@ impl<const F: usize> Packet<F> {
         }
     }
 
+    /// What follows the IP header. `None` if that is not of its family.
+    #[inline(always)]
+    pub fn protocol(self) -> Option<u8> {
+        if F == V4 {
+            matches!(self.read::<u8>(0), 0x45..=0x4f).then(|| self.read(9))
+        } else {
+            // Neighbour discovery from `::` is left alone with these, and a duplicate goes unanswered.
+            let is_mapped = self.address(End::Source).is_v4() || self.address(End::Destination).is_v4();
+            (self.read::<u8>(0) >> 4 == 6 && !is_mapped).then(|| self.read(6))
+        }
+    }
+
+    /// With IPv4's options, and without IPv6's extension headers.
+    #[inline(always)]
+    pub fn header_length(self) -> u32 {
+        if F == V4 { 4 * u32::from(self.read::<u8>(0) & 0xf) } else { Self::IP as u32 }
+    }
+
+    /// IPv4's id as it lies in the packet, and its flags and offset.
+    #[inline(always)]
+    pub fn fragmentation(self) -> (u16, u16) {
+        (self.read(4), u16::from_be(self.read(6)))
+    }
+
+    /// For IPv4.
+    #[inline(always)]
+    pub fn may_be_fragmented(self) -> bool {
+        self.fragmentation().1 & 0x4000 == 0
+    }
+
+    /// Makes this IPv4 header that of a fragment with `length` bytes of data, and no options.
+    #[inline(always)]
+    pub fn make_fragment(self, length: u16, flags_and_offset: u16) {
+        self.write(0, 0x45_u8);
+        self.write(2, (length + Self::IP as u16).to_be());
+        self.write(6, flags_and_offset.to_be());
+        self.write(10, 0_u16);
+        self.write(10, !fold(self.header_sum()));
+    }
+
+    #[inline(always)]
+    fn header_sum(self) -> u64 {
+        (0..5).map(|word| u64::from(self.read::<u32>(4 * word))).sum()
+    }
+
     /// Of the IP packet, by its header.
     #[inline(always)]
     pub fn length(self) -> u32 {
@@ -84,13 +145,35 @@ impl<const F: usize> Packet<F> {
     /// Whether the headers' lengths agree with each other and with the bytes that came.
     #[inline(always)]
     pub fn fits(self, received: u32) -> bool {
-        let udp = u32::from(u16::from_be(self.read(Self::IP + 4)));
+        let udp = self.udp_length();
         udp >= UDP as u32 && udp + Self::IP as u32 <= self.length() && self.length() <= received
     }
 
     #[inline(always)]
+    pub fn udp_length(self) -> u32 {
+        u16::from_be(self.read(Self::IP + 4)).into()
+    }
+
+    /// By the UDP header.
+    #[inline(always)]
+    pub fn payload_length(self) -> u32 {
+        self.udp_length().saturating_sub(UDP as u32)
+    }
+
+    /// Of an IP header with no options. The common path doesn't ask, since it keeps a wrong one wrong.
+    #[inline(always)]
+    pub fn has_right_checksum(self) -> bool {
+        F == V6 || checksum::is_zero(self.header_sum())
+    }
+
+    #[inline(always)]
+    pub fn ttl(self) -> u8 {
+        self.read(Self::TTL)
+    }
+
+    #[inline(always)]
     pub fn is_expired(self) -> bool {
-        self.read::<u8>(Self::TTL) <= 1
+        self.ttl() <= 1
     }
 
     /// DSCP and ECN.
@@ -110,7 +193,7 @@ impl<const F: usize> Packet<F> {
     }
 
     #[inline(always)]
-    pub const fn port_offset(end: End) -> usize {
+    const fn port_offset(end: End) -> usize {
         Self::IP + if matches!(end, End::Source) { 0 } else { 2 }
     }
 
@@ -132,6 +215,11 @@ impl<const F: usize> Packet<F> {
     #[inline(always)]
     pub fn endpoint(self, end: End) -> Endpoint {
         Endpoint::new(self.address(end), self.port(end))
+    }
+
+    #[inline(always)]
+    pub fn flow(self) -> Flow {
+        Flow { source: self.endpoint(End::Source), destination: self.endpoint(End::Destination) }
     }
 
     /// A sender that offloads its checksum, or sends a GSO train, leaves just the pseudo-header's
@@ -188,18 +276,31 @@ impl<const F: usize> Packet<F> {
         }
     }
 
-    /// Writes whole headers, with no UDP checksum and with DF clear. `flow` varies the IPv4 id.
+    /// Writes whole headers, with no UDP checksum.
     #[inline(always)]
-    pub fn compose(self, source: Endpoint, destination: Endpoint, payload: u32, class: u8, flow: u16) {
-        const TTL: u8 = 64;
-        let udp_length = (payload + UDP as u32) as u16;
+    pub fn compose(self, source: Endpoint, destination: Endpoint, payload: u32, class: u8, id: u16) {
+        let length = (payload + UDP as u32) as u16;
+        self.compose_ip([source.address, destination.address], length, [PROTOCOL_UDP, 64, class], id);
+        self.write(Self::IP, u32::from(source.port().0) | u32::from(destination.port().0) << 16);
+        self.write(Self::IP + 4, u32::from(length.to_be()));
+    }
+
+    /// Writes an IP header with DF clear, for `length` bytes behind it.
+    #[inline(always)]
+    pub fn compose_ip(
+        self,
+        [source, destination]: [Address; 2],
+        length: u16,
+        [protocol, ttl, class]: [u8; 3],
+        id: u16,
+    ) {
         if F == V4 {
             let words = [
-                0x45 | u32::from(class) << 8 | u32::from((udp_length + Self::IP as u16).to_be()) << 16,
-                u32::from(flow),
-                u32::from(TTL) | u32::from(PROTOCOL_UDP) << 8,
-                source.address.v4_word(),
-                destination.address.v4_word(),
+                0x45 | u32::from(class) << 8 | u32::from((length + Self::IP as u16).to_be()) << 16,
+                u32::from(id),
+                u32::from(ttl) | u32::from(protocol) << 8,
+                source.v4_word(),
+                destination.v4_word(),
             ];
             let [first, id, ttl, from, to] = words.map(u64::from);
             self.write(0, first | id << 32);
@@ -207,16 +308,11 @@ impl<const F: usize> Packet<F> {
             self.write(12, from | to << 32);
         } else {
             self.write(0, (6 << 28 | u32::from(class) << 20).to_be());
-            self.write(
-                4,
-                u32::from(udp_length.to_be()) | u32::from(PROTOCOL_UDP) << 16 | u32::from(TTL) << 24,
-            );
-            self.write(8, source.address.0[0]);
-            self.write(16, source.address.0[1]);
-            self.write(24, destination.address.0[0]);
-            self.write(32, destination.address.0[1]);
+            self.write(4, u32::from(length.to_be()) | u32::from(protocol) << 16 | u32::from(ttl) << 24);
+            self.write(8, source.0[0]);
+            self.write(16, source.0[1]);
+            self.write(24, destination.0[0]);
+            self.write(32, destination.0[1]);
         }
-        self.write(Self::IP, u32::from(source.port().0) | u32::from(destination.port().0) << 16);
-        self.write(Self::IP + 4, u32::from(udp_length.to_be()));
     }
 }

@@ -1,107 +1,181 @@
 //! What becomes of a backend's packet.
 
 use ulb_layout::table::{Key, Value};
-use ulb_layout::{Backend, DropReason, Frontend};
+use ulb_layout::{
+    Address, Backend, BackendId, DropReason, Endpoint, Frontend, FrontendId, Homes, OwnFlow, Prefix, Record,
+};
 
-use crate::client;
+use crate::job::{Flow, Job, Step};
 use crate::maps::{self, Entry, Host};
-use crate::observe;
-use crate::packet::{End, Packet};
-use crate::table::ReplyRecords;
+use crate::opaque::given;
+use crate::table::{ulb_find, ulb_merge};
+use crate::{client, frontend, home, observe};
 
-pub enum Fate {
-    LeftAlone,
-    /// Already counted.
-    Dropped,
-    /// The frontend becomes its source.
-    Rewritten(Entry<Frontend>, Entry<Backend>),
-}
-
-const LEFT_ALONE: u32 = 0;
-const DROPPED: u32 = 1;
+/// In ticks: how long a delivery can wait for a pod's MAC address.
+const LONGEST_DELIVERY: u32 = 3;
 
 /// `path` is the kind of backend that may send on this hook.
-#[inline(always)]
-pub fn fate<const F: usize>(host: Host, packet: Packet<F>, path: u8, received: u32) -> Fate {
-    let ids = decide(host, packet, path, received);
-    if ids == DROPPED {
-        return Fate::Dropped;
-    }
-    let entries = || {
-        let frontend =
-            Entry::at(&maps::FRONTENDS, (ids >> 16) as u16).filter(|frontend| frontend.pool != 0)?;
-        Some(Fate::Rewritten(frontend, maps::live_backend(ids as u16, &frontend)?))
-    };
-    if ids == LEFT_ALONE { Fate::LeftAlone } else { entries().unwrap_or(Fate::LeftAlone) }
-}
-
-/// A [`Fate`] in one register: the frontend's id above the backend's, or one of the two constants.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn decide<const F: usize>(host: Host, packet: Packet<F>, path: u8, received: u32) -> u32 {
-    let Some(sender) = maps::get(&maps::SENDERS, &packet.endpoint(End::Source)) else { return LEFT_ALONE };
-    let Some((frontend, backend)) = answering(packet, sender.frontend, sender.backend) else {
-        return LEFT_ALONE;
-    };
-    if backend.path != path {
-        return LEFT_ALONE;
+pub extern "C" fn ulb_judge_reply(job: &mut Job, path: u8) -> Step {
+    let (Some(job), Some(host)) = (given(job), Host::get()) else { return Step::LeaveAlone };
+    let sender = frontend::sender(host, &job.flow.source);
+    if sender.backend == 0 {
+        return Step::LeaveAlone;
     }
-    let drop = |reason| {
-        observe::dropped(packet, reason, frontend.id, backend.id);
-        DROPPED
+    let Some(backend) =
+        answering(&job.flow.source, sender.frontend, sender.backend).filter(|it| it.path == path)
+    else {
+        return Step::LeaveAlone;
     };
-    let rewrite = |frontend: u16, backend: u16| {
-        if packet.fits(received) {
-            u32::from(frontend) << 16 | u32::from(backend)
-        } else {
-            drop(DropReason::Malformed)
-        }
-    };
+    (job.frontend, job.backend) = (sender.frontend, backend.id);
 
     if backend.needs_reply_record != 0 {
-        let (client, port) = (packet.address(End::Destination), packet.port(End::Destination));
-        let key = Key::reply_record(backend.address, packet.port(End::Source), client, port);
-        if let Some((_, record)) = ReplyRecords::find(host, &key)
-            && answering(packet, record.frontend(), record.backend()).is_some()
-        {
-            return rewrite(record.frontend(), record.backend());
+        let record = record_of(&job.flow);
+        if answering(&job.flow.source, record.frontend(), record.backend()).is_some() {
+            (job.frontend, job.backend) = (record.frontend(), record.backend());
+            return carry(job);
+        }
+        if is_direct(host, record, backend.id) {
+            leave_direct(host, &job.flow, backend.id);
+            return Step::LeaveAlone;
         }
     }
-    // With no record, a pod's client came by a ClusterIP, a NodePort or the pod's own address.
-    if path != Backend::OUTSIDE {
-        return LEFT_ALONE;
+    if path == Backend::LOCAL && is_inside(job.flow.destination.address) {
+        return Step::LeaveAlone;
     }
-    let owner = match client::associated(host, packet, &frontend, End::Destination) {
-        Some(owner) => Ok(owner.id),
-        None if !may_speak_first(packet, &frontend) => return LEFT_ALONE,
-        None if !packet.fits(received) => Err(DropReason::Malformed),
-        None => {
-            let key = client::key(&frontend, packet, End::Destination);
-            client::associate(host, &key, &frontend, Value::new(backend.id, frontend.id, host.tick, true))
-        }
+    ulb_judge_by_association(job)
+}
+
+/// For a packet with no reply record. The job has its backend, and the frontend that it leaves
+/// from unless the association says better.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_judge_by_association(job: &mut Job) -> Step {
+    let (Some(job), Some(host)) = (given(job), Host::get()) else { return Step::LeaveAlone };
+    let Some(frontend) = maps::frontend(job.frontend).filter(|frontend| !frontend.has(Frontend::PER_PACKET))
+    else {
+        return Step::LeaveAlone;
     };
-    match owner {
-        Ok(owner) if owner == backend.id => rewrite(frontend.id, backend.id),
-        Ok(_) => drop(DropReason::WrongBackend),
-        Err(reason) => drop(reason),
+    let client = &job.flow.destination;
+    if let Some(value) = client::association(&frontend, client) {
+        if value.backend() != job.backend {
+            return if job.is(Job::ERROR) {
+                Step::LeaveAlone
+            } else {
+                observe::drop(job, DropReason::WrongBackend)
+            };
+        }
+        if value.frontend() != job.frontend
+            && answering(&job.flow.source, value.frontend(), job.backend).is_some()
+        {
+            job.frontend = value.frontend();
+        }
+        return carry(job);
+    }
+    if job.is(Job::ERROR | Job::MALFORMED) || is_inside(client.address) {
+        return Step::LeaveAlone;
+    }
+
+    let target = Prefix::host(Prefix::targets_scope(frontend.pool), client.address);
+    let may_speak_first =
+        frontend.has(Frontend::SERVER_INITIATED) && maps::longest_match(&maps::RANGES, &target).is_some();
+    if !job.is(Job::AT_HOME) {
+        let homes =
+            home::ulb_find_home(&mut client::key(&frontend, client.address, client.port()), &mut job.home);
+        if homes & home::ELSEWHERE != 0 && (may_speak_first || homes & Homes::HAS_COPIES == 0) {
+            return if is_direct(host, record_of(&job.flow), job.backend) {
+                Step::LeaveAlone
+            } else {
+                Step::AskHome
+            };
+        }
+    }
+    if !may_speak_first {
+        return Step::LeaveAlone;
+    }
+    if job.is(Job::EXPIRED) {
+        return Step::Expire;
+    }
+    match client::associate(&frontend, client, Value::new(job.backend, frontend.id, host.tick, true), 0) {
+        0 => observe::drop(job, DropReason::TableBusy),
+        winner if winner == job.backend => Step::Carry,
+        _ => observe::drop(job, DropReason::WrongBackend),
     }
 }
 
-/// The two entries, if the packet comes from where that backend answers for that frontend.
+/// Notes a packet on its way to a local backend, if ulb did not deliver it: its answers are not ours.
+/// Returns whether that is so.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_note_direct(flow: &mut Flow) -> u32 {
+    let (Some(flow), Some(host)) = (given(flow), Host::get()) else { return 0 };
+    let answer = Flow { source: flow.destination, destination: flow.source };
+    let backend = frontend::sender(host, &answer.source).backend;
+    if backend == 0
+        || Entry::at(&maps::BACKENDS, backend).is_none_or(|backend| backend.path != Backend::LOCAL)
+    {
+        return 0;
+    }
+    let record = record_of(&answer);
+    let just_delivered = record.frontend() != 0 && host.tick.wrapping_sub(record.tick()) <= LONGEST_DELIVERY;
+    // Pods' flows are many, and need no note unless it is to overrule a record.
+    if just_delivered || record == Value::FREE && is_inside(flow.source.address) {
+        return 0;
+    }
+    leave_direct(host, &answer, backend);
+    1
+}
+
+/// From now on this flow from a backend is left alone, until it falls silent or its client uses the VIP.
 #[inline(always)]
-fn answering<const F: usize>(
-    packet: Packet<F>,
-    frontend: u16,
-    backend: u16,
-) -> Option<(Entry<Frontend>, Entry<Backend>)> {
-    let frontend = Entry::at(&maps::FRONTENDS, frontend).filter(|frontend| frontend.pool != 0)?;
-    let backend = maps::live_backend(backend, &frontend)?;
-    (backend.address == packet.address(End::Source)
-        && backend.port_for(&frontend) == packet.port(End::Source))
-    .then_some((frontend, backend))
+pub fn leave_direct(host: Host, flow: &Flow, backend: BackendId) {
+    ulb_merge(&mut Record::new(
+        key_of(flow),
+        Value::new(backend, 0, host.tick, false),
+        Record::REPLY_RECORD | Record::SEEN,
+    ));
 }
 
 #[inline(always)]
-fn may_speak_first<const F: usize>(packet: Packet<F>, frontend: &Frontend) -> bool {
-    frontend.flags & Frontend::SERVER_INITIATED != 0
-        && maps::get(&maps::NODES, &packet.address(End::Destination)).is_none()
+fn is_direct(host: Host, record: Value, backend: BackendId) -> bool {
+    record.frontend() == 0
+        && record.backend() == backend
+        && host.tick.wrapping_sub(record.tick()) <= OwnFlow::LIFETIME
+}
+
+#[inline(always)]
+fn key_of(Flow { source, destination }: &Flow) -> Key<3> {
+    Key::reply_record(source.address, source.port(), destination.address, destination.port())
+}
+
+#[inline(always)]
+fn record_of(flow: &Flow) -> Value {
+    Value(ulb_find(&mut key_of(flow), Record::REPLY_RECORD))
+}
+
+#[inline(always)]
+fn carry(job: &mut Job) -> Step {
+    if job.is(Job::MALFORMED) {
+        observe::drop(job, DropReason::Malformed)
+    } else if job.is(Job::EXPIRED) {
+        Step::Expire
+    } else {
+        Step::Carry
+    }
+}
+
+/// The backend, if it answers from `source` for that frontend.
+#[inline(always)]
+fn answering(source: &Endpoint, frontend: FrontendId, backend: BackendId) -> Option<Entry<Backend>> {
+    let frontend = maps::frontend(frontend)?;
+    maps::backend_of(frontend.pool, backend)
+        .filter(|backend| backend.address == source.address && backend.answers_from(&frontend, source.port()))
+}
+
+/// Whether the address is a pod's, a Service's or a node's.
+#[inline(always)]
+fn is_inside(address: Address) -> bool {
+    maps::longest_match(&maps::RANGES, &Prefix::host(Prefix::CLUSTER_SCOPE, address)).is_some()
+        || maps::get(&maps::NODES, &address).is_some()
 }

@@ -1,4 +1,4 @@
-//! The way from a VIP to a client.
+//! The way out of the host.
 
 use aya_ebpf::bindings::{
     BPF_FIB_LKUP_RET_FRAG_NEEDED, BPF_FIB_LKUP_RET_FWD_DISABLED, BPF_FIB_LKUP_RET_NO_NEIGH,
@@ -6,11 +6,11 @@ use aya_ebpf::bindings::{
 };
 use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers;
-use ulb_layout::{Address, Frontend, Port, Prefix};
+use ulb_layout::{Address, Endpoint, Port, Prefix};
 
 use crate::maps;
 use crate::opaque::{opaque, split};
-use crate::packet::{End, PROTOCOL_UDP, Packet, V4};
+use crate::packet::PROTOCOL_UDP;
 
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
@@ -31,7 +31,8 @@ pub struct Route {
     protocol: u8,
     source_port: Port,
     destination_port: Port,
-    length: u16,
+    /// In an answer of [`Way::TooBig`], the MTU.
+    pub length: u16,
     pub ifindex: u32,
     traffic_class: u32,
     source: [u64; 2],
@@ -45,20 +46,21 @@ pub struct Route {
 const _: () = assert!(size_of::<Route>() == size_of::<bpf_fib_lookup>());
 
 impl Route {
-    /// For a backend's packet of `length` bytes that came in on `ifindex`.
+    /// For a packet of `length` bytes that came in on `ifindex`.
     #[inline(always)]
-    pub fn to_client<const F: usize>(packet: Packet<F>, from: &Frontend, ifindex: u32, length: u32) -> Self {
-        let words = |address: Address| if F == V4 { [address.v4_word().into(), 0] } else { address.0 };
+    pub fn new(from: Address, port: Port, to: &Endpoint, ifindex: u32, length: u32) -> Self {
+        let words =
+            |address: Address| if address.is_v4() { [address.v4_word().into(), 0] } else { address.0 };
         Self {
-            family: if F == V4 { AF_INET } else { AF_INET6 },
+            family: if to.address.is_v4() { AF_INET } else { AF_INET6 },
             protocol: PROTOCOL_UDP,
-            source_port: from.port,
-            destination_port: packet.port(End::Destination),
-            length: length as u16,
+            source_port: port,
+            destination_port: to.port(),
+            length: length.min(u16::MAX.into()) as u16,
             ifindex,
             traffic_class: 0,
-            source: words(from.address),
-            destination: words(packet.address(End::Destination)),
+            source: words(from),
+            destination: words(to.address),
             vlan: 0,
             macs: [0; 3],
         }
@@ -66,7 +68,7 @@ impl Route {
 
     /// `context` is the running program's.
     #[inline(always)]
-    pub fn resolve<const F: usize>(&mut self, context: *mut c_void, packet: Packet<F>) -> Way {
+    pub fn resolve(&mut self, context: *mut c_void, to: Address) -> Way {
         let length = self.length;
         // SAFETY: `Route` has the layout that the helper takes.
         let result =
@@ -75,20 +77,21 @@ impl Route {
             BPF_FIB_LKUP_RET_SUCCESS => Way::Ready,
             BPF_FIB_LKUP_RET_NO_NEIGH => Way::Unresolved,
             BPF_FIB_LKUP_RET_FRAG_NEEDED => Way::TooBig,
-            BPF_FIB_LKUP_RET_FWD_DISABLED => self.resolve_by_agent(packet, length),
+            BPF_FIB_LKUP_RET_FWD_DISABLED => self.resolve_by_agent(to, length),
             _ => Way::None,
         }
     }
 
     #[inline(always)]
-    fn resolve_by_agent<const F: usize>(&mut self, packet: Packet<F>, length: u16) -> Way {
-        let client = Prefix::host(Prefix::route_scope(F == V4), packet.address(End::Destination));
-        let Some(hop) = maps::longest_match(&maps::ROUTES, &client).filter(|hop| hop.ifindex != 0) else {
+    fn resolve_by_agent(&mut self, to: Address, length: u16) -> Way {
+        let prefix = Prefix::host(Prefix::route_scope(to.is_v4()), to);
+        let Some(hop) = maps::longest_match(&maps::ROUTES, &prefix).filter(|hop| hop.ifindex != 0) else {
             return Way::None;
         };
         self.family = 0;
         self.ifindex = hop.ifindex;
         self.macs = swapped(hop.macs);
+        self.length = hop.mtu;
         if length > hop.mtu {
             Way::TooBig
         } else if hop.xdp_limit == 0 {
@@ -96,6 +99,12 @@ impl Route {
         } else {
             Way::Ready
         }
+    }
+
+    /// Whether the kernel would forward the packet itself.
+    #[inline(always)]
+    pub fn is_forwarded(&self) -> bool {
+        self.family != 0
     }
 
     /// As [`ulb_layout::Hop::macs`].
@@ -108,7 +117,7 @@ impl Route {
     #[inline(always)]
     pub fn neighbour(&self) -> Option<[u32; 5]> {
         let [a, b, c, d] = split(self.destination);
-        (self.family != 0).then_some([self.family.into(), a, b, c, d])
+        self.is_forwarded().then_some([self.family.into(), a, b, c, d])
     }
 }
 

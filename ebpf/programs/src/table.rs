@@ -1,17 +1,53 @@
-//! Finding and inserting in the tables that `ulb_layout::table` lays out.
+//! Finding and changing entries of the tables that `ulb_layout::table` lays out.
 
 use ulb_layout::table::{self, CANDIDATES, Geometry, Key, SLOTS, Value};
+use ulb_layout::{POOL_SLOTS, PoolId, Record};
 
 use crate::atomic::Word;
 use crate::maps::{self, Host};
 use crate::observe;
+use crate::opaque::given;
 
 /// A lock is held for some dozen nanoseconds, unless a hypervisor takes its CPU away.
 const LOCK_TRIES: u32 = 64;
+/// What [`ulb_merge`] returns when other CPUs kept it from its work.
+pub const BUSY: Value = Value::CLAIMED;
 
 pub struct Table<const W: usize, const ASSOCIATIONS: bool>;
 pub type Associations<const F: usize> = Table<F, true>;
-pub type ReplyRecords = Table<3, false>;
+type ReplyRecords = Table<3, false>;
+
+/// The entry's value, or [`Value::FREE`]. `flags` are those of a [`Record`].
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_find(key: &mut Key<3>, flags: u16) -> u64 {
+    let (Some(key), Some(host)) = (given(key), Host::get()) else { return 0 };
+    let found = if flags & Record::REPLY_RECORD != 0 {
+        ReplyRecords::find(host, key).map(|(_, value)| value)
+    } else if key.is_v4() {
+        Associations::find(host, &key.narrow()).map(|(_, value)| value)
+    } else {
+        Associations::find(host, key).map(|(_, value)| value)
+    };
+    found.unwrap_or(Value::FREE).0
+}
+
+/// Carries out a request, and leaves in its `value` what the table holds then. Returns what the
+/// table held before, or [`BUSY`].
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_merge(request: &mut Record) -> u64 {
+    let (Some(request), Some(host)) = (given(request), Host::get()) else { return BUSY.0 };
+    let key = request.key;
+    let old = if request.flags & Record::REPLY_RECORD != 0 {
+        ReplyRecords::merge(host, &key, request)
+    } else if key.is_v4() {
+        Associations::merge(host, &key.narrow(), request)
+    } else {
+        Associations::merge(host, &key, request)
+    };
+    old.0
+}
 
 /// Not null, so that an `Option` of it fits the one register that a BPF function returns.
 #[derive(Clone, Copy)]
@@ -38,7 +74,7 @@ impl<const W: usize> Slot<W> {
 
     /// The value, if the slot still belongs to `key` after it was read. Its backend may be 0.
     #[inline(always)]
-    pub fn read(self, key: &Key<W>) -> Option<Value> {
+    fn read(self, key: &Key<W>) -> Option<Value> {
         let value = self.word(W).load();
         let same = self.word(W - 1).load_after(value) == key.0[W - 1]
             && (W == 1
@@ -46,10 +82,25 @@ impl<const W: usize> Slot<W> {
         same.then_some(Value(value))
     }
 
-    /// Fails if another CPU or the agent came between. Writes nothing if nothing changes.
+    /// Fails if another CPU or the agent came between.
     #[inline(always)]
     pub fn update(self, old: Value, new: Value) -> bool {
-        old == new || self.word(W).swap_if(old.0, new.0)
+        self.word(W).swap_if(old.0, new.0)
+    }
+
+    /// For a slot that this CPU has claimed.
+    #[inline(always)]
+    fn fill(self, key: &Key<W>, value: Value) {
+        for index in 0..W {
+            self.word(index).store(key.0[index]);
+        }
+        self.word(W).publish(value.0);
+    }
+
+    /// Of an association.
+    #[inline(always)]
+    fn pool(self) -> PoolId {
+        Key([self.word(W - 1).load()]).pool()
     }
 }
 
@@ -85,7 +136,7 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
     }
 
     #[inline(always)]
-    pub fn find(host: Host, key: &Key<W>) -> Option<(Slot<W>, Value)> {
+    fn find(host: Host, key: &Key<W>) -> Option<(Slot<W>, Value)> {
         let slot = Self::search(host, key)?;
         Some((slot, slot.read(key).filter(|value| value.backend() != 0)?))
     }
@@ -104,42 +155,64 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
         None
     }
 
-    /// Runs `change` while no other CPU can insert `key`. `None` if the lock stayed taken.
+    /// An entry that is there changes without a lock. The lock keeps two CPUs from inserting one key.
     #[inline(always)]
-    pub fn locked<T>(host: Host, key: &Key<W>, change: impl FnOnce() -> T) -> Option<T> {
+    fn merge(host: Host, key: &Key<W>, request: &mut Record) -> Value {
+        let old = Self::change(host, key, request);
+        if old != BUSY && (old != Value::FREE || request.value == Value::FREE) {
+            return old;
+        }
         let lock = host.lock(key.hash(&host.secret));
         if !acquire(lock) {
-            return None;
+            return BUSY;
         }
-        let result = change();
+        let mut old = Self::change(host, key, request);
+        if old == Value::FREE && request.value != Value::FREE && !Self::insert(host, key, request.value) {
+            old = BUSY;
+        }
         lock.publish(0);
-        Some(result)
+        old
+    }
+
+    /// Returns what the entry held: [`Value::FREE`] if there is none.
+    #[inline(never)]
+    fn change(host: Host, key: &Key<W>, request: &mut Record) -> Value {
+        let Some((slot, old)) = Self::find(host, key) else { return Value::FREE };
+        let is_live = ASSOCIATIONS && maps::backend_of(key.pool(), old.backend()).is_some();
+        let new = request.merged_into(old, is_live).unwrap_or(old);
+        if new != old && !slot.update(old, if new == Value::FREE { Value::CLAIMED } else { new }) {
+            return BUSY;
+        }
+        if new == Value::FREE {
+            slot.fill(&Key([0; W]), Value::FREE);
+            observe::count_pool(key.pool(), |pool| pool.removed += u64::from(ASSOCIATIONS));
+        }
+        request.value = new;
+        old
     }
 
     /// Gives `key`, which the caller has locked and not found, the slot that is worth least.
     #[inline(never)]
-    pub fn insert(host: Host, key: &Key<W>, value: Value) -> bool {
+    fn insert(host: Host, key: &Key<W>, value: Value) -> bool {
         let hash = key.hash(&host.secret);
         // A second round, because another key may take the same slot at the same moment.
         for _ in 0..2 {
-            let choice = Self::least_worth(hash);
-            let Some(bucket) = Self::bucket(hash, choice / SLOTS % CANDIDATES) else { return false };
-            let slot = bucket.nth(choice);
+            let choice = Self::least_worth(host, hash, key.pool());
+            let Some(bucket) = Self::bucket(hash, choice as usize / SLOTS % CANDIDATES) else { return false };
+            let slot = bucket.nth(choice as usize);
             let old = Value(slot.word(W).load());
-            let as_chosen = u64::from(old.worth()) == choice as u64 >> 4 && old.worth() != u32::MAX;
-            if !as_chosen || !slot.word(W).swap_if(old.0, Value::CLAIMED.0) {
+            let as_chosen =
+                Self::worth(host, slot, old, key.pool()) == choice >> 4 && old.worth() != u32::MAX;
+            if !as_chosen || !slot.update(old, Value::CLAIMED) {
                 continue;
             }
             if ASSOCIATIONS {
                 if old != Value::FREE {
-                    observe::count_pool(Key([slot.word(W - 1).load()]).pool(), |pool| pool.evicted += 1);
+                    observe::count_pool(slot.pool(), |pool| pool.evicted += 1);
                 }
                 observe::count_pool(key.pool(), |pool| pool.made += 1);
             }
-            for index in 0..W {
-                slot.word(index).store(key.0[index]);
-            }
-            slot.word(W).publish(value.0);
+            slot.fill(key, value);
             return true;
         }
         false
@@ -147,29 +220,48 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
 
     /// The least worth among the key's slots, above four bits for the place of the first that has it.
     #[inline(never)]
-    fn least_worth(hash: u64) -> usize {
+    fn least_worth(host: Host, hash: u64, newcomer: PoolId) -> i64 {
         let mut least = i64::MAX >> 1;
         for candidate in 0..CANDIDATES {
             let Some(bucket) = Self::bucket(hash, candidate) else { break };
             for index in 0..SLOTS {
-                let worth = Value(bucket.nth(index).word(W).load()).worth();
-                least = minimum(least, i64::from(worth) << 4 | (candidate * SLOTS + index) as i64);
+                let slot = bucket.nth(index);
+                let worth = Self::worth(host, slot, Value(slot.word(W).load()), newcomer);
+                least = minimum(least, worth << 4 | (candidate * SLOTS + index) as i64);
             }
             if least >> 4 == 0 {
                 break;
             }
         }
-        least as usize
+        least
+    }
+
+    /// As [`Value::worth`], except that a pool within its share gives way after one that is over its
+    /// share, and to another pool's client last of all.
+    #[inline(always)]
+    fn worth(host: Host, slot: Slot<W>, value: Value, newcomer: PoolId) -> i64 {
+        if !ASSOCIATIONS {
+            return value.worth().into();
+        }
+        let pool = slot.pool();
+        let shielded = i64::from(host.shielded[usize::from(pool) % POOL_SLOTS] & 1);
+        let foreign = sign(-i64::from(pool ^ newcomer));
+        (shielded & foreign) << 32 | shielded << 30 | i64::from(value.worth())
     }
 }
 
-/// With no branch, so that the verifier has one path to check and not 2^16.
+/// -1 if `number` is negative, else 0. With no branch, so that the verifier has one path to check
+/// and not 2^16.
+#[inline(always)]
+fn sign(mut number: i64) -> i64 {
+    // SAFETY: arithmetic on a register. In Rust, the compiler would turn it back into a branch.
+    unsafe { core::arch::asm!("{0} s>>= 63", inout(reg) number, options(nostack, nomem, pure)) };
+    number
+}
+
 #[inline(always)]
 fn minimum(a: i64, b: i64) -> i64 {
-    let mut sign = b - a;
-    // SAFETY: arithmetic on a register. In Rust, the compiler would turn it back into a branch.
-    unsafe { core::arch::asm!("{0} s>>= 63", inout(reg) sign, options(nostack, nomem, pure)) };
-    a + ((b - a) & sign)
+    a + ((b - a) & sign(b - a))
 }
 
 #[inline(never)]

@@ -101,6 +101,13 @@ pub struct Balancer {
 }
 
 impl Balancer {
+    /// Whether the two want one address and port.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let meet = |a: &PortRange, b: &PortRange| a.first <= b.last && b.first <= a.last;
+        self.vips.iter().any(|vip| other.vips.iter().any(|theirs| theirs.address == vip.address))
+            && self.ports.iter().any(|ports| other.ports.iter().any(|theirs| meet(ports, theirs)))
+    }
+
     /// See [`ulb_layout::table::Key::end_of_period`]. A copy's age is off by at most a period: a
     /// minute, or a quarter of the idle timeout.
     pub fn period_shift(&self) -> u8 {

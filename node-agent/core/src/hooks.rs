@@ -16,10 +16,11 @@ pub struct Needs {
     pub toward_vips: BTreeSet<u32>,
     /// Interfaces that route to outside servers, whose answers arrive there.
     pub toward_servers: BTreeSet<u32>,
-    /// Interfaces that route to local pods.
+    /// Interfaces that route to local pods, or for a bridge its ports: on the bridge itself, netfilter
+    /// may have joined a reply's fragments already.
     pub toward_pods: BTreeSet<u32>,
-    /// A VIP or a backend has the host's own address, so what the host sends must be looked at.
-    pub uplink_egress: bool,
+    /// The addresses that the kernel answers for, each with its interface, or 0 for every uplink.
+    pub announced: BTreeSet<(u32, IpAddr)>,
     /// XDP uses these neighbours without the kernel's knowing, which would let them go stale.
     pub neighbours: BTreeSet<(u32, IpAddr)>,
     /// Backends with no route, or whose next hop has no MAC address yet.
@@ -33,7 +34,6 @@ impl Needs {
         {
             let vip = frontend.address.into();
             let own = network.addresses.get(&vip).copied();
-            needs.uplink_egress |= own.is_some();
             needs.toward_vips.extend(own.or_else(|| network.route(vip).map(|(_, route)| route.ifindex)));
         }
         for backend in pool.backends.values() {
@@ -45,15 +45,14 @@ impl Needs {
     /// Whether the backend can be reached at once.
     fn add_backend(&mut self, backend: &Backend, network: &Network) -> bool {
         let address = IpAddr::from(backend.address);
+        if backend.path == Backend::ABSENT || network.addresses.contains_key(&address) {
+            return true;
+        }
         if backend.path == Backend::LOCAL {
-            if network.addresses.contains_key(&address) {
-                self.uplink_egress = true;
-                return true;
-            }
             // A route by a gateway is the default one: the pod's own is not there yet.
-            let route = network.route(address).filter(|(_, route)| route.gateway.is_none());
-            self.toward_pods.extend(route.map(|(_, route)| route.ifindex));
-            return route.is_some();
+            let interface = network.on_link(address);
+            self.toward_pods.extend(interface);
+            return interface.is_some();
         }
         let outside = backend.path == Backend::OUTSIDE;
         let Some(hop) = network.next_hop(if outside { address } else { backend.node.into() }) else {
@@ -66,11 +65,22 @@ impl Needs {
         hop.macs.is_some()
     }
 
+    pub(crate) fn replace_bridges_by_their_ports(&mut self, network: &Network) {
+        let is_bridge = |ifindex: &u32| {
+            network.links.get(ifindex).is_some_and(|link| link.kind.as_deref() == Some("bridge"))
+        };
+        let bridges: Vec<_> = self.toward_pods.extract_if(.., is_bridge).collect();
+        let ports = network
+            .links
+            .iter()
+            .filter(|(_, link)| link.master.is_some_and(|master| bridges.contains(&master)));
+        self.toward_pods.extend(ports.map(|(ifindex, _)| *ifindex));
+    }
+
     pub(crate) fn add(&mut self, other: &Self) {
         self.toward_vips.extend(&other.toward_vips);
         self.toward_servers.extend(&other.toward_servers);
         self.toward_pods.extend(&other.toward_pods);
-        self.uplink_egress |= other.uplink_egress;
         self.neighbours.extend(&other.neighbours);
         self.unresolved += other.unresolved;
     }

@@ -4,17 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytemuck::Zeroable;
 use ulb_layout::{
-    Address, Backend, BackendId, Endpoint, Frontend, FrontendId, HandOffSettings, Hop, Page, PageKey, Peer,
-    Pool, PoolId, Prefix, Sender,
+    Address, Backend, BackendId, Endpoint, Frontend, FrontendId, HandOffSettings, Homes, Hop, Page, PageKey,
+    Peer, Pool, PoolId, PortPrefix, Prefix, Sender, Vip,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
     pub pools: BTreeMap<PoolId, PoolImage>,
     pub indexes: Indexes,
+    pub host: HostImage,
+}
+
+/// What describes the host and its cluster rather than a balancer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostImage {
     pub hand_off: HandOffSettings,
     pub nodes: BTreeMap<Address, Peer>,
+    pub cluster_ranges: BTreeSet<Prefix>,
     pub routes: BTreeMap<Prefix, Hop>,
+    pub vips: BTreeMap<Address, Vip>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,7 +30,10 @@ pub struct PoolImage {
     pub pool: Pool,
     pub frontends: BTreeMap<FrontendId, Frontend>,
     pub backends: BTreeMap<BackendId, Backend>,
-    pub source_ranges: BTreeSet<Prefix>,
+    /// Source ranges, and `serverInitiated` targets.
+    pub ranges: BTreeSet<Prefix>,
+    pub server_ids: BTreeMap<u64, BackendId>,
+    pub homes: Option<Box<Homes>>,
     /// Which pages exist. What they hold is too big to keep.
     pub pages: BTreeSet<u16>,
 }
@@ -32,7 +43,10 @@ pub struct PoolImage {
 pub struct Indexes {
     pub frontends: BTreeMap<Endpoint, FrontendId>,
     pub senders: BTreeMap<Endpoint, Sender>,
+    pub port_ranges: BTreeMap<PortPrefix, Sender>,
     pub targets: BTreeMap<u64, BackendId>,
+    /// See [`ulb_layout::Host::features`].
+    pub features: u32,
 }
 
 /// `None` removes the entry.
@@ -44,13 +58,18 @@ pub enum Write {
     Node(Address, Option<Peer>),
     Route(Prefix, Option<Hop>),
     Pool(PoolId, Option<Pool>),
-    SourceRange(Prefix, Option<()>),
+    Range(Prefix, Option<()>),
+    Homes(PoolId, Option<Box<Homes>>),
+    ServerId(u64, Option<BackendId>),
     Page(PageKey, Option<Box<Page>>),
     Backend(BackendId, Option<Box<Backend>>),
     Frontend(FrontendId, Option<Frontend>),
     Target(u64, Option<BackendId>),
     Sender(Endpoint, Option<Sender>),
     FrontendIndex(Endpoint, Option<FrontendId>),
+    PortRange(PortPrefix, Option<Sender>),
+    Features(u32),
+    Vip(Address, Option<Vip>),
 }
 
 impl Write {
@@ -60,19 +79,23 @@ impl Write {
         match self {
             Self::ResetPoolCounters(_) | Self::ResetBackendCounters(_) => 0,
             Self::HandOff(_) | Self::Node(_, Some(_)) | Self::Route(_, Some(_)) => 0,
-            Self::Backend(_, Some(_)) | Self::SourceRange(_, Some(_)) => 1,
-            Self::Frontend(_, Some(_)) => 2,
+            Self::Backend(_, Some(_)) | Self::Range(_, Some(_)) | Self::Homes(_, Some(_)) => 1,
+            Self::Frontend(_, Some(_)) | Self::Features(_) => 2,
             // A backend can answer before it can be picked.
             Self::Target(_, Some(_)) | Self::Sender(_, Some(_)) => 3,
-            Self::Page(_, Some(_)) => 4,
+            Self::PortRange(range, Some(_)) if range.of_backend != 0 => 3,
+            Self::Page(_, Some(_)) | Self::ServerId(..) => 4,
             Self::Pool(_, Some(_)) => 5,
-            Self::FrontendIndex(_, Some(_)) => 6,
-            Self::FrontendIndex(_, None) | Self::Target(_, None) | Self::Sender(_, None) => 7,
-            Self::Frontend(_, None) => 8,
-            Self::Pool(_, None) => 9,
-            Self::Page(_, None) | Self::SourceRange(_, None) => 10,
-            Self::Backend(_, None) => 11,
-            Self::Node(_, None) | Self::Route(_, None) => 12,
+            Self::FrontendIndex(_, Some(_)) | Self::PortRange(_, Some(_)) => 6,
+            // An address is announced only while it is served.
+            Self::Vip(..) => 7,
+            Self::FrontendIndex(_, None) | Self::PortRange(_, None) => 8,
+            Self::Target(_, None) | Self::Sender(_, None) => 8,
+            Self::Frontend(_, None) => 9,
+            Self::Pool(_, None) => 10,
+            Self::Page(_, None) | Self::Range(_, None) | Self::Homes(_, None) => 11,
+            Self::Backend(_, None) => 12,
+            Self::Node(_, None) | Self::Route(_, None) => 13,
         }
     }
 }
@@ -89,14 +112,41 @@ pub(crate) fn changes<'a, K: Ord + Copy, V: PartialEq + Copy>(
     put.map(|(key, value)| (*key, Some(*value))).chain(removed.map(|key| (*key, None)))
 }
 
+pub(crate) fn range_writes<'a>(
+    old: &'a BTreeSet<Prefix>,
+    new: &'a BTreeSet<Prefix>,
+) -> impl Iterator<Item = Write> + 'a {
+    old.symmetric_difference(new).map(|range| Write::Range(*range, new.contains(range).then_some(())))
+}
+
+impl Image {
+    /// Puts an entry of `RANGES` with its owner.
+    pub fn add_range(&mut self, range: Prefix) {
+        match range.scope {
+            Prefix::CLUSTER_SCOPE => self.host.cluster_ranges.insert(range),
+            scope => self.pools.entry(scope as PoolId).or_default().ranges.insert(range),
+        };
+    }
+
+    pub fn add_server_id(&mut self, key: u64, backend: BackendId) {
+        self.pools
+            .entry(ulb_layout::connection_id::pool_of(key))
+            .or_default()
+            .server_ids
+            .insert(key, backend);
+    }
+}
+
 impl PoolImage {
     /// All but the content of pages, which only the caller knows.
     pub(crate) fn writes_to(&self, new: &Self, id: PoolId, writes: &mut Vec<Write>) {
         let backends = changes(&self.backends, &new.backends);
         writes.extend(backends.map(|(id, backend)| Write::Backend(id, backend.map(Box::new))));
         writes.extend(changes(&self.frontends, &new.frontends).map(|(id, entry)| Write::Frontend(id, entry)));
-        for range in self.source_ranges.symmetric_difference(&new.source_ranges) {
-            writes.push(Write::SourceRange(*range, new.source_ranges.contains(range).then_some(())));
+        writes.extend(range_writes(&self.ranges, &new.ranges));
+        writes.extend(changes(&self.server_ids, &new.server_ids).map(|(key, id)| Write::ServerId(key, id)));
+        if self.homes != new.homes {
+            writes.push(Write::Homes(id, new.homes.clone()));
         }
         writes.extend(
             self.pages.difference(&new.pages).map(|&page| Write::Page(PageKey { pool: id, page }, None)),
@@ -113,5 +163,8 @@ impl Indexes {
             .extend(changes(&self.frontends, &new.frontends).map(|(key, id)| Write::FrontendIndex(key, id)));
         writes.extend(changes(&self.senders, &new.senders).map(|(key, sender)| Write::Sender(key, sender)));
         writes.extend(changes(&self.targets, &new.targets).map(|(key, id)| Write::Target(key, id)));
+        writes
+            .extend(changes(&self.port_ranges, &new.port_ranges).map(|(key, to)| Write::PortRange(key, to)));
+        writes.extend((self.features != new.features).then_some(Write::Features(new.features)));
     }
 }

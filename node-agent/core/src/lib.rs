@@ -7,4 +7,6 @@ pub mod image;
 pub mod network;
 pub mod picks;
 pub mod plan;
+pub mod portable;
 pub mod programmed;
+pub mod upkeep;

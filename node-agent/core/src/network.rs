@@ -29,6 +29,8 @@ pub struct Link {
     pub mtu: u32,
     /// Up, with a carrier.
     pub up: bool,
+    /// The bridge or bond that it is a port of.
+    pub master: Option<u32>,
     /// The id of the XDP program on it, whoever's.
     pub xdp_program: Option<u32>,
 }
@@ -57,6 +59,11 @@ impl Network {
         let prefixes = std::iter::successors(Some(IpNet::from(address)), IpNet::supernet);
         let (prefix, route) = prefixes.into_iter().find_map(|prefix| self.routes.get_key_value(&prefix))?;
         Some((*prefix, (*route)?))
+    }
+
+    /// The interface on whose link `address` lies, with no gateway between.
+    pub fn on_link(&self, address: IpAddr) -> Option<u32> {
+        self.route(address).filter(|(_, route)| route.gateway.is_none()).map(|(_, route)| route.ifindex)
     }
 
     pub fn next_hop(&self, address: IpAddr) -> Option<NextHop> {

@@ -1,5 +1,8 @@
 //! The sequence that a pool's new clients are drawn from.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use ulb_layout::table::mix;
 use ulb_layout::{BackendId, PICKS_PER_PAGE, Page};
 
@@ -15,13 +18,15 @@ const PLACES_PER_BACKEND: usize = 100;
 pub struct Taker {
     pub identity: u64,
     pub id: BackendId,
+    /// Never 0.
+    pub weight: u16,
 }
 
 /// The rank that backends must have to take new clients: the best of any, so that draining ones,
 /// or ones that lack a port, are used only when there is nothing better.
 pub(crate) fn rank(backend: &Backend) -> Option<(BackendState, usize)> {
     let lacking = backend.ports.iter().filter(|port| port.is_none()).count();
-    (backend.state < BackendState::Lingering && lacking < backend.ports.len())
+    (backend.state < BackendState::Lingering && backend.weight > 0 && lacking < backend.ports.len())
         .then_some((backend.state, lacking))
 }
 
@@ -31,21 +36,43 @@ pub const fn most_pages(pools: u32, backends: u32) -> u32 {
     pools * MAGLEV_SIZES[0].div_ceil(PICKS_PER_PAGE) as u32 + 2 * backends
 }
 
-pub(crate) fn length(algorithm: Algorithm, takers: usize) -> usize {
-    match algorithm {
-        Algorithm::Maglev if takers > 1 => {
-            let fitting = MAGLEV_SIZES.into_iter().find(|size| *size >= takers * PLACES_PER_BACKEND);
-            fitting.unwrap_or(MAGLEV_SIZES[MAGLEV_SIZES.len() - 1])
-        }
-        _ => takers,
-    }
+fn table_size(takers: usize) -> usize {
+    let fitting = MAGLEV_SIZES.into_iter().find(|size| *size >= takers * PLACES_PER_BACKEND);
+    fitting.unwrap_or(MAGLEV_SIZES[MAGLEV_SIZES.len() - 1])
 }
 
 pub fn sequence(algorithm: Algorithm, takers: &[Taker]) -> Vec<BackendId> {
-    match algorithm {
-        Algorithm::Maglev if takers.len() > 1 => maglev(takers),
-        _ => takers.iter().map(|taker| taker.id).collect(),
+    if algorithm == Algorithm::Maglev && takers.len() > 1 {
+        return maglev(takers);
     }
+    let weights = || takers.iter().map(|taker| usize::from(taker.weight));
+    let cycle = weights().sum::<usize>() / weights().reduce(greatest_common_divisor).unwrap_or(1);
+    turns(takers, cycle.min(table_size(takers.len()))).map(|index| takers[index].id).collect()
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}
+
+/// Whose turn it is, `count` times: each taker as often as its weight says and at least once, evenly
+/// spaced. Equal weights go round in order.
+fn turns(takers: &[Taker], count: usize) -> impl Iterator<Item = usize> {
+    let due = |index: usize, taken: u64| match taken {
+        0 => Reverse((0, index, 0)),
+        // Half a step ahead, so that shares round to the nearest place.
+        _ => Reverse((((2 * taken + 1) << 32) / u64::from(takers[index].weight), index, taken)),
+    };
+    let mut queue: BinaryHeap<_> = (0..takers.len()).map(|index| due(index, 0)).collect();
+    let are_equal = takers.iter().all(|taker| taker.weight == takers[0].weight);
+    (0..count).filter_map(move |turn| {
+        if are_equal {
+            return Some(turn % takers.len());
+        }
+        let mut next = queue.peek_mut()?;
+        let Reverse((_, index, taken)) = *next;
+        *next = due(index, taken + 1);
+        Some(index)
+    })
 }
 
 /// The last page repeats the start, so that an index into a longer, earlier sequence finds a backend.
@@ -58,7 +85,7 @@ pub(crate) fn pages(sequence: &[BackendId]) -> impl Iterator<Item = Page> {
 /// Each backend walks its own permutation of the places, and in turn takes the next that is free
 /// (Eisenbud et al., NSDI 2016). Only identities matter, so every node builds the same table.
 fn maglev(takers: &[Taker]) -> Vec<BackendId> {
-    let size = length(Algorithm::Maglev, takers.len());
+    let size = table_size(takers.len());
     let mut takers = takers.to_vec();
     takers.sort_unstable_by_key(|taker| taker.identity);
     let mut walks: Vec<_> = takers
@@ -69,8 +96,8 @@ fn maglev(takers: &[Taker]) -> Vec<BackendId> {
         })
         .collect();
     let mut table = vec![0; size];
-    for turn in 0..size {
-        let (id, place, step) = &mut walks[turn % takers.len()];
+    for turn in turns(&takers, size) {
+        let (id, place, step) = &mut walks[turn];
         while table[*place] != 0 {
             *place += *step;
             *place -= if *place >= size { size } else { 0 };
@@ -85,7 +112,7 @@ mod tests {
     use super::*;
 
     fn takers(count: u16) -> Vec<Taker> {
-        (1..=count).map(|id| Taker { identity: mix(id.into()), id }).collect()
+        (1..=count).map(|id| Taker { identity: mix(id.into()), id, weight: 1 }).collect()
     }
 
     #[test]
@@ -97,6 +124,26 @@ mod tests {
             }
             let (least, most) = (*places.iter().min().unwrap(), *places.iter().max().unwrap());
             assert!(least >= PLACES_PER_BACKEND && most - least <= 1, "{count}: {least} to {most}");
+        }
+    }
+
+    #[test]
+    fn shares_follow_weights_to_within_one_place() {
+        for algorithm in [Algorithm::Maglev, Algorithm::RoundRobin] {
+            for weights in [&[1, 3][..], &[10, 20, 70], &[1, 1000], &[997, 998, 999, 1000, 991, 7]] {
+                let weighted =
+                    takers(9).into_iter().zip(weights).map(|(taker, &weight)| Taker { weight, ..taker });
+                let takers: Vec<_> = weighted.collect();
+                let sequence = sequence(algorithm, &takers);
+                for taker in takers {
+                    let share = f64::from(taker.weight) / f64::from(weights.iter().sum::<u16>());
+                    let places = sequence.iter().filter(|id| **id == taker.id).count() as f64;
+                    assert!(
+                        (places - share * sequence.len() as f64).abs() <= 1.0,
+                        "{algorithm:?} {weights:?}"
+                    );
+                }
+            }
         }
     }
 
@@ -126,7 +173,7 @@ mod tests {
     #[test]
     fn no_pool_needs_more_pages_than_are_set_aside() {
         for count in 1..2000 {
-            let pages = length(Algorithm::Maglev, count as usize).div_ceil(PICKS_PER_PAGE);
+            let pages = table_size(count as usize).div_ceil(PICKS_PER_PAGE);
             assert!(pages <= most_pages(1, count) as usize, "{count} backends");
         }
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use anyhow::{Result, anyhow};
 use bytemuck::Pod;
 use ulb_layout::table::Secret;
-use ulb_layout::{HandOffSettings, Host, PoolId, Trace, UPLINK_SLOTS, Uplink};
+use ulb_layout::{HandOffSettings, Host, POOL_SLOTS, PoolId, Trace, UPLINK_SLOTS, Uplink};
 
 use super::map::{Map, Mapping};
 
@@ -38,6 +38,29 @@ impl HostEntry {
         self.write_half(offset_of!(Host, tick), tick);
     }
 
+    pub fn features(&self) -> u32 {
+        self.read::<[u32; 2]>(offset_of!(Host, features))[0]
+    }
+
+    pub fn set_features(&self, features: u32) {
+        self.write_half(offset_of!(Host, features), features);
+    }
+
+    /// From now on the programs report changed associations in `CHANGES`.
+    pub fn start_reporting(&self) {
+        self.write_half(offset_of!(Host, reporting), 1);
+    }
+
+    pub fn lost_changes(&self) -> u64 {
+        self.read(offset_of!(Host, lost_changes))
+    }
+
+    pub fn set_shielded(&self, pools: impl Iterator<Item = PoolId>) {
+        let mut marks = [0_u8; POOL_SLOTS];
+        pools.for_each(|pool| marks[usize::from(pool) % POOL_SLOTS] = 1);
+        self.write(offset_of!(Host, shielded), &marks);
+    }
+
     pub fn hand_off(&self) -> HandOffSettings {
         self.read(offset_of!(Host, hand_off))
     }
@@ -47,6 +70,12 @@ impl HostEntry {
         let offset = offset_of!(Host, hand_off);
         self.write(offset + offset_of!(HandOffSettings, keys) + size_of::<[u64; 2]>(), &settings.keys[1]);
         self.write(offset, settings);
+    }
+
+    /// By [`Uplink::slot`].
+    pub fn uplinks(&self) -> BTreeMap<usize, Uplink> {
+        let uplinks: [Uplink; UPLINK_SLOTS] = self.read(offset_of!(Host, uplinks));
+        uplinks.into_iter().enumerate().filter(|(_, uplink)| uplink.ifindex != 0).collect()
     }
 
     /// By [`Uplink::slot`].

@@ -25,12 +25,20 @@ pub enum Hook {
     UplinkIn,
     UplinkOut,
     Reply,
+    ToPod,
     HandOff,
 }
 
 impl Hook {
-    const ALL: [Self; 6] =
-        [Self::XdpNative, Self::XdpGeneric, Self::UplinkIn, Self::UplinkOut, Self::Reply, Self::HandOff];
+    const ALL: [Self; 7] = [
+        Self::XdpNative,
+        Self::XdpGeneric,
+        Self::UplinkIn,
+        Self::UplinkOut,
+        Self::Reply,
+        Self::ToPod,
+        Self::HandOff,
+    ];
 
     /// Its pin is this, a dash, and the interface's index.
     pub fn name(self) -> &'static str {
@@ -40,12 +48,16 @@ impl Hook {
             Self::UplinkIn => "uplink-in",
             Self::UplinkOut => "uplink-out",
             Self::Reply => "reply",
+            Self::ToPod => "to-pod",
             Self::HandOff => "hand-off",
         }
     }
 
-    fn program(self, programs: &Programs) -> &Program {
+    /// For an interface with this MTU.
+    pub fn program(self, programs: &Programs, mtu: u32) -> &Program {
         match self {
+            Self::XdpNative if mtu > 1500 => &programs.xdp_jumbo,
+            Self::ToPod => &programs.to_pod,
             Self::XdpNative | Self::XdpGeneric => &programs.xdp,
             Self::UplinkIn => &programs.uplink_in,
             Self::UplinkOut => &programs.uplink_out,
@@ -58,7 +70,7 @@ impl Hook {
         match self {
             Self::XdpNative => (ATTACH_XDP, XDP_NATIVE),
             Self::XdpGeneric => (ATTACH_XDP, XDP_GENERIC),
-            Self::UplinkOut => (ATTACH_TCX_EGRESS, TCX_FIRST),
+            Self::UplinkOut | Self::ToPod => (ATTACH_TCX_EGRESS, TCX_FIRST),
             Self::UplinkIn | Self::Reply | Self::HandOff => (ATTACH_TCX_INGRESS, TCX_FIRST),
         }
     }
@@ -103,8 +115,8 @@ impl Links {
     }
 
     /// Never replaces another owner's program. Returns whether the link is new.
-    pub fn ensure(&mut self, place: Place, programs: &Programs) -> io::Result<bool> {
-        let (program, pin) = (place.0.program(programs), self.pin(place));
+    pub fn ensure(&mut self, place: Place, program: &Program) -> io::Result<bool> {
+        let pin = self.pin(place);
         if let Some(attached) = self.attached_program(place) {
             let link = self.open[&place].as_fd();
             if attached != program.id {

@@ -1,5 +1,6 @@
 //! Loading the embedded programs. All use of aya is here.
 
+use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 
@@ -7,10 +8,10 @@ use anyhow::{Context, Result, anyhow};
 use aya::maps::{MapData, RingBuf};
 use aya::programs::{SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
-use ulb_layout::TraceEvent;
+use bytemuck::Pod;
 use ulb_layout::table::Geometry;
+use ulb_layout::{Record, TraceEvent};
 
-use super::map::pinned_length;
 use super::{Sizes, sys};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
@@ -34,31 +35,37 @@ impl AsFd for Program {
 
 pub struct Programs {
     pub xdp: Program,
+    /// For a driver whose frames may not fit one page.
+    pub xdp_jumbo: Program,
     pub uplink_in: Program,
     pub uplink_out: Program,
     pub reply: Program,
+    pub to_pod: Program,
     pub hand_off: Program,
+    pub(super) merge: Program,
 }
 
 impl Programs {
-    pub(super) fn by_name(&self) -> [(&'static str, &Program); 5] {
+    pub(super) fn by_name(&self) -> [(&'static str, &Program); 7] {
         [
             ("ulb_xdp", &self.xdp),
+            ("ulb_xdp_jumbo", &self.xdp_jumbo),
             ("ulb_uplink_in", &self.uplink_in),
             ("ulb_uplink_out", &self.uplink_out),
             ("ulb_reply", &self.reply),
+            ("ulb_to_pod", &self.to_pod),
             ("ulb_hand_off", &self.hand_off),
         ]
     }
 }
 
-/// Uses the maps that are pinned in `folder`, whatever their size, and pins the missing ones there.
+/// Uses the maps that are pinned in `folder`, which must have these sizes, and pins the missing ones there.
 pub(super) fn load(folder: &Path, sizes: &Sizes) -> Result<Programs> {
     let lengths = sizes.lengths();
     let mut geometries = Vec::new();
     for (table, global) in TABLES {
-        let wanted = lengths.iter().find(|(name, _)| *name == table).map(|(_, length)| *length);
-        let geometry = Geometry::of_table(pinned_length(&folder.join(table))?.or(wanted).context(table)?);
+        let (_, buckets) = lengths.iter().find(|(name, _)| *name == table).context(table)?;
+        let geometry = Geometry::of_table(*buckets);
         geometries.push((global, [geometry.main, geometry.overflow]));
     }
 
@@ -79,6 +86,9 @@ pub(super) fn load(folder: &Path, sizes: &Sizes) -> Result<Programs> {
         uplink_in: verify(&mut object, "ulb_uplink_in")?,
         uplink_out: verify(&mut object, "ulb_uplink_out")?,
         reply: verify(&mut object, "ulb_reply")?,
+        xdp_jumbo: verify(&mut object, "ulb_xdp_jumbo")?,
+        to_pod: verify(&mut object, "ulb_to_pod")?,
+        merge: verify(&mut object, "ulb_merge_batch")?,
         hand_off: verify(&mut object, "ulb_hand_off")?,
     })
 }
@@ -107,15 +117,17 @@ pub(super) fn possible_cpus() -> Result<usize> {
     aya::util::nr_cpus().map_err(|(path, error)| anyhow!("reading {path}: {error}"))
 }
 
-/// The ring that the programs trace into. It is readable while it holds events.
-pub struct TraceRing(RingBuf<MapData>);
+/// A ring that the programs write to. It is readable while it holds entries.
+pub struct Ring<T>(RingBuf<MapData>, PhantomData<T>);
+pub type TraceRing = Ring<TraceEvent>;
+pub type ChangesRing = Ring<Record>;
 
-impl TraceRing {
-    pub(super) fn open(folder: &Path) -> Result<Self> {
-        Ok(Self(aya::maps::Map::RingBuf(MapData::from_pin(folder.join("TRACE"))?).try_into()?))
+impl<T: Pod> Ring<T> {
+    pub(super) fn open(pin: &Path) -> Result<Self> {
+        Ok(Self(aya::maps::Map::RingBuf(MapData::from_pin(pin)?).try_into()?, PhantomData))
     }
 
-    pub fn pop(&mut self) -> Option<TraceEvent> {
+    pub fn pop(&mut self) -> Option<T> {
         loop {
             if let Ok(event) = bytemuck::try_pod_read_unaligned(&self.0.next()?) {
                 return Some(event);
@@ -124,7 +136,7 @@ impl TraceRing {
     }
 }
 
-impl AsRawFd for TraceRing {
+impl<T> AsRawFd for Ring<T> {
     fn as_raw_fd(&self) -> RawFd {
         self.0.as_raw_fd()
     }

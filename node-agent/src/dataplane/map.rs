@@ -54,7 +54,7 @@ impl<K: Pod, V: Pod> Map<K, V> {
             path.display()
         );
         let copies = if info.kind == PER_CPU_ARRAY { super::load::possible_cpus()? } else { 1 };
-        ensure!(copies == 1 || size_of::<V>() % 8 == 0, "the kernel would pad the values of {name}");
+        ensure!(copies == 1 || size_of::<V>().is_multiple_of(8), "the kernel would pad the values of {name}");
         Ok(Self { fd, name, entries: info.entries, copies, types: PhantomData })
     }
 
@@ -157,7 +157,7 @@ impl<V: Pod> Map<u32, V> {
     }
 
     fn map(&self, first: u32, count: u32) -> Result<Mapping> {
-        const { assert!(size_of::<V>() % 8 == 0) };
+        const { assert!(size_of::<V>().is_multiple_of(8)) };
         let bytes = NonZero::new(count as usize * size_of::<V>()).context("an empty map")?;
         let (access, offset) =
             (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, i64::from(first) * size_of::<V>() as i64);

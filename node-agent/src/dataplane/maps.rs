@@ -4,55 +4,64 @@ use std::path::Path;
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
-use ulb_core::image::{Image, Indexes, Write};
+use ulb_core::image::{HostImage, Image, Indexes, Write};
 use ulb_core::plan::Capacity;
 use ulb_layout::{
-    Address, Backend, BackendCounters, BackendId, Endpoint, Frontend, FrontendId, Hop, OwnFlow, Page,
-    PageKey, Peer, Pool, PoolCounters, PoolId, Prefix, Sender,
+    Address, BackendCounters, BackendId, Endpoint, FrontendId, Homes, Hop, OwnFlow, Page, PageKey, Peer,
+    PoolCounters, PoolId, PortPrefix, Prefix, Sender, Vip,
 };
 
 use super::host::HostEntry;
 use super::map::Map;
-use super::table::Table;
+use super::swept::SweptCounts;
+use super::tables::Tables;
 
 pub struct Maps {
     pub host: HostEntry,
-    pub associations_v4: Table<1>,
-    pub associations_v6: Table<3>,
-    pub reply_records: Table<3>,
-    pub frontends: Map<u32, Frontend>,
-    pub backends: Map<u32, Backend>,
-    pub pools: Map<u32, Pool>,
+    pub tables: Tables,
+    pub swept: SweptCounts,
     pub turns: Map<u32, u64>,
     pub picks: Map<PageKey, Page>,
     pub frontend_index: Map<Endpoint, FrontendId>,
     pub senders: Map<Endpoint, Sender>,
     pub targets: Map<u64, BackendId>,
     pub nodes: Map<Address, Peer>,
-    pub source_ranges: Map<Prefix, u8>,
+    pub ranges: Map<Prefix, u8>,
+    pub port_ranges: Map<PortPrefix, Sender>,
+    pub server_ids: Map<u64, BackendId>,
+    pub homes: Map<PoolId, Homes>,
+    pub vips: Map<Address, Vip>,
     pub routes: Map<Prefix, Hop>,
     pub own_flows: Map<OwnFlow, u32>,
     backend_counters: Map<u32, BackendCounters>,
     pool_counters: Map<u32, PoolCounters>,
 }
 
+impl std::ops::Deref for Maps {
+    type Target = Tables;
+
+    fn deref(&self) -> &Tables {
+        &self.tables
+    }
+}
+
 impl Maps {
     pub fn open(folder: &Path) -> Result<Self> {
         Ok(Self {
             host: HostEntry::open(&Map::open(folder, "HOST")?)?,
-            associations_v4: Table(Map::open(folder, "ASSOCIATIONS_V4")?),
-            associations_v6: Table(Map::open(folder, "ASSOCIATIONS_V6")?),
-            reply_records: Table(Map::open(folder, "REPLY_RECORDS")?),
-            frontends: Map::open(folder, "FRONTENDS")?,
-            backends: Map::open(folder, "BACKENDS")?,
-            pools: Map::open(folder, "POOLS")?,
+            tables: Tables::open(folder)?,
+            swept: SweptCounts::open(&Map::open(folder, "SWEPT")?)?,
             turns: Map::open(folder, "TURNS")?,
             picks: Map::open(folder, "PICKS")?,
             frontend_index: Map::open(folder, "FRONTEND_INDEX")?,
             senders: Map::open(folder, "SENDERS")?,
             targets: Map::open(folder, "TARGETS")?,
             nodes: Map::open(folder, "NODES")?,
-            source_ranges: Map::open(folder, "SOURCE_RANGES")?,
+            ranges: Map::open(folder, "RANGES")?,
+            port_ranges: Map::open(folder, "PORT_RANGES")?,
+            server_ids: Map::open(folder, "SERVER_IDS")?,
+            homes: Map::open(folder, "HOMES")?,
+            vips: Map::open(folder, "VIPS")?,
             routes: Map::open(folder, "ROUTES")?,
             own_flows: Map::open(folder, "OWN_FLOWS")?,
             backend_counters: Map::open(folder, "BACKEND_COUNTERS")?,
@@ -65,7 +74,7 @@ impl Maps {
             pools: self.pools.length(),
             frontends: self.frontends.length(),
             backends: self.backends.length(),
-            senders: self.senders.length(),
+            senders: self.senders.length() / super::sizes::OLD_AND_NEW,
         }
     }
 
@@ -73,6 +82,7 @@ impl Maps {
         match write {
             Write::ResetPoolCounters(id) => {
                 self.turns.put(&u32::from(*id), &0)?;
+                self.swept.reset(*id);
                 put_entry(&self.pool_counters, *id, None)
             }
             Write::ResetBackendCounters(id) => put_entry(&self.backend_counters, *id, None),
@@ -83,7 +93,15 @@ impl Maps {
             Write::Node(address, peer) => self.nodes.set(address, peer.as_ref()),
             Write::Route(prefix, hop) => self.routes.set(prefix, hop.as_ref()),
             Write::Pool(id, pool) => put_entry(&self.pools, *id, pool.as_ref()),
-            Write::SourceRange(range, present) => self.source_ranges.set(range, present.map(|()| &1)),
+            Write::Features(features) => {
+                self.host.set_features(*features);
+                Ok(())
+            }
+            Write::Range(range, present) => self.ranges.set(range, present.map(|()| &1)),
+            Write::PortRange(ports, sender) => self.port_ranges.set(ports, sender.as_ref()),
+            Write::ServerId(key, id) => self.server_ids.set(key, id.as_ref()),
+            Write::Homes(id, homes) => self.homes.set(id, homes.as_deref()),
+            Write::Vip(address, vip) => self.vips.set(address, vip.as_ref()),
             Write::Page(key, page) => self.picks.set(key, page.as_deref()),
             Write::Backend(id, backend) => put_entry(&self.backends, *id, backend.as_deref()),
             Write::Frontend(id, frontend) => put_entry(&self.frontends, *id, frontend.as_ref()),
@@ -94,34 +112,50 @@ impl Maps {
     }
 
     pub fn image(&self) -> Result<Image> {
+        let vips =
+            self.vips.entries()?.into_iter().map(|(address, vip)| (address, Vip { yielded_at: 0, ..vip }));
         let mut image = Image {
+            pools: self.tables.pools()?,
             indexes: Indexes {
                 frontends: self.frontend_index.entries()?,
                 senders: self.senders.entries()?,
+                port_ranges: self.port_ranges.entries()?,
                 targets: self.targets.entries()?,
+                features: self.host.features(),
             },
-            hand_off: self.host.hand_off(),
-            nodes: self.nodes.entries()?,
-            routes: self.routes.entries()?,
-            ..Image::default()
+            host: HostImage {
+                hand_off: self.host.hand_off(),
+                nodes: self.nodes.entries()?,
+                routes: self.routes.entries()?,
+                vips: vips.collect(),
+                ..HostImage::default()
+            },
         };
-        let pools = &mut image.pools;
-        for (id, pool) in self.pools.used()? {
-            pools.entry(id as PoolId).or_default().pool = pool;
-        }
-        for (id, frontend) in self.frontends.used()? {
-            pools.entry(frontend.pool).or_default().frontends.insert(id as FrontendId, frontend);
-        }
-        for (id, backend) in self.backends.used()? {
-            pools.entry(backend.pool).or_default().backends.insert(id as BackendId, backend);
-        }
-        for range in self.source_ranges.keys()? {
-            pools.entry(range.scope as PoolId).or_default().source_ranges.insert(range);
+        self.ranges.keys()?.into_iter().for_each(|range| image.add_range(range));
+        self.server_ids.entries()?.into_iter().for_each(|(key, backend)| image.add_server_id(key, backend));
+        for (pool, homes) in self.homes.entries()? {
+            image.pools.entry(pool).or_default().homes = Some(Box::new(homes));
         }
         for key in self.picks.keys()? {
-            pools.entry(key.pool).or_default().pages.insert(key.page);
+            image.pools.entry(key.pool).or_default().pages.insert(key.page);
         }
         Ok(image)
+    }
+
+    /// Stops announcing the addresses that another host took over while the tick stood still.
+    pub fn give_up_yielded_vips(&self) -> Result<()> {
+        for (address, vip) in self.vips.entries()? {
+            if vip.yielded_at == self.host.tick() {
+                self.vips.put(&address, &Vip { flags: vip.flags & !Vip::ANNOUNCED, ..vip })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How many associations the pool has. It reads counters, not the table.
+    pub fn associations(&self, pool: PoolId) -> Result<u64> {
+        let (swept, counters) = (self.swept.of(pool), self.pool_counters(pool)?);
+        Ok(counters.made.saturating_sub(counters.evicted + counters.removed + swept.trimmed + swept.others))
     }
 
     /// Summed over the CPUs.

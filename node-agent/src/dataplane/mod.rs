@@ -5,10 +5,14 @@ mod links;
 mod load;
 mod map;
 mod maps;
+mod merger;
 mod pins;
+mod predecessor;
 mod sizes;
+mod swept;
 mod sys;
 mod table;
+mod tables;
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -18,10 +22,12 @@ use anyhow::{Context, Result};
 
 pub use self::host::HostEntry;
 pub use self::links::{Hook, Links, Place};
-pub use self::load::{Program, Programs, TraceRing};
+pub use self::load::{ChangesRing, Program, Programs, TraceRing};
 pub use self::map::Map;
 pub use self::maps::Maps;
+pub use self::merger::Merger;
 pub use self::pins::{Pins, is_on_bpffs, mount_bpffs};
+pub use self::predecessor::Predecessor;
 pub use self::sizes::Sizes;
 pub use self::table::{Table, Verdict};
 
@@ -29,25 +35,47 @@ pub struct Dataplane {
     pub programs: Programs,
     pub maps: Arc<Maps>,
     pub links: Links,
+    /// The newest first.
+    pub predecessors: Vec<Predecessor>,
     pins: Pins,
 }
 
 impl Dataplane {
-    /// Loads this release's programs over whatever maps are pinned. Nothing is attached or updated yet.
+    /// Loads this release's programs over the pinned maps, or over new ones if those are of another size
+    /// or layout. Nothing is attached or updated yet.
     pub fn open(pin_dir: &Path, sizes: &Sizes) -> Result<Self> {
         let pins = Pins::lock(pin_dir)?;
+        pins.predecessors()?;
+        for (name, length) in sizes.lengths() {
+            if map::pinned_length(&pins.maps()?.join(name))?.is_some_and(|pinned| pinned != length) {
+                pins.set_maps_aside()?;
+            }
+        }
+        let predecessors =
+            pins.predecessors()?.into_iter().filter_map(|folder| Predecessor::open(folder).transpose());
+        let predecessors = predecessors.collect::<Result<_>>()?;
         let programs = load::load(&pins.maps()?, sizes)?;
         let maps = Arc::new(Maps::open(&pins.maps()?)?);
         for (name, program) in programs.by_name() {
             let path = pins.programs()?.join(name);
-            sys::found(std::fs::remove_file(&path))?;
-            sys::pin(program.as_fd(), &path).with_context(|| format!("pinning {}", path.display()))?;
+            let next = path.with_file_name("next");
+            sys::found(std::fs::remove_file(&next))?;
+            let pinned = sys::pin(program.as_fd(), &next).and_then(|()| std::fs::rename(&next, &path));
+            pinned.with_context(|| format!("pinning {}", path.display()))?;
         }
-        Ok(Self { programs, maps, links: Links::open(pins.links()?)?, pins })
+        Ok(Self { programs, maps, links: Links::open(pins.links()?)?, predecessors, pins })
     }
 
     pub fn trace_ring(&self) -> Result<TraceRing> {
-        TraceRing::open(&self.pins.maps()?)
+        TraceRing::open(&self.pins.maps()?.join("TRACE"))
+    }
+
+    pub fn changes_ring(&self) -> Result<ChangesRing> {
+        ChangesRing::open(&self.pins.maps()?.join("CHANGES"))
+    }
+
+    pub fn merger(&self) -> Result<Merger> {
+        Merger::new(&self.programs.merge)
     }
 }
 

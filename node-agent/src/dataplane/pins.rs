@@ -1,6 +1,7 @@
 //! The folder on bpffs that keeps the data plane alive without an agent.
 //!
-//! It holds `links/`, and for each layout version `vN/maps/` and `vN/programs/`.
+//! It holds `links/`, and `vN/maps/` and `vN/programs/` for layout version N. While an agent moves to
+//! new maps, the old ones lie beside them: under an earlier N, or set aside as `vN-1`, `vN-2`.
 
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
@@ -13,6 +14,9 @@ use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 /// Long enough for an agent that was just told to stop.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The turn of a generation that has not been set aside.
+const CURRENT: u32 = u32::MAX;
 
 /// Only one process at a time has it.
 pub struct Pins {
@@ -56,6 +60,51 @@ impl Pins {
         self.folder(&format!("v{}/programs", ulb_layout::VERSION))
     }
 
+    /// Makes way for new maps of this layout. What is attached runs on.
+    pub fn set_maps_aside(&self) -> Result<()> {
+        let turn =
+            self.generations()?.iter().map(|((_, turn), _)| *turn).filter(|turn| *turn != CURRENT).max();
+        let current = format!("v{}", ulb_layout::VERSION);
+        let aside = self.root.join(format!("{current}-{}", turn.unwrap_or(0) + 1));
+        fs::rename(self.root.join(current), aside).context("setting the old maps aside")
+    }
+
+    /// The folders of earlier maps and their programs, the newest first.
+    pub fn predecessors(&self) -> Result<Vec<PathBuf>> {
+        let mut generations = self.generations()?;
+        if let Some(((later, _), folder)) =
+            generations.last().filter(|((version, _), _)| *version > ulb_layout::VERSION)
+        {
+            bail!(
+                "{} holds maps of layout {later}, from a later release: run that release, or export the \
+                 associations with it and run `ulb-agent cleanup`",
+                folder.display()
+            );
+        }
+        generations.retain(|(generation, _)| *generation != (ulb_layout::VERSION, CURRENT));
+        Ok(generations.into_iter().rev().map(|(_, folder)| folder).collect())
+    }
+
+    /// Each with its layout's version and its turn within that, the oldest first.
+    fn generations(&self) -> Result<Vec<((u32, u32), PathBuf)>> {
+        let parse = |name: &str| {
+            let numbers = name.strip_prefix('v')?;
+            match numbers.split_once('-') {
+                Some((version, turn)) => version.parse().ok().zip(turn.parse().ok()),
+                None => Some((numbers.parse().ok()?, CURRENT)),
+            }
+        };
+        let mut generations = Vec::new();
+        for entry in fs::read_dir(&self.root)? {
+            let entry = entry?;
+            generations.extend(
+                entry.file_name().to_str().and_then(parse).map(|generation| (generation, entry.path())),
+            );
+        }
+        generations.sort();
+        Ok(generations)
+    }
+
     fn folder(&self, name: &str) -> Result<PathBuf> {
         let folder = self.root.join(name);
         make_folder(&folder)?;
@@ -64,13 +113,8 @@ impl Pins {
 
     /// Removes only what ulb pins, since the folder that the user named may hold others' pins.
     pub fn remove(self) -> Result<()> {
-        for entry in fs::read_dir(&self.root)? {
-            let path = entry?.path();
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let is_version = name.strip_prefix('v').is_some_and(|number| number.parse::<u32>().is_ok());
-            if is_version || name == "links" {
-                fs::remove_dir_all(&path).with_context(|| format!("removing {}", path.display()))?;
-            }
+        for folder in self.generations()?.into_iter().map(|(_, folder)| folder).chain([self.links()?]) {
+            fs::remove_dir_all(&folder).with_context(|| format!("removing {}", folder.display()))?;
         }
         // This fails where others' pins are left, or the folder is a mount point.
         let _ = fs::remove_dir(&self.root);

@@ -12,12 +12,20 @@ pub struct Sizes {
     pub associations_v6: u32,
     pub reply_records: u32,
     pub config: Capacity,
+    /// Whether there are other nodes to hand off to, and to report changes for.
+    pub has_peers: bool,
 }
 
 /// Tries take memory only for what they hold, so their limit may be far off.
 const TRIE_ENTRIES: u32 = 1 << 23;
 /// Both addresses of each node in the largest cluster that Kubernetes supports, with room to spare.
 const NODE_ADDRESSES: u32 = 1 << 14;
+/// A plan puts new entries before it removes old ones.
+pub(super) const OLD_AND_NEW: u32 = 2;
+/// In bytes: 87,000 reports, which at 50,000 new clients a second outlast a hiccup of the agent's.
+const CHANGES: u32 = 1 << 22;
+/// A single host reads the ring only while it moves to new maps.
+const FEW_CHANGES: u32 = 1 << 16;
 
 impl Sizes {
     pub fn cluster(associations: u32) -> Self {
@@ -25,12 +33,13 @@ impl Sizes {
             associations_v4: associations,
             associations_v6: associations,
             reply_records: associations,
-            config: Capacity { pools: 2 * 4096 + 1, frontends: 1 << 16, backends: 1 << 16, senders: 1 << 18 },
+            config: Capacity { pools: 2 * 4096 + 1, frontends: 1 << 16, backends: 1 << 16, senders: 1 << 17 },
+            has_peers: true,
         }
     }
 
     pub fn single_host(associations: u32) -> Self {
-        Self::cluster(associations)
+        Self { has_peers: false, ..Self::cluster(associations) }
     }
 
     /// For one VIP, whose servers' ports are the VIP's. Only a server on this host needs reply records.
@@ -39,30 +48,40 @@ impl Sizes {
             associations_v4: if vip.is_ipv4() { associations } else { 1 },
             associations_v6: if vip.is_ipv6() { associations } else { 1 },
             reply_records: associations.min(8192),
-            config: Capacity { pools: 8, frontends: 256, backends: 3072, senders: 1 << 16 },
+            config: Capacity { pools: 8, frontends: 256, backends: 3072, senders: 1 << 14 },
+            has_peers: false,
         }
     }
 
     /// Each map that the programs declare with one entry, and its real length.
-    pub(super) fn lengths(&self) -> [(&'static str, u32); 16] {
+    pub(super) fn lengths(&self) -> [(&'static str, u32); 24] {
         let buckets = |capacity| Geometry::for_capacity(capacity).buckets();
+        let with_peers = |length| if self.has_peers { length } else { 1 };
         let Capacity { pools, frontends, backends, senders } = self.config;
         [
             ("ASSOCIATIONS_V4", buckets(self.associations_v4)),
             ("ASSOCIATIONS_V6", buckets(self.associations_v6)),
             ("REPLY_RECORDS", buckets(self.reply_records)),
             ("FRONTENDS", frontends),
-            ("FRONTEND_INDEX", frontends),
+            ("FRONTEND_INDEX", OLD_AND_NEW * frontends),
+            ("VIPS", frontends),
+            ("ARRIVALS", with_peers(frontends)),
             ("BACKENDS", backends),
             ("BACKEND_COUNTERS", backends),
-            ("TARGETS", backends),
-            ("SENDERS", senders),
+            ("TARGETS", with_peers(OLD_AND_NEW * backends)),
+            ("SERVER_IDS", OLD_AND_NEW * backends),
+            ("SENDERS", OLD_AND_NEW * senders),
             ("POOLS", pools),
             ("POOL_COUNTERS", pools),
             ("TURNS", pools),
+            ("ADMISSIONS", pools),
+            ("SWEPT", pools),
+            ("HOMES", pools),
+            ("CHANGES", if self.has_peers { CHANGES } else { FEW_CHANGES }),
             ("PICKS", most_pages(pools, backends)),
             ("NODES", NODE_ADDRESSES),
-            ("SOURCE_RANGES", TRIE_ENTRIES),
+            ("RANGES", TRIE_ENTRIES),
+            ("PORT_RANGES", TRIE_ENTRIES),
             ("ROUTES", TRIE_ENTRIES),
         ]
     }

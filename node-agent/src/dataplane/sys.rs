@@ -16,6 +16,7 @@ pub enum Command {
     MapNextKey = 4,
     Pin = 6,
     OpenPin = 7,
+    TestRun = 10,
     Info = 15,
     LinkCreate = 28,
     LinkUpdate = 29,
@@ -69,6 +70,16 @@ pub fn info<T: Pod>(object: BorrowedFd) -> io::Result<T> {
     // SAFETY: `info` has the length given, and any pointer in it is null.
     unsafe { bpf(Command::Info, &mut attributes) }?;
     Ok(info)
+}
+
+/// Runs a TC program once on `frame`, which it may change but not resize. Returns what it returned.
+pub fn run(program: BorrowedFd, frame: &mut [u8]) -> io::Result<u32> {
+    let (length, bytes) = (frame.len() as u32, frame.as_mut_ptr() as u64);
+    // The last word is there for the kernel to write how long it took.
+    let mut attributes = [pair(number(program), 0), pair(length, length), bytes, bytes, 0];
+    // SAFETY: the kernel reads `frame` before it writes it, and both within its length.
+    unsafe { bpf(Command::TestRun, &mut attributes) }?;
+    Ok((attributes[0] >> 32) as u32)
 }
 
 pub fn link_create(program: BorrowedFd, ifindex: u32, attach_type: u32, flags: u32) -> io::Result<OwnedFd> {

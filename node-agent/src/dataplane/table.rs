@@ -13,6 +13,7 @@ use super::map::Map;
 pub enum Verdict {
     Keep,
     Remove,
+    Replace(Value),
 }
 
 pub struct Table<const W: usize>(pub(super) Map<u32, Bucket<W>>);
@@ -41,8 +42,8 @@ impl<const W: usize> Table<W> {
         })
     }
 
-    /// Removes the entries that `judge` condemns, and tells `removed` of each. An entry that a packet
-    /// changes meanwhile is judged again. Only one sweep may run at a time.
+    /// Does what `judge` says, and tells `removed` of each removal. An entry that a packet changes
+    /// meanwhile is judged again. Only one sweep may run at a time.
     pub fn sweep(
         &self,
         mut judge: impl FnMut(&Key<W>, Value) -> Verdict,
@@ -53,12 +54,18 @@ impl<const W: usize> Table<W> {
                 if slot[W].load(Relaxed) == Value::WIPING.0 {
                     wipe(slot);
                 }
-                while let Some((key, value)) =
-                    read(slot).filter(|(key, value)| judge(key, *value) == Verdict::Remove)
-                {
-                    if slot[W].compare_exchange(value.0, Value::WIPING.0, AcqRel, Relaxed).is_ok() {
-                        wipe(slot);
-                        removed(&key, value);
+                while let Some((key, value)) = read(slot) {
+                    let new = match judge(&key, value) {
+                        Verdict::Keep => break,
+                        Verdict::Remove => Value::WIPING,
+                        Verdict::Replace(new) => new,
+                    };
+                    if slot[W].compare_exchange(value.0, new.0, AcqRel, Relaxed).is_ok() {
+                        if new == Value::WIPING {
+                            wipe(slot);
+                            removed(&key, value);
+                        }
+                        break;
                     }
                 }
             }

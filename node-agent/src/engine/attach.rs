@@ -59,17 +59,17 @@ impl Attacher {
     ) -> Result<()> {
         let mut places: Vec<Place> =
             hand_off_device.map(|device| (Hook::HandOff, device)).into_iter().collect();
-        places.extend(needs.toward_pods.iter().map(|ifindex| (Hook::Reply, *ifindex)));
-        places.extend(uplinks.iter().map(|ifindex| (Hook::UplinkIn, *ifindex)));
-        places.extend(
-            uplinks.iter().filter(|_| needs.uplink_egress).map(|ifindex| (Hook::UplinkOut, *ifindex)),
-        );
+        for (hooks, interfaces) in
+            [([Hook::Reply, Hook::ToPod], &needs.toward_pods), ([Hook::UplinkOut, Hook::UplinkIn], uplinks)]
+        {
+            places.extend(interfaces.iter().flat_map(|ifindex| hooks.map(|hook| (hook, *ifindex))));
+        }
 
         let known = std::mem::replace(&mut self.wanted, places.iter().copied().collect());
         let mut result = Ok(());
         for place @ (hook, ifindex) in places {
             let name = network.links.get(&ifindex).map_or("", |link| &link.name);
-            match dataplane.links.ensure(place, &dataplane.programs) {
+            match dataplane.links.ensure(place, hook.program(&dataplane.programs, 0)) {
                 Ok(true) if known.contains(&place) => {
                     warn!(interface = name, hook = hook.name(), "put a hook back")
                 }
@@ -146,7 +146,7 @@ impl Attacher {
             (_, Some(_)) => XdpMode::Generic,
             (_, None) => XdpMode::Native,
         };
-        while let Err(error) = self.set_mode(dataplane, ifindex, mode) {
+        while let Err(error) = self.set_mode(dataplane, ifindex, link.mtu, mode) {
             (mode, reason) = match (error.raw_os_error(), mode) {
                 (Some(libc::EBUSY | libc::EEXIST), XdpMode::Native | XdpMode::Generic) => {
                     (XdpMode::Off, Some(FOREIGN.to_owned()))
@@ -166,12 +166,18 @@ impl Attacher {
     }
 
     /// An interface takes a program in only one mode at a time.
-    fn set_mode(&mut self, dataplane: &mut Dataplane, ifindex: u32, mode: XdpMode) -> io::Result<()> {
+    fn set_mode(
+        &mut self,
+        dataplane: &mut Dataplane,
+        ifindex: u32,
+        mtu: u32,
+        mode: XdpMode,
+    ) -> io::Result<()> {
         let mut hooks = [(XdpMode::Native, Hook::XdpNative), (XdpMode::Generic, Hook::XdpGeneric)];
         hooks.sort_by_key(|(of, _)| *of == mode);
         for (of, hook) in hooks {
             if of == mode {
-                dataplane.links.ensure((hook, ifindex), &dataplane.programs)?;
+                dataplane.links.ensure((hook, ifindex), hook.program(&dataplane.programs, mtu))?;
                 self.wanted.insert((hook, ifindex));
             } else {
                 dataplane.links.remove((hook, ifindex))?;

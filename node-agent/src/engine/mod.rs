@@ -1,10 +1,14 @@
 //! Keeps the kernel in step with the desired state and the host's network.
 
 mod attach;
+mod changes;
 mod inspector;
+mod outcomes;
 mod reconcile;
+mod succession;
 mod sweep;
 mod tracer;
+mod upkeep;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,6 +22,7 @@ use ulb_core::network::Network;
 use ulb_core::programmed::Programmed;
 
 pub use self::attach::XdpChoice;
+pub use self::changes::Changes;
 pub use self::inspector::{Association, Inspector, Snapshot};
 use self::reconcile::Reconciler;
 pub use self::tracer::{Subscription, Tracer};
@@ -47,7 +52,6 @@ impl Engine {
     /// has a desired state.
     pub async fn start(settings: Settings) -> Result<Self> {
         let dataplane = Dataplane::open(&settings.pin_dir, &settings.sizes)?;
-        dataplane.maps.host.set_tick(now());
         let tracer = Tracer::start(Arc::clone(&dataplane.maps), dataplane.trace_ring()?)?;
         let netlink = Netlink::connect()?;
         let network = netlink.watch().await?;
@@ -61,6 +65,16 @@ impl Engine {
 
     pub fn tracer(&self) -> Tracer {
         self.tracer.clone()
+    }
+
+    /// Has the programs report changed associations from now on. Only one may exist.
+    pub fn changes(&self) -> Result<Changes> {
+        let dataplane = &self.reconciler.dataplane;
+        Changes::start(Arc::clone(&dataplane.maps), dataplane.changes_ring()?)
+    }
+
+    pub fn network(&self) -> watch::Receiver<Arc<Network>> {
+        self.network.clone()
     }
 
     pub fn inspector(&self) -> Inspector {

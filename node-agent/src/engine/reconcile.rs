@@ -1,24 +1,28 @@
 //! One round: plan, attach, write, prune, report. And what follows from it: sweeps and retries.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use tokio::sync::watch;
+use tokio::sync::{broadcast, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
-use tracing::{debug, error, info, warn};
+use tracing::{debug, info, warn};
 use ulb_core::desired::Desired;
 use ulb_core::hooks;
 use ulb_core::image::Write;
 use ulb_core::network::Network;
 use ulb_core::plan::{HandOffDevice, Plan, Planner, Retired};
-use ulb_core::programmed::{Outcome, Programmed};
+use ulb_core::portable;
+use ulb_core::programmed::Programmed;
 
 use super::attach::Attacher;
+use super::inspector::Names;
+use super::outcomes::{log_changes, outcomes};
+use super::succession::Succession;
 use super::sweep::{Dead, Sweeper};
+use super::upkeep::Upkeep;
 use super::{Inspector, Settings, Snapshot};
-use crate::dataplane::Dataplane;
+use crate::dataplane::{Dataplane, Merger, Predecessor};
 use crate::netlink::Netlink;
 
 /// Between an id's retirement and its sweep. A program that read the id just before has ended by then.
@@ -27,7 +31,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 pub struct Reconciler {
     settings: Settings,
-    dataplane: Dataplane,
+    pub dataplane: Dataplane,
     netlink: Netlink,
     attacher: Attacher,
     /// `None` after a failed write, when only the maps know what they hold.
@@ -35,6 +39,10 @@ pub struct Reconciler {
     device: Option<HandOffDevice>,
     sweeper: Arc<Sweeper>,
     sweep: Option<JoinHandle<Result<Retired>>>,
+    upkeep: Upkeep,
+    merger: Arc<Merger>,
+    names: watch::Sender<Arc<Names>>,
+    forgotten: broadcast::Sender<Arc<[portable::Association]>>,
     /// When to try again after a failure, and how long the wait is.
     retry: Option<(Instant, Duration)>,
     programmed: watch::Sender<Option<Arc<Programmed>>>,
@@ -44,9 +52,16 @@ pub struct Reconciler {
 impl Reconciler {
     pub async fn new(settings: Settings, dataplane: Dataplane, netlink: Netlink) -> Result<Self> {
         let sweeper = Arc::new(Sweeper::new(Arc::clone(&dataplane.maps)));
+        resume(&sweeper).await?;
+        let planner = planner_from_maps(&sweeper).await?;
         Ok(Self {
             attacher: Attacher::new(settings.xdp_mode),
-            planner: Some(planner_from_maps(&sweeper).await?),
+            names: watch::Sender::new(Arc::new(Names::new(planner.pools()))),
+            planner: Some(planner),
+            upkeep: Upkeep::new(Arc::clone(&sweeper)),
+            merger: Arc::new(dataplane.merger()?),
+            // Room for all of the largest table.
+            forgotten: broadcast::Sender::new(1024),
             settings,
             dataplane,
             netlink,
@@ -64,13 +79,22 @@ impl Reconciler {
     }
 
     pub fn inspector(&self) -> Inspector {
-        Inspector { sweeper: Arc::clone(&self.sweeper), snapshot: self.snapshot.subscribe() }
+        Inspector {
+            sweeper: Arc::clone(&self.sweeper),
+            merger: Arc::clone(&self.merger),
+            names: self.names.subscribe(),
+            forgotten: self.forgotten.clone(),
+            snapshot: self.snapshot.subscribe(),
+        }
     }
 
     /// Returns whether a round is due.
     pub fn each_second(&mut self, tick: u32, now: Instant) -> bool {
         self.dataplane.maps.host.set_tick(tick);
         self.start_sweep();
+        if let Err(error) = self.upkeep.each_second(&self.snapshot.borrow().placed, now) {
+            warn!("can't hold the balancers to their limits: {error:#}");
+        }
         match self.retry {
             Some((at, _)) => now >= at,
             None => self.attacher.has_lost_a_hook(&self.dataplane),
@@ -90,7 +114,12 @@ impl Reconciler {
         });
         let writes = plan.as_ref().map_or(0, |plan| plan.writes.len());
         debug!(writes, took = ?started.elapsed(), "reconciled");
-        self.take_snapshot(network, (writes > 0).then(|| started.elapsed()), problem.is_some());
+        self.take_snapshot(
+            network,
+            plan.as_ref(),
+            (writes > 0).then(|| started.elapsed()),
+            problem.is_some(),
+        );
         self.report(desired, plan.as_ref(), problem);
     }
 
@@ -105,9 +134,20 @@ impl Reconciler {
         let uplinks =
             hooks::uplinks(&self.settings.interfaces, &plan.needs, desired.cluster.as_deref(), network);
         let device_index = self.device.map(|device| device.ifindex);
-        let attached =
-            self.attacher.attach(&mut self.dataplane, network, &uplinks.ifindexes, &plan.needs, device_index);
-        self.apply(&plan.writes)?;
+        if !plan.writes.is_empty() {
+            self.names.send_replace(Arc::new(Names::new(planner.pools())));
+        }
+        let attach = |this: &mut Self| {
+            this.attacher.attach(&mut this.dataplane, network, &uplinks.ifindexes, &plan.needs, device_index)
+        };
+        let attached = if self.dataplane.predecessors.is_empty() {
+            let attached = attach(self);
+            self.apply(&plan.writes)?;
+            attached
+        } else {
+            self.apply(&plan.writes)?;
+            self.succeed(attach)?
+        };
         self.planner = Some(planner);
 
         let pruned = self.attacher.prune(&mut self.dataplane);
@@ -117,12 +157,30 @@ impl Reconciler {
     }
 
     fn apply(&self, writes: &[Write]) -> Result<()> {
-        writes.iter().try_for_each(|write| {
-            if let Write::ResetPoolCounters(pool) = write {
-                self.sweeper.reset(*pool);
-            }
-            self.dataplane.maps.write(write)
-        })
+        writes.iter().try_for_each(|write| self.dataplane.maps.write(write))
+    }
+
+    /// Fills the new maps from the old ones, switches over by `attach`, and removes the old ones.
+    fn succeed(&mut self, attach: impl FnOnce(&mut Self) -> Result<()>) -> Result<Result<()>> {
+        let (mut predecessors, merger) =
+            (std::mem::take(&mut self.dataplane.predecessors), Arc::clone(&self.merger));
+        let (dictionary, host) = (self.names.borrow().dictionary(), &self.dataplane.maps.host);
+        // The new XDP program must know its interface from its first packet on.
+        host.set_uplinks(&predecessors.iter().rev().flat_map(|old| old.host.uplinks()).collect());
+        let now = host.tick();
+        let begun =
+            predecessors.iter_mut().map(|old| Succession::begin(old, Arc::clone(&dictionary), &merger, now));
+        let switched = begun.collect::<Result<Vec<_>>>().and_then(|successions| {
+            let attached = attach(self);
+            successions.into_iter().try_for_each(Succession::finish).map(|()| attached)
+        });
+        if matches!(switched, Ok(Ok(()))) {
+            predecessors.into_iter().try_for_each(Predecessor::remove)?;
+            info!("moved to new maps, with all associations");
+        } else {
+            self.dataplane.predecessors = predecessors;
+        }
+        switched
     }
 
     async fn ensure_device(&mut self, network: &Network) -> Result<()> {
@@ -176,11 +234,18 @@ impl Reconciler {
             .any(|last| last.result.is_err())
     }
 
-    fn take_snapshot(&self, network: &Arc<Network>, change: Option<Duration>, failed: bool) {
+    fn take_snapshot(
+        &self,
+        network: &Arc<Network>,
+        plan: Option<&Plan>,
+        change: Option<Duration>,
+        failed: bool,
+    ) {
         self.snapshot.send_modify(|last| {
             *last = Arc::new(Snapshot {
                 placed: self.planner.as_ref().map_or(&last.placed, Planner::placed).clone(),
                 network: Arc::clone(network),
+                needs: plan.map_or(&last.needs, |plan| &plan.needs).clone(),
                 last_change: change.unwrap_or(last.last_change),
                 changes: last.changes + u64::from(change.is_some()),
                 failures: last.failures + u64::from(failed),
@@ -206,41 +271,21 @@ impl Reconciler {
     }
 }
 
+/// Starts the tick again, which stood still while no agent ran.
+async fn resume(sweeper: &Arc<Sweeper>) -> Result<()> {
+    let (sweeper, then, now) = (Arc::clone(sweeper), sweeper.maps.host.tick(), super::now());
+    sweeper.maps.give_up_yielded_vips()?;
+    sweeper.maps.host.set_tick(now);
+    if then == 0 { Ok(()) } else { spawn_blocking(move || sweeper.advance_ages(then, now)).await? }
+}
+
 /// A planner takes each id that the maps lack to be free, so what still names one goes first.
 async fn planner_from_maps(sweeper: &Arc<Sweeper>) -> Result<Planner> {
     let sweeper = Arc::clone(sweeper);
     let read = move || {
         let image = sweeper.maps.image()?;
         sweeper.remove_dead(&Dead::absent_from(&image))?;
-        sweeper.recount(image.pools.keys().copied())?;
         Ok(Planner::new(image, sweeper.maps.capacity()))
     };
     spawn_blocking(read).await?
-}
-
-fn outcomes(desired: &Desired, plan: &Plan, last: &Programmed) -> BTreeMap<String, Outcome> {
-    let frozen = last.balancers.iter().filter(|(uid, _)| desired.frozen.contains(*uid));
-    let planned = desired.balancers.iter().map(|(uid, balancer)| {
-        let result =
-            plan.refused.get(uid).map_or_else(|| Ok(balancer.revision.clone()), |why| Err(why.to_string()));
-        (uid.clone(), Outcome { vni: balancer.vni, result })
-    });
-    frozen.map(|(uid, outcome)| (uid.clone(), outcome.clone())).chain(planned).collect()
-}
-
-fn log_changes(desired: &Desired, last: &Programmed, now: &Programmed) {
-    match &now.problem {
-        _ if now.problem == last.problem => {}
-        Some(problem) => error!("{problem}"),
-        None => info!("the data plane is in order again"),
-    }
-    for (uid, balancer) in &desired.balancers {
-        let (namespace, name) = (&balancer.namespace, &balancer.name);
-        match now.balancers.get(uid).filter(|now| last.balancers.get(uid) != Some(now)).map(|now| &now.result)
-        {
-            Some(Ok(revision)) => info!(namespace, name, revision, "programmed a balancer"),
-            Some(Err(why)) => error!(namespace, name, "can't program a balancer: {why}"),
-            None => {}
-        }
-    }
 }

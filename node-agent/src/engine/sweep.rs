@@ -1,22 +1,17 @@
-//! Removing associations and reply records, and knowing how many are left without a walk.
+//! Walks over the tables that remove or change entries.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use ulb_core::image::Image;
 use ulb_core::plan::Retired;
 use ulb_layout::table::{Key, Value};
-use ulb_layout::{PoolCounters, PoolId};
 
 use super::Association;
 use crate::dataplane::{Maps, Table, Verdict};
 
-/// The tables, with what the agent must remember about them.
 pub struct Sweeper {
     pub maps: Arc<Maps>,
-    /// By pool, what to add to the programs' own count of associations.
-    corrections: Mutex<BTreeMap<PoolId, i64>>,
     sweeping: Mutex<()>,
 }
 
@@ -34,7 +29,8 @@ impl Dead {
     pub fn absent_from(image: &Image) -> Self {
         let pools = || image.pools.values();
         Self {
-            frontends: marks(pools().flat_map(|pool| pool.frontends.keys()), false),
+            // A reply record with frontend 0 is that of a direct flow.
+            frontends: marks(pools().flat_map(|pool| pool.frontends.keys()).chain(&[0]), false),
             backends: marks(pools().flat_map(|pool| pool.backends.keys()), false),
         }
     }
@@ -59,75 +55,64 @@ fn verdict(condemned: bool) -> Verdict {
     if condemned { Verdict::Remove } else { Verdict::Keep }
 }
 
-fn net(counters: &PoolCounters) -> i64 {
-    counters.made.wrapping_sub(counters.evicted) as i64
-}
-
 impl Sweeper {
     pub fn new(maps: Arc<Maps>) -> Self {
-        Self { maps, corrections: Mutex::default(), sweeping: Mutex::default() }
-    }
-
-    pub fn associations(&self, pool: PoolId) -> Result<u64> {
-        let correction = self.corrections().get(&pool).copied().unwrap_or(0);
-        Ok((net(&self.maps.pool_counters(pool)?) + correction).max(0) as u64)
-    }
-
-    /// For a pool whose counters start again.
-    pub fn reset(&self, pool: PoolId) {
-        self.corrections().remove(&pool);
-    }
-
-    /// Counts the associations of these pools afresh.
-    pub fn recount(&self, pools: impl Iterator<Item = PoolId>) -> Result<()> {
-        let mut corrections = BTreeMap::new();
-        for pool in pools {
-            corrections.insert(pool, -net(&self.maps.pool_counters(pool)?));
-        }
-        let mut count = |pool| {
-            corrections.entry(pool).and_modify(|correction| *correction += 1);
-            Ok(())
-        };
-        self.maps.associations_v4.walk(|key, _| count(key.pool()))?;
-        self.maps.associations_v6.walk(|key, _| count(key.pool()))?;
-        *self.corrections() = corrections;
-        Ok(())
+        Self { maps, sweeping: Mutex::default() }
     }
 
     pub fn remove_dead(&self, dead: &Dead) -> Result<()> {
-        self.remove_associations(|association| dead.association(association.value))?;
-        self.remove_reply_records(|_, value| dead.reply_record(value))
+        self.remove_associations(|association| dead.association(association.value), |_| {})?;
+        let _alone = self.alone();
+        self.maps.reply_records.sweep(|_, value| verdict(dead.reply_record(value)), |_, _| {})
     }
 
-    /// Returns how many it removed.
-    pub fn remove_associations(&self, condemned: impl Fn(&Association) -> bool) -> Result<u64> {
-        let _alone = self.sweeping.lock().unwrap_or_else(PoisonError::into_inner);
-        let v4 = self.remove_from(&self.maps.associations_v4, &condemned)?;
-        Ok(v4 + self.remove_from(&self.maps.associations_v6, &condemned)?)
-    }
-
-    pub fn remove_reply_records(&self, condemned: impl Fn(&Key<3>, Value) -> bool) -> Result<()> {
-        let _alone = self.sweeping.lock().unwrap_or_else(PoisonError::into_inner);
-        self.maps.reply_records.sweep(|key, value| verdict(condemned(key, value)), |_, _| {})
-    }
-
-    fn remove_from<const W: usize>(
+    pub fn remove_associations(
         &self,
-        table: &Table<W>,
         condemned: impl Fn(&Association) -> bool,
-    ) -> Result<u64> {
-        let mut removed = 0;
-        table.sweep(
-            |key, value| verdict(condemned(&Association::new(key, value))),
-            |key, _| {
-                removed += 1;
-                *self.corrections().entry(key.pool()).or_default() -= 1;
-            },
-        )?;
-        Ok(removed)
+        removed: impl FnMut(&Association),
+    ) -> Result<()> {
+        self.sweep(false, |association| verdict(condemned(association)), removed)
     }
 
-    fn corrections(&self) -> std::sync::MutexGuard<'_, BTreeMap<PoolId, i64>> {
-        self.corrections.lock().unwrap_or_else(PoisonError::into_inner)
+    /// As [`Self::remove_associations`], but they count as evicted.
+    pub fn trim(&self, mut condemned: impl FnMut(&Association) -> bool) -> Result<()> {
+        self.sweep(true, |association| verdict(condemned(association)), |_| {})
     }
+
+    /// While no agent ran, the tick stood still at `then`. A client seen at that tick may have sent
+    /// at any time since.
+    pub fn advance_ages(&self, then: u32, now: u32) -> Result<()> {
+        let judge = |Association { value, .. }: &Association| {
+            if value.tick() == then { Verdict::Replace(value.seen_at(now)) } else { Verdict::Keep }
+        };
+        self.sweep(false, judge, |_| {})
+    }
+
+    fn sweep(
+        &self,
+        is_trim: bool,
+        mut judge: impl FnMut(&Association) -> Verdict,
+        mut removed: impl FnMut(&Association),
+    ) -> Result<()> {
+        let _alone = self.alone();
+        let mut removed = |association: &Association| {
+            self.maps.swept.count(association.pool, is_trim);
+            removed(association);
+        };
+        sweep_table(&self.maps.associations_v4, &mut judge, &mut removed)?;
+        sweep_table(&self.maps.associations_v6, &mut judge, &mut removed)
+    }
+
+    fn alone(&self) -> MutexGuard<'_, ()> {
+        self.sweeping.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn sweep_table<const W: usize>(
+    table: &Table<W>,
+    mut judge: impl FnMut(&Association) -> Verdict,
+    mut removed: impl FnMut(&Association),
+) -> Result<()> {
+    let association = |key: &Key<W>, value| Association::new(key, value);
+    table.sweep(|key, value| judge(&association(key, value)), |key, value| removed(&association(key, value)))
 }

@@ -153,6 +153,7 @@ fn parse_link(message: &LinkMessage) -> Option<Link> {
             LinkAttribute::Wireless(_) => return None,
             LinkAttribute::IfName(name) => link.name.clone_from(name),
             LinkAttribute::Mtu(mtu) => link.mtu = *mtu,
+            LinkAttribute::Controller(master) => link.master = Some(*master),
             LinkAttribute::Address(bytes) if message.header.link_layer_type == LinkLayerType::Ether => {
                 link.mac = Mac::try_from(bytes.as_slice()).ok();
             }

@@ -1,163 +1,115 @@
-//! The TC programs: which hook does what.
+//! The TC programs. Each reads a packet into a [`Work`], decides on an [`Order`], and carries it out.
 
-mod actions;
+mod announce;
+mod carry;
+mod decide;
+mod fragments;
+mod headers;
+mod icmp;
+mod rewrite;
 mod skb;
+mod work;
 
-use aya_ebpf::programs::TcContext;
-use ulb_layout::{Backend, Decision, DropReason, Uplink};
+use ulb_layout::{DropReason, Vip};
 
-use self::skb::Skb;
-use crate::client::{self, Refusal};
-use crate::hand_off::Envelope;
+use self::skb::Mark;
+pub use self::skb::Skb;
+use self::work::{Action, Hook, Kind, Work};
+use crate::job::Job;
 use crate::maps::{self, Host};
-use crate::packet::{ETHER_TYPE_V4, ETHER_TYPE_V6, ETHERNET, End, Packet, V4, V6};
-use crate::reply::{self, Fate};
-use crate::{frontend, observe, own_flow};
+use crate::{observe, own_flow, reply};
 
 /// On to the next owner's hook, and then the stack.
-const NEXT: i32 = -1;
+pub const NEXT: i32 = -1;
 const DROP: i32 = 2;
 
-pub trait Hook {
-    /// For all that is not plain UDP.
-    const OTHERWISE: i32 = NEXT;
-
-    fn udp<const F: usize>(skb: Skb, host: Host, packet: Packet<F>) -> i32;
+#[inline(always)]
+pub fn uplink_in(skb: Skb) -> Option<i32> {
+    let host = Host::get()?;
+    let mark = skb.take_mark();
+    if mark == Mark::DELIVERED || skb.is_for_another_host() && mark != Mark::DECIDED {
+        return None;
+    }
+    if skb.ether_type() == announce::ETHER_TYPE_ARP {
+        return announce::arp(skb, host);
+    }
+    let work = Work::read(skb, Hook::UplinkIn)?;
+    match work.kind {
+        Kind::Other => None,
+        Kind::Query => announce::query(skb, host, work),
+        _ if !skb.is_for_this_host() && mark != Mark::DECIDED => None,
+        _ => Some(handle(skb, work, mark, |work| decide::on_uplink(skb, host, work))),
+    }
 }
 
 #[inline(always)]
-pub fn run<H: Hook>(context: TcContext) -> i32 {
-    let skb = Skb::new(context);
-    let action = match skb.ether_type() {
-        ETHER_TYPE_V4 => run_family::<H, V4>(skb),
-        ETHER_TYPE_V6 => run_family::<H, V6>(skb),
-        _ => None,
-    };
-    action.unwrap_or(H::OTHERWISE)
+pub fn uplink_out(skb: Skb) -> Option<i32> {
+    let host = Host::get()?;
+    if skb.take_mark() == Mark::SENT {
+        return None;
+    }
+    let work = Work::read(skb, Hook::UplinkOut)?;
+    if skb.arrived_on() == 0 && matches!(work.kind, Kind::Udp | Kind::Piece | Kind::Error) {
+        work.job.flags &= !Job::EXPIRED;
+        let verdict = handle(skb, work, Mark::NONE, |work| decide::from_local_backend(work));
+        if work.order.action != Action::LeaveAlone {
+            return Some(verdict);
+        }
+    }
+    if work.kind == Kind::Udp && host.has(ulb_layout::Host::OWN_ADDRESS) {
+        own_flow::note(host, &work.job.flow);
+    }
+    host.uplink(skb.arrived_on())?;
+    let vip = maps::get(&maps::VIPS, &work.datagram.destination)?;
+    let turns_back = vip.flags & Vip::WOULD_LOOP != 0 && skb.arrived_on() == skb.ifindex();
+    if !turns_back && vip.flags & Vip::ANNOUNCED == 0 {
+        return None;
+    }
+    // A copy of a piece is held, and may yet be delivered.
+    if work.kind != Kind::Piece {
+        observe::drop(&mut work.job, DropReason::Unclaimed);
+    }
+    Some(DROP)
 }
 
 #[inline(always)]
-fn run_family<H: Hook, const F: usize>(skb: Skb) -> Option<i32> {
-    // SAFETY: this CPU's own, and no other program runs on it meanwhile.
-    let copy = unsafe { &mut *maps::HEADERS.get_ptr_mut(0)? };
-    if !skb.load(ETHERNET, copy, Packet::<F>::HEADERS) {
-        return None;
-    }
-    // SAFETY: the copy has room for either family's headers.
-    let packet = unsafe { Packet::<F>::new(copy.as_mut_ptr()) };
-    if !packet.is_plain_udp() {
-        return None;
-    }
-    Some(H::udp(skb, Host::get()?, packet))
+pub fn from_pod(skb: Skb) -> Option<i32> {
+    let work = Work::read(skb, Hook::FromPod)?;
+    matches!(work.kind, Kind::Udp | Kind::Piece | Kind::Error)
+        .then(|| handle(skb, work, skb.take_mark(), |work| decide::from_local_backend(work)))
 }
 
-pub struct UplinkIngress;
+#[inline(always)]
+pub fn to_pod(skb: Skb) -> Option<i32> {
+    let work = Work::read(skb, Hook::ToPod).filter(|work| work.kind == Kind::Udp)?;
+    reply::ulb_note_direct(&mut work.job.flow);
+    None
+}
 
-impl Hook for UplinkIngress {
-    #[inline(always)]
-    fn udp<const F: usize>(skb: Skb, host: Host, packet: Packet<F>) -> i32 {
-        if !skb.is_for_this_host() {
-            return NEXT;
-        }
-        let has_xdp = host.uplink(skb.ifindex()).is_some_and(|uplink| uplink.mode != Uplink::NO_XDP);
-        let seen_by_xdp = has_xdp && !packet.checksum_may_be_unfinished();
-        let Some(frontend) = frontend::at(host, packet, End::Destination) else {
-            return match reply::fate(host, packet, Backend::OUTSIDE, skb.received()) {
-                Fate::LeftAlone if seen_by_xdp => NEXT,
-                Fate::LeftAlone => {
-                    observe::trace(host, packet, Decision::Untouched, 0, 0);
-                    NEXT
-                }
-                Fate::Dropped => DROP,
-                Fate::Rewritten(frontend, backend) => {
-                    actions::to_client(skb, host, packet, frontend, backend)
-                }
-            };
-        };
-        let backend = if seen_by_xdp {
-            // XDP has made the association, and has delivered the packet if the pod is local.
-            let takes_clients = frontend.flags & ulb_layout::Frontend::NOT_INGRESS == 0;
-            match client::associated(host, packet, &frontend, End::Source) {
-                Some(backend) if takes_clients && backend.path != Backend::LOCAL => backend,
-                _ => return NEXT,
-            }
-        } else {
-            match client::steer(host, packet, frontend, skb.received()) {
-                Ok(backend) => backend,
-                Err(Refusal::NotOurs) => return NEXT,
-                Err(Refusal::Drop(reason)) => return actions::drop(packet, reason, frontend.id, 0),
-            }
-        };
-        match backend.path {
-            Backend::OUTSIDE => actions::to_outside_server(skb, host, packet, frontend, backend),
-            Backend::LOCAL => actions::deliver(skb, host, packet, frontend, backend, true),
-            _ => actions::hand_off(skb, host, packet, frontend, backend),
-        }
+/// Nothing passes here as it is: it would reach the node past its firewall.
+#[inline(always)]
+pub fn hand_off(skb: Skb) -> i32 {
+    let (Some(work), Some(host)) = (Work::read(skb, Hook::HandOff), Host::get()) else { return DROP };
+    decide::handed_off(skb, host, work);
+    match carry::ulb_carry_out(skb.0, work) {
+        NEXT => DROP,
+        verdict => verdict,
     }
 }
 
-pub struct PodIngress;
-
-impl Hook for PodIngress {
-    #[inline(always)]
-    fn udp<const F: usize>(skb: Skb, host: Host, packet: Packet<F>) -> i32 {
-        match reply::fate(host, packet, Backend::LOCAL, skb.received()) {
-            Fate::LeftAlone => NEXT,
-            Fate::Dropped => DROP,
-            Fate::Rewritten(frontend, backend) => actions::to_client(skb, host, packet, frontend, backend),
+/// All fragments of a datagram follow the decision on its first.
+#[inline(always)]
+fn handle(skb: Skb, work: &mut Work, mark: Mark, decide: impl FnOnce(&mut Work)) -> i32 {
+    if work.kind == Kind::Piece || mark == Mark::DECIDED {
+        fragments::ulb_recall(skb.0, work);
+    } else {
+        decide(work);
+        if work.headers.is_fragment() {
+            fragments::ulb_remember(skb.0, work);
         }
     }
-}
-
-pub struct UplinkEgress;
-
-impl Hook for UplinkEgress {
-    #[inline(always)]
-    fn udp<const F: usize>(skb: Skb, host: Host, packet: Packet<F>) -> i32 {
-        match reply::fate(host, packet, Backend::LOCAL, skb.received()) {
-            Fate::LeftAlone => {
-                own_flow::note(host, packet);
-                NEXT
-            }
-            Fate::Dropped => DROP,
-            Fate::Rewritten(frontend, backend) => {
-                observe::carried(host, packet, Decision::Replied, frontend.id, backend.id);
-                if skb.rewrite(packet, End::Source, frontend.address, frontend.port, 0) {
-                    NEXT
-                } else {
-                    actions::drop(packet, DropReason::KernelError, frontend.id, backend.id)
-                }
-            }
-        }
-    }
-}
-
-pub struct HandOffIngress;
-
-impl Hook for HandOffIngress {
-    /// Anything else that came this way would reach the node past its firewall.
-    const OTHERWISE: i32 = DROP;
-
-    #[inline(always)]
-    fn udp<const F: usize>(skb: Skb, host: Host, packet: Packet<F>) -> i32 {
-        let mut macs = [0; 3];
-        let (Some((vni, sender)), true) = (skb.tunnel_origin(), skb.load(0, &mut macs, 12)) else {
-            return actions::drop(packet, DropReason::KernelError, 0, 0);
-        };
-        let node = maps::get(&maps::NODES, &sender).filter(|node| node.ifindex != 0);
-        let Some(uplink) = node.and_then(|node| host.uplink(node.ifindex)) else {
-            return actions::drop(packet, DropReason::HandOffNotFromNode, 0, 0);
-        };
-        let Some((frontend, backend)) = Envelope::from_macs(vni, macs).open(host, packet, skb.received())
-        else {
-            return DROP;
-        };
-        if actions::deliver(skb, host, packet, frontend, backend, false) == DROP
-            || !skb.store_macs(&uplink.mac, 6)
-        {
-            return DROP;
-        }
-        // `rp_filter` would drop a client's packet that seems to come from this device.
-        skb.arrive_on(uplink.ifindex)
+    match work.order.action {
+        Action::LeaveAlone => NEXT,
+        _ => carry::ulb_carry_out(skb.0, work),
     }
 }

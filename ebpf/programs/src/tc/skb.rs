@@ -3,21 +3,35 @@
 
 use aya_ebpf::bindings::{
     __sk_buff, BPF_F_INGRESS, BPF_F_INVALIDATE_HASH, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR,
-    BPF_F_RECOMPUTE_CSUM, BPF_F_TUNINFO_IPV6, BPF_F_ZERO_CSUM_TX,
+    BPF_F_RECOMPUTE_CSUM, BPF_F_TUNINFO_IPV6, BPF_F_ZERO_CSUM_TX, bpf_adj_room_mode::BPF_ADJ_ROOM_NET,
 };
 use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers;
-use aya_ebpf::programs::TcContext;
 use ulb_layout::{Address, Port};
 
 use crate::checksum::fold;
-use crate::opaque::{join, split};
-use crate::packet::{ETHERNET, End, Packet};
+use crate::opaque::{join, opaque, split};
+use crate::packet::{ETHERNET, End};
 
 const PACKET_HOST: u32 = 0;
+const PACKET_OTHERHOST: u32 = 3;
 
 #[derive(Clone, Copy)]
-pub struct Skb(*mut __sk_buff);
+pub struct Skb(pub *mut __sk_buff);
+
+/// What one of our hooks tells the next. It lies in `tc_index`, since others own the bits of `mark`.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Mark(u32);
+
+impl Mark {
+    pub const NONE: Self = Self(0);
+    /// On its way out, as ulb wants it.
+    pub const SENT: Self = Self(0x75b0);
+    /// On its way to a local backend.
+    pub const DELIVERED: Self = Self(0x75b1);
+    /// A fragment whose datagram has an order.
+    pub const DECIDED: Self = Self(0x75b2);
+}
 
 /// The kernel's `bpf_tunnel_key`, without its unions.
 #[repr(C)]
@@ -34,108 +48,193 @@ struct TunnelKey {
 
 impl Skb {
     #[inline(always)]
-    pub fn new(context: TcContext) -> Self {
-        Self(context.skb.skb)
-    }
-
-    #[inline(always)]
     pub fn context(self) -> *mut c_void {
         self.0.cast()
     }
 
     #[inline(always)]
-    fn fields(self) -> &'static __sk_buff {
-        // SAFETY: the kernel's context for this run.
-        unsafe { &*self.0 }
+    fn field(self, field: impl FnOnce(&__sk_buff) -> &u32) -> u32 {
+        // SAFETY: the kernel's context for this run. It takes only whole loads, at constant offsets.
+        unsafe { core::ptr::read_volatile(field(&*self.0)) }
     }
 
     /// 0 for a frame with a VLAN tag, which belongs to another interface.
     #[inline(always)]
     pub fn ether_type(self) -> u16 {
-        if self.fields().vlan_present == 0 { self.fields().protocol as u16 } else { 0 }
+        if self.field(|skb| &skb.vlan_present) == 0 { self.field(|skb| &skb.protocol) as u16 } else { 0 }
     }
 
     #[inline(always)]
     pub fn is_for_this_host(self) -> bool {
-        self.fields().pkt_type == PACKET_HOST
+        self.field(|skb| &skb.pkt_type) == PACKET_HOST
+    }
+
+    #[inline(always)]
+    pub fn is_for_another_host(self) -> bool {
+        self.field(|skb| &skb.pkt_type) == PACKET_OTHERHOST
     }
 
     #[inline(always)]
     pub fn ifindex(self) -> u32 {
-        self.fields().ifindex
+        self.field(|skb| &skb.ifindex)
+    }
+
+    /// 0 for a packet that this host made.
+    #[inline(always)]
+    pub fn arrived_on(self) -> u32 {
+        self.field(|skb| &skb.ingress_ifindex)
     }
 
     /// The bytes behind the Ethernet header.
     #[inline(always)]
     pub fn received(self) -> u32 {
-        self.fields().len - ETHERNET as u32
+        self.field(|skb| &skb.len) - ETHERNET as u32
     }
 
-    /// Of the packet, or of each packet that a GSO train will become.
+    /// The payload of each packet in a GSO train, or 0.
     #[inline(always)]
-    pub fn wire_length<const F: usize>(self, packet: Packet<F>) -> u32 {
-        match self.fields().gso_size {
-            0 => packet.length(),
-            segment => segment + Packet::<F>::HEADERS as u32,
+    pub fn segment_size(self) -> u32 {
+        self.field(|skb| &skb.gso_size)
+    }
+
+    #[inline(always)]
+    pub fn segments(self) -> u32 {
+        if self.segment_size() == 0 { 1 } else { self.field(|skb| &skb.gso_segs) }
+    }
+
+    #[inline(always)]
+    pub fn set_mark(self, mark: Mark) {
+        // SAFETY: the kernel's context for this run.
+        unsafe { (&raw mut (*self.0).tc_index).write_volatile(mark.0) }
+    }
+
+    #[inline(always)]
+    pub fn take_mark(self) -> Mark {
+        let mark = Mark(self.field(|skb| &skb.tc_index));
+        if (Mark::SENT.0..=Mark::DECIDED.0).contains(&mark.0) {
+            self.set_mark(Mark::NONE);
         }
+        mark
     }
 
     #[inline(always)]
-    pub fn load<T>(self, offset: usize, into: &mut T, length: usize) -> bool {
+    pub fn load_at(self, offset: u32, into: *mut u8, length: usize) -> bool {
         // SAFETY: the verifier checks that `into` has the room. Only integers are loaded.
-        unsafe {
-            helpers::bpf_skb_load_bytes(self.context(), offset as u32, (&raw mut *into).cast(), length as u32)
-                == 0
-        }
+        unsafe { helpers::bpf_skb_load_bytes(self.context(), offset, into.cast(), length as u32) == 0 }
     }
 
     #[inline(always)]
-    fn store(self, offset: usize, from: *const u8, length: usize, flags: u32) -> bool {
+    pub fn load<T>(self, offset: u32, into: &mut T) -> bool {
+        self.load_at(offset, (&raw mut *into).cast(), size_of::<T>())
+    }
+
+    /// Fails unless `length` is from 1 to `N`.
+    #[inline(always)]
+    pub fn load_some<const N: usize>(self, offset: u32, into: &mut [u8; N], length: u32) -> bool {
+        within::<N>(length).is_some_and(|length| self.load_at(offset, into.as_mut_ptr(), length))
+    }
+
+    #[inline(always)]
+    fn store_with(self, offset: u32, from: *const u8, length: usize, flags: u32) -> bool {
         // SAFETY: the verifier checks `from`, and the helper the offset.
-        unsafe {
-            helpers::bpf_skb_store_bytes(self.0, offset as u32, from.cast(), length as u32, flags.into()) == 0
-        }
+        unsafe { helpers::bpf_skb_store_bytes(self.0, offset, from.cast(), length as u32, flags.into()) == 0 }
     }
 
+    /// Behind the Ethernet header, at an even offset.
     #[inline(always)]
-    pub fn store_macs<T>(self, macs: &T, length: usize) -> bool {
-        self.store(0, (&raw const *macs).cast(), length, 0)
+    pub fn store_at(self, offset: u32, from: *const u8, length: usize) -> bool {
+        self.store_with(offset, from, length, BPF_F_RECOMPUTE_CSUM)
     }
 
-    /// Writes back the IP header of the copy.
+    /// As [`Self::load_some`].
     #[inline(always)]
-    pub fn store_ip<const F: usize>(self, packet: Packet<F>) -> bool {
-        self.store(ETHERNET, packet.as_ptr(), Packet::<F>::IP, BPF_F_RECOMPUTE_CSUM)
+    pub fn store_some<const N: usize>(self, offset: u32, from: &[u8; N], length: u32) -> bool {
+        within::<N>(length).is_some_and(|length| self.store_at(offset, from.as_ptr(), length))
     }
 
-    /// As [`Packet::rewrite`].
+    /// For bytes that no checksum covers.
     #[inline(always)]
-    pub fn rewrite<const F: usize>(
-        self,
-        packet: Packet<F>,
-        end: End,
-        address: Address,
-        port: Port,
-        hops: u8,
-    ) -> bool {
-        let gained = !fold(packet.rewrite_ip(end, address, hops));
+    pub fn store<T>(self, offset: u32, from: &T) -> bool {
+        self.store_with(offset, (&raw const *from).cast(), size_of::<T>(), 0)
+    }
+
+    /// Sets the destination MAC address.
+    #[inline(always)]
+    pub fn address_to(self, mac: u64) -> bool {
+        self.store_with(0, (&raw const mac).cast(), 6, 0)
+    }
+
+    /// Changes a port of the UDP header at `offset`, whose pseudo-header's sum has `gained` so much.
+    #[inline(always)]
+    pub fn rewrite_udp(self, offset: u32, end: End, [old, new]: [Port; 2], gained: u16) -> bool {
         let mend = |from: u16, to: u16, flags: u32| {
-            let offset = (ETHERNET + Packet::<F>::UDP_CHECKSUM) as u32;
             let flags = u64::from(flags | BPF_F_MARK_MANGLED_0);
             // SAFETY: the helper checks the offset.
-            unsafe { helpers::bpf_l4_csum_replace(self.0, offset, from.into(), to.into(), flags) == 0 }
+            unsafe { helpers::bpf_l4_csum_replace(self.0, offset + 6, from.into(), to.into(), flags) == 0 }
         };
-        let port_offset = ETHERNET + Packet::<F>::port_offset(end);
-        self.store_ip(packet)
-            && mend(0, gained, BPF_F_PSEUDO_HDR)
-            && mend(packet.port(end).0, port.0, size_of::<Port>() as u32)
-            && self.store(port_offset, (&raw const port).cast(), size_of::<Port>(), BPF_F_INVALIDATE_HASH)
+        let port = offset + if end == End::Source { 0 } else { 2 };
+        mend(0, gained, BPF_F_PSEUDO_HDR)
+            && (old == new
+                || mend(old.0, new.0, size_of::<Port>() as u32)
+                    && self.store_with(
+                        port,
+                        (&raw const new).cast(),
+                        size_of::<Port>(),
+                        BPF_F_INVALIDATE_HASH,
+                    ))
+    }
+
+    /// For a finished checksum, over bytes whose sum has `lost` so much.
+    #[inline(always)]
+    pub fn mend_checksum(self, offset: u32, lost: u64) -> bool {
+        let mut checksum = 0_u16;
+        let loaded = self.load(offset, &mut checksum);
+        checksum = fold(u64::from(checksum) + lost);
+        loaded && self.store_at(offset, (&raw const checksum).cast(), size_of::<u16>())
+    }
+
+    /// Leaves room for `length` bytes behind the Ethernet header.
+    #[inline(always)]
+    pub fn resize(self, length: u32) -> bool {
+        // SAFETY: the helper checks the length.
+        unsafe { helpers::bpf_skb_change_tail(self.0, ETHERNET as u32 + length, 0) == 0 }
+    }
+
+    /// Before the buffer takes another packet. No helper says so, but a resize ends a GSO train, and
+    /// the kernel forgets an unfinished checksum when more bytes are cut out than lie before it.
+    #[inline(always)]
+    pub fn forget_offloads(self, transport: u32) -> bool {
+        let cut = transport + 2;
+        // SAFETY: the helper checks the length.
+        self.resize(2 * cut)
+            && unsafe { helpers::bpf_skb_adjust_room(self.0, -(cut as i32), BPF_ADJ_ROOM_NET, 0) == 0 }
+    }
+
+    /// The copy waits in a queue until this program has ended.
+    #[inline(always)]
+    pub fn copy_to_ingress(self, ifindex: u32) {
+        // SAFETY: the helper takes any interface index.
+        unsafe { helpers::bpf_clone_redirect(self.0, ifindex, BPF_F_INGRESS.into()) };
+    }
+
+    #[inline(always)]
+    pub fn copy_to_egress(self, ifindex: u32) {
+        // SAFETY: the helper takes any interface index.
+        unsafe { helpers::bpf_clone_redirect(self.0, ifindex, 0) };
+    }
+
+    #[inline(always)]
+    pub fn send_as_is(self, ifindex: u32) -> i32 {
+        self.set_mark(Mark::SENT);
+        // SAFETY: the helper takes any interface index.
+        unsafe { helpers::bpf_redirect(ifindex, 0) as i32 }
     }
 
     /// Sends by `ifindex`, to `neighbour` or else to whom the kernel's routes say. The kernel
     /// resolves the MAC address, and holds the packet meanwhile.
     #[inline(always)]
     pub fn send_by(self, ifindex: u32, neighbour: Option<[u32; 5]>) -> i32 {
+        self.set_mark(Mark::SENT);
         // SAFETY: the array has the layout of `bpf_redir_neigh`.
         unsafe {
             match neighbour {
@@ -179,7 +278,7 @@ impl Skb {
         unsafe {
             let size = size_of::<TunnelKey>() as u32;
             (helpers::bpf_skb_set_tunnel_key(self.0, (&raw mut key).cast(), size, flags.into()) == 0)
-                .then(|| helpers::bpf_redirect(ifindex, 0) as i32)
+                .then(|| self.send_as_is(ifindex))
         }
     }
 
@@ -200,4 +299,11 @@ impl Skb {
             None
         }
     }
+}
+
+/// In a form whose bounds the verifier can follow.
+#[inline(always)]
+fn within<const N: usize>(length: u32) -> Option<usize> {
+    let last = opaque(length.wrapping_sub(1)) as usize;
+    (last < N).then(|| last + 1)
 }

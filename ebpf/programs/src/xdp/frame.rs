@@ -4,8 +4,11 @@ use aya_ebpf::bindings::{xdp_action, xdp_md};
 use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers;
 use aya_ebpf::programs::XdpContext;
+use ulb_layout::connection_id::PEEK;
 
+use crate::job::Job;
 use crate::maps::Host;
+use crate::opaque::opaque;
 use crate::packet::{ETHERNET, Packet};
 
 #[derive(Clone, Copy)]
@@ -38,10 +41,34 @@ impl Frame {
         unsafe { (*self.0).ingress_ifindex }
     }
 
-    /// How many bytes lie from `packet` to the frame's end.
+    /// How many bytes lie from `packet` to the frame's end, or for a jumbo frame to its first part's end.
     #[inline(always)]
     pub fn received<const F: usize>(self, packet: Packet<F>) -> u32 {
         (self.bounds().1 - packet.as_ptr() as usize) as u32
+    }
+
+    /// For the packet in the Ethernet frame that starts at `offset`.
+    #[inline(always)]
+    pub fn job<const F: usize>(self, packet: Packet<F>, offset: usize) -> Job {
+        // SAFETY: the kernel's context for this run.
+        let whole = || unsafe { helpers::bpf_xdp_get_buff_len(self.0) } as u32 - (offset + ETHERNET) as u32;
+        let sound =
+            (packet.fits(self.received(packet)) || packet.fits(whole())) && packet.has_right_checksum();
+        let mut job = Job { flow: packet.flow(), ..Job::default() };
+        job.flag(Job::MALFORMED, !sound);
+        job.flag(Job::EXPIRED, packet.is_expired());
+        job
+    }
+
+    /// Gives the job the start of the payload.
+    #[inline(always)]
+    pub fn peek<const F: usize>(self, packet: Packet<F>, job: &mut Job) {
+        let (offset, into) = ((ETHERNET + Packet::<F>::HEADERS) as u32, job.payload.as_mut_ptr().cast());
+        let last = opaque(packet.payload_length().min(PEEK as u32).wrapping_sub(1));
+        // SAFETY: the job has room for `PEEK` bytes, and the helper checks the frame.
+        if last < PEEK as u32 && unsafe { helpers::bpf_xdp_load_bytes(self.0, offset, into, last + 1) } == 0 {
+            job.payload_length = packet.payload_length();
+        }
     }
 
     #[inline(always)]

@@ -2,12 +2,13 @@
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::helpers::bpf_get_prandom_u32;
-use ulb_layout::hand_off::{VXLAN_FLAGS, VXLAN_HEADER};
+use ulb_layout::hand_off::{Purpose, VXLAN_FLAGS, VXLAN_HEADER};
 use ulb_layout::{Address, Backend, BackendId, Decision, DropReason, Endpoint, FrontendId, Port};
 
 use super::frame::{Ethernet, Frame};
-use super::{deliver, drop};
-use crate::hand_off::Envelope;
+use super::{drop, rewrite_for};
+use crate::hand_off::{Envelope, ulb_open};
+use crate::job::Step;
 use crate::maps::{self, Entry, Host};
 use crate::observe;
 use crate::packet::{ETHER_TYPE_V4, ETHER_TYPE_V6, ETHERNET, End, Packet, V4, V6};
@@ -42,7 +43,8 @@ pub fn send<const F: usize>(frame: Frame, host: Host, frontend: FrontendId, back
     {
         return XDP_PASS;
     }
-    let envelope = Envelope::sign(host, packet, &frontend, &backend);
+    let mut envelope = Envelope::new(frontend.vni, Purpose::Deliver.naming(backend.identity));
+    envelope.sign(&mut packet.flow());
     let action = if over_v4 {
         wrap::<V4, F>(frame, host, &envelope, frontend.id, backend)
     } else {
@@ -66,7 +68,8 @@ fn wrap<const O: usize, const F: usize>(
     let (inner_ethernet, packet) = frame.headers::<F>(overhead::<O>())?;
     let vxlan = frame.bytes::<VXLAN_HEADER>(overhead::<O>() - VXLAN_HEADER)?;
     let (ethernet, outer) = frame.headers::<O>(0)?;
-    observe::carried(host, packet, Decision::HandedOff, frontend, backend.id);
+    observe::carried(Decision::HandedOff, backend.id, 1, packet.length());
+    observe::trace(host, Decision::HandedOff, || packet.flow(), frontend, backend.id);
     packet.spend_hop();
     inner_ethernet.set_macs(&envelope.macs());
     vxlan.write::<u32, 0>(VXLAN_FLAGS);
@@ -108,11 +111,21 @@ fn unwrap<const O: usize, const F: usize>(frame: Frame, host: Host) -> Option<u3
     {
         return None;
     }
-    let envelope = Envelope::from_macs(u32::from_be(vxlan.read::<u32, 4>()) >> 8, inner_ethernet.macs());
-    let Some((frontend, backend)) = envelope.open(host, packet, frame.received(packet)) else {
+    let mut envelope = Envelope::from_macs(u32::from_be(vxlan.read::<u32, 4>()) >> 8, inner_ethernet.macs());
+    if envelope.backend_name as u8 != Purpose::Deliver as u8 {
+        return None;
+    }
+    let (ethernet, outer) = frame.headers::<O>(0)?;
+    let mut job = frame.job(packet, overhead::<O>());
+    if ulb_open(&mut envelope, &mut job, &mut outer.address(End::Source)) != Step::Carry {
         return Some(XDP_DROP);
-    };
-    inner_ethernet.set_macs(&frame.bytes::<ETHERNET>(0)?.macs());
-    let action = deliver(host, packet, frontend, backend, false);
-    Some(if frame.move_start(overhead::<O>() as i32) { action } else { XDP_DROP })
+    }
+    let (frontend, backend) = (maps::frontend(job.frontend)?, Entry::at(&maps::BACKENDS, job.backend)?);
+    if backend.has_host_address() {
+        return None;
+    }
+    inner_ethernet.set_macs(&ethernet.macs());
+    // Its ingress node has counted it.
+    let delivered = rewrite_for(host, packet, frontend, backend, Decision::Delivered, 0);
+    Some(if delivered && frame.move_start(overhead::<O>() as i32) { XDP_PASS } else { XDP_DROP })
 }

@@ -4,16 +4,17 @@ mod frame;
 mod hand_off;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
-use ulb_layout::{Backend, Decision, DropReason, Frontend};
+use ulb_layout::table::Value;
+use ulb_layout::{Backend, Decision, DropReason, Frontend, FrontendId, Record};
 
 use self::frame::Ethernet;
 pub use self::frame::Frame;
-use crate::client::{self, Refusal};
-use crate::maps::{Entry, Host};
+use crate::job::{Job, Step};
+use crate::maps::{self, Entry, Host};
 use crate::packet::{ETHER_TYPE_V4, ETHER_TYPE_V6, ETHERNET, End, Packet, V4, V6};
-use crate::reply::{self, Fate};
 use crate::route::{Route, Way};
-use crate::{frontend, observe};
+use crate::table::Associations;
+use crate::{client, frontend, observe, pick, reply};
 
 #[inline(always)]
 pub fn uplink(frame: Frame) -> u32 {
@@ -39,89 +40,155 @@ fn balance<const F: usize>(frame: Frame) -> Option<u32> {
     if packet.checksum_may_be_unfinished() {
         return None;
     }
-    let Some(frontend) = frontend::at(host, packet, End::Destination) else {
+    let Some(frontend) = frontend::at(host, packet.address(End::Destination), packet.port(End::Destination))
+    else {
         return Some(from_outside_server::<F>(frame, host));
     };
-    let backend = match client::steer(host, packet, frontend, frame.received(packet)) {
-        Ok(backend) => backend,
-        Err(Refusal::NotOurs) => return None,
-        Err(Refusal::Drop(reason)) => return Some(drop(packet, reason, frontend.id, 0)),
+    let Some(backend) = known_backend(frame, host, packet, frontend) else {
+        return Some(steer::<F>(frame, host, frontend.id));
     };
-    Some(match backend.path {
-        Backend::OUTSIDE => to_outside_server(frame, host, (ethernet, packet), frontend, backend),
-        Backend::LOCAL => deliver(host, packet, frontend, backend, true),
-        _ => hand_off::send::<F>(frame, host, frontend.id, backend.id),
-    })
+    to_backend(frame, host, (ethernet, packet), frontend, backend)
 }
 
+/// The common case: a sound packet whose association lies in its first bucket.
 #[inline(always)]
-fn to_outside_server<const F: usize>(
+fn known_backend<const F: usize>(
+    frame: Frame,
+    host: Host,
+    packet: Packet<F>,
+    frontend: Entry<Frontend>,
+) -> Option<Entry<Backend>> {
+    if frontend.has(client::NEEDS_STEERING) || !packet.fits(frame.received(packet)) || packet.is_expired() {
+        return None;
+    }
+    let key = client::key::<F>(&frontend, packet.address(End::Source), packet.port(End::Source));
+    let (slot, old) = Associations::<F>::glance(host, &key)?;
+    let backend = maps::backend_of(frontend.pool, old.backend())?;
+    let new = Value::new(backend.id, frontend.id, host.tick, true);
+    if new != old && slot.update(old, new) && host.reporting != 0 {
+        let key = client::key(&frontend, packet.address(End::Source), packet.port(End::Source));
+        observe::ulb_report(&mut Record::new(key, new, 0), old.0);
+    }
+    Some(backend)
+}
+
+#[inline(never)]
+fn steer<const F: usize>(frame: Frame, host: Host, frontend: FrontendId) -> u32 {
+    let (Some((ethernet, packet)), Some(frontend)) = (frame.headers::<F>(0), maps::frontend(frontend)) else {
+        return XDP_PASS;
+    };
+    let mut job = Job { frontend: frontend.id, ..frame.job(packet, 0) };
+    if frontend.has(Frontend::CONNECTION_ID) {
+        frame.peek(packet, &mut job);
+    }
+    match (client::ulb_steer(&mut job), maps::backend_of(frontend.pool, job.backend)) {
+        (Step::Carry, Some(backend)) => to_backend(frame, host, (ethernet, packet), frontend, backend)
+            .unwrap_or_else(|| {
+                if frontend.has(Frontend::PER_PACKET) {
+                    pick::give_back(frontend.pool);
+                }
+                XDP_PASS
+            }),
+        (Step::Drop, _) => XDP_DROP,
+        _ => XDP_PASS,
+    }
+}
+
+/// `None` if it is left to TC.
+#[inline(always)]
+fn to_backend<const F: usize>(
     frame: Frame,
     host: Host,
     (ethernet, packet): (Ethernet, Packet<F>),
     frontend: Entry<Frontend>,
     backend: Entry<Backend>,
-) -> u32 {
-    if packet.length() > backend.hop.xdp_limit.into() || !frame.can_leave_by(host, backend.hop.ifindex) {
-        return XDP_PASS;
+) -> Option<u32> {
+    match backend.path {
+        Backend::OUTSIDE => {
+            if packet.length() > backend.hop.xdp_limit.into()
+                || !frame.can_leave_by(host, backend.hop.ifindex)
+            {
+                return None;
+            }
+            if !rewrite_for(host, packet, frontend, backend, Decision::Forwarded, 1) {
+                return Some(XDP_DROP);
+            }
+            observe::carried(Decision::Forwarded, backend.id, 1, packet.length());
+            ethernet.set_macs(&backend.hop.macs);
+            Some(frame.leave_by(backend.hop.ifindex))
+        }
+        Backend::LOCAL if !backend.has_host_address() => {
+            // Through the kernel's stack, which takes the hop off the TTL.
+            if !rewrite_for(host, packet, frontend, backend, Decision::Delivered, 0) {
+                return Some(XDP_DROP);
+            }
+            observe::carried(Decision::Delivered, backend.id, 1, packet.length());
+            Some(XDP_PASS)
+        }
+        Backend::REMOTE => {
+            Some(hand_off::send::<F>(frame, host, frontend.id, backend.id)).filter(|it| *it != XDP_PASS)
+        }
+        _ => None,
     }
-    let port = match client::prepare_delivery(host, packet, frontend, backend) {
-        Ok(port) => port,
-        Err(reason) => return drop(packet, reason, frontend.id, backend.id),
-    };
-    observe::carried(host, packet, Decision::Forwarded, frontend.id, backend.id);
-    packet.rewrite(End::Destination, backend.address, port, 1);
-    ethernet.set_macs(&backend.hop.macs);
-    frame.leave_by(backend.hop.ifindex)
 }
 
-/// Through the kernel's stack, which takes the hop off the TTL.
+/// Gives a client's packet the backend's address and port. If it can't, it counts a drop.
 #[inline(always)]
-fn deliver<const F: usize>(
+fn rewrite_for<const F: usize>(
     host: Host,
     packet: Packet<F>,
     frontend: Entry<Frontend>,
     backend: Entry<Backend>,
-    first_seen: bool,
-) -> u32 {
-    let port = match client::prepare_delivery(host, packet, frontend, backend) {
-        Ok(port) => port,
-        Err(reason) => return drop(packet, reason, frontend.id, backend.id),
-    };
-    observe::delivered(host, packet, frontend.id, backend.id, first_seen);
-    packet.rewrite(End::Destination, backend.address, port, 0);
-    XDP_PASS
+    decision: Decision,
+    hops: u8,
+) -> bool {
+    let ends = (|| packet.endpoint(End::Source), packet.port(End::Destination));
+    match client::prepare_delivery(host, ends, frontend, backend) {
+        Ok(port) => {
+            observe::trace(host, decision, || packet.flow(), frontend.id, backend.id);
+            packet.rewrite(End::Destination, backend.address, port, hops);
+            true
+        }
+        Err(reason) => {
+            drop(packet, reason, frontend.id, backend.id);
+            false
+        }
+    }
 }
 
 #[inline(never)]
 fn from_outside_server<const F: usize>(frame: Frame, host: Host) -> u32 {
     let Some((ethernet, packet)) = frame.headers::<F>(0) else { return XDP_PASS };
-    match reply::fate(host, packet, Backend::OUTSIDE, frame.received(packet)) {
-        Fate::LeftAlone => {
-            observe::trace(host, packet, Decision::Untouched, 0, 0);
-            XDP_PASS
-        }
-        Fate::Dropped => XDP_DROP,
-        Fate::Rewritten(frontend, backend) if packet.is_expired() => {
-            drop(packet, DropReason::Expired, frontend.id, backend.id)
-        }
-        Fate::Rewritten(frontend, backend) => {
-            let mut route = Route::to_client(packet, &frontend, frame.ifindex(), packet.length());
-            if route.resolve(frame.context(), packet) != Way::Ready
-                || !frame.can_leave_by(host, route.ifindex)
-            {
-                return XDP_PASS;
-            }
-            observe::carried(host, packet, Decision::Replied, frontend.id, backend.id);
-            packet.rewrite(End::Source, frontend.address, frontend.port, 1);
-            ethernet.set_macs(&route.macs());
-            frame.leave_by(route.ifindex)
-        }
+    if !host.has(ulb_layout::Host::OUTSIDE_SERVERS) {
+        return XDP_PASS;
     }
+    let mut job = frame.job(packet, 0);
+    let frontend = match reply::ulb_judge_reply(&mut job, Backend::OUTSIDE) {
+        Step::Carry => maps::frontend(job.frontend),
+        Step::Drop => return XDP_DROP,
+        _ => None,
+    };
+    let Some(frontend) = frontend.filter(|frontend| !frontend.has(Frontend::VIA_INGRESS)) else {
+        return XDP_PASS;
+    };
+    let port = frontend.port_for(job.flow.source.port());
+    let mut route =
+        Route::new(frontend.address, port, &job.flow.destination, frame.ifindex(), packet.length());
+    if route.resolve(frame.context(), job.flow.destination.address) != Way::Ready
+        || !frame.can_leave_by(host, route.ifindex)
+        || host.is_time_to_confirm(&route.macs())
+    {
+        return XDP_PASS;
+    }
+    observe::carried(Decision::Replied, job.backend, 1, packet.length());
+    observe::trace(host, Decision::Replied, || job.flow, job.frontend, job.backend);
+    packet.rewrite(End::Source, frontend.address, port, 1);
+    ethernet.set_macs(&route.macs());
+    frame.leave_by(route.ifindex)
 }
 
-#[inline(always)]
+#[inline(never)]
 fn drop<const F: usize>(packet: Packet<F>, reason: DropReason, frontend: u16, backend: u16) -> u32 {
-    observe::dropped(packet, reason, frontend, backend);
+    observe::ulb_count_drop(&mut packet.flow(), reason as u32, frontend, backend);
     XDP_DROP
 }

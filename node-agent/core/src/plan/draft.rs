@@ -2,15 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hasher;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use bytemuck::Zeroable;
 use ipnet::IpNet;
 use siphasher::sip::SipHasher13;
-use ulb_layout::{Backend, Frontend, MAX_PORTS, Pool, Port, Prefix};
+use ulb_layout::connection_id::MAX_SERVER_ID_LENGTH;
+use ulb_layout::{Backend, Frontend, Homes, Hop, MAX_PORTS, Pool, Port, Prefix};
 
 use super::host;
-use crate::desired::{self, Affinity, Algorithm, Balancer, Cluster, Place};
+use crate::desired::{
+    self, Affinity, Algorithm, BackendState, Balancer, Cluster, Place, PortRange, ReplyPath, Roles,
+};
 use crate::image::PoolImage;
 use crate::network::Network;
 use crate::picks;
@@ -41,69 +44,94 @@ impl Family {
 pub(super) struct Surroundings<'a> {
     pub network: &'a Network,
     pub cluster: Option<&'a Cluster>,
-    /// Outside servers' ports that more than one frontend leads to.
-    pub shared_senders: &'a BTreeSet<SocketAddr>,
+    pub roles: &'a Roles,
+    /// Outside servers with a port that more than one frontend leads to.
+    pub shared_senders: &'a BTreeSet<IpAddr>,
 }
 
-/// Entries here have pool 0, and ranges scope 0.
+/// Entries here have pool 0, and no picks yet.
 pub(super) struct Draft {
     pub family: Family,
+    pub algorithm: Algorithm,
     pub pool: Pool,
     pub frontends: Vec<Frontend>,
     pub backends: Vec<DraftBackend>,
-    pub source_ranges: Vec<Prefix>,
+    pub source_ranges: Vec<IpNet>,
+    pub targets: Vec<IpNet>,
+    pub homes: Option<Box<Homes>>,
 }
 
 pub(super) struct DraftBackend {
     /// In the balancer's `backends`.
     pub index: usize,
     pub entry: Backend,
-    pub takes_new_clients: bool,
+    /// 0 unless it takes new clients.
+    pub weight: u16,
+    /// If connection ids with it lead to this backend.
+    pub server_id: Option<u64>,
 }
 
 impl Draft {
     /// `None` if the balancer has no VIP of this family. It must have at most `MAX_PORTS` ports.
     pub fn new(balancer: &Balancer, family: Family, old: &PoolImage, around: &Surroundings) -> Option<Self> {
-        let ports: Vec<_> = balancer.ports.iter().map(|range| range.first).collect();
-        let slots = port_slots(&ports, old);
+        let slots = port_slots(&balancer.ports, old);
         let vips = balancer.vips.iter().filter(|vip| Family::of(vip.address) == family);
         let frontends: Vec<_> = vips
-            .flat_map(|vip| ports.iter().zip(&slots).map(move |(port, slot)| (vip, *port, *slot)))
-            .map(|(vip, port, slot)| frontend(balancer, vip, port, slot, around.network))
+            .flat_map(|vip| balancer.ports.iter().zip(&slots).map(move |(ports, slot)| (vip, *ports, *slot)))
+            .map(|(vip, ports, slot)| frontend(balancer, vip, ports, slot, around.network))
             .collect();
         if frontends.is_empty() {
             return None;
         }
-
-        let of_family =
-            || balancer.backends.iter().enumerate().filter(|(_, b)| Family::of(b.address) == family);
-        let best = of_family().filter_map(|(_, backend)| picks::rank(backend)).min();
-        let mut seen = BTreeSet::new();
-        let backends: Vec<_> = of_family()
-            .filter(|(_, backend)| seen.insert(&backend.identity))
-            .map(|(index, backend)| DraftBackend {
-                index,
-                entry: backend_entry(backend, &slots, around),
-                takes_new_clients: best.is_some() && picks::rank(backend) == best,
-            })
-            .collect();
-
-        let takers = backends.iter().filter(|backend| backend.takes_new_clients).count();
-        let pool = Pool {
-            identity: family.identity(&balancer.uid),
-            picks: picks::length(balancer.algorithm, takers) as u32,
-            round_robin: (balancer.algorithm == Algorithm::RoundRobin).into(),
+        // With no client to hash, taking turns spreads packets best.
+        let algorithm =
+            if balancer.affinity == Affinity::None { Algorithm::RoundRobin } else { balancer.algorithm };
+        let rate = balancer.limits.new_clients_per_second;
+        let of_family = |ranges: &[IpNet]| {
+            ranges.iter().copied().filter(|range| Family::of(range.addr()) == family).collect()
         };
-        let ranges =
-            balancer.source_ranges.iter().flatten().filter(|range| Family::of(range.addr()) == family);
+        let homes = around.roles.homes.get(&balancer.uid).zip(around.cluster);
         Some(Self {
             family,
-            pool,
+            algorithm,
+            pool: Pool {
+                identity: family.identity(&balancer.uid),
+                picks: 0,
+                round_robin: (algorithm == Algorithm::RoundRobin).into(),
+                admission_interval: rate.map_or(0, |rate| 1_000_000_000_u32.div_ceil(rate.max(1))),
+                connection_id: balancer.connection_id.unwrap_or_default(),
+            },
             frontends,
-            backends,
-            source_ranges: ranges.map(|range| prefix(0, *range)).collect(),
+            backends: backends(balancer, family, &slots, around),
+            source_ranges: of_family(balancer.source_ranges.as_deref().unwrap_or_default()),
+            targets: of_family(&balancer.server_initiated),
+            homes: homes.and_then(|(homes, cluster)| host::homes(homes, cluster)),
         })
     }
+}
+
+fn backends(balancer: &Balancer, family: Family, slots: &[u8], around: &Surroundings) -> Vec<DraftBackend> {
+    let mut seen = BTreeSet::new();
+    let of_family =
+        balancer.backends.iter().enumerate().filter(|(_, backend)| Family::of(backend.address) == family);
+    let backends: Vec<_> = of_family.filter(|(_, backend)| seen.insert(&backend.identity)).collect();
+    let best = backends.iter().filter_map(|(_, backend)| picks::rank(backend)).min();
+
+    let mut named = BTreeMap::new();
+    for (index, backend) in backends.iter().filter(|_| balancer.connection_id.is_some()) {
+        let id = backend.server_id.filter(|id| id >> (8 * MAX_SERVER_ID_LENGTH) == 0);
+        if let Some(id) = id.filter(|_| backend.state != BackendState::Absent) {
+            let claim = (backend.state, *index);
+            named.entry(id).and_modify(|best| *best = claim.min(*best)).or_insert(claim);
+        }
+    }
+    let draft = |(index, backend): (usize, &desired::Backend)| DraftBackend {
+        index,
+        entry: backend_entry(balancer, backend, slots, around),
+        weight: if best.is_some() && picks::rank(backend) == best { backend.weight } else { 0 },
+        server_id: backend.server_id.filter(|id| named.get(id).is_some_and(|(_, best)| *best == index)),
+    };
+    backends.into_iter().map(draft).collect()
 }
 
 pub(super) fn prefix(scope: u32, range: IpNet) -> Prefix {
@@ -112,13 +140,15 @@ pub(super) fn prefix(scope: u32, range: IpNet) -> Prefix {
 
 /// Frontends and backends change one after another, so a port keeps its slot, and a new port takes
 /// one that no frontend still reads.
-fn port_slots(ports: &[u16], old: &PoolImage) -> Vec<u8> {
+fn port_slots(ports: &[PortRange], old: &PoolImage) -> Vec<u8> {
     let held: BTreeMap<u16, u8> =
         old.frontends.values().map(|old| (old.port.number(), old.port_slot)).collect();
     let mut taken = BTreeSet::new();
     // After a half-written plan, two ports may hold one slot.
-    let kept: Vec<_> =
-        ports.iter().map(|port| held.get(port).copied().filter(|slot| taken.insert(*slot))).collect();
+    let kept: Vec<_> = ports
+        .iter()
+        .map(|ports| held.get(&ports.first).copied().filter(|slot| taken.insert(*slot)))
+        .collect();
     let mut spare: Vec<u8> = (0..MAX_PORTS as u8).rev().filter(|slot| !taken.contains(slot)).collect();
     spare.sort_by_key(|slot| !held.values().any(|held| held == slot));
     kept.into_iter()
@@ -129,31 +159,44 @@ fn port_slots(ports: &[u16], old: &PoolImage) -> Vec<u8> {
 fn frontend(
     balancer: &Balancer,
     vip: &desired::Vip,
-    port: u16,
+    ports: PortRange,
     port_slot: u8,
     network: &Network,
 ) -> Frontend {
-    let flags = [
-        (!vip.ingress, Frontend::NOT_INGRESS),
-        (balancer.source_ranges.is_some(), Frontend::RESTRICTED),
-        (network.addresses.contains_key(&vip.address), Frontend::HOST_ADDRESS),
-        (!balancer.server_initiated.is_empty(), Frontend::SERVER_INITIATED),
-    ];
     Frontend {
         address: vip.address.into(),
-        port: Port::new(port),
+        port: Port::new(ports.first),
+        more_ports: ports.last - ports.first,
+        pool: 0,
         client_port_mask: if balancer.affinity == Affinity::Address { 0 } else { !0 },
         port_slot,
-        flags: flags.into_iter().filter(|(set, _)| *set).map(|(_, flag)| flag).sum(),
+        flags: host::flags([
+            (!vip.ingress, Frontend::NOT_INGRESS),
+            (balancer.source_ranges.is_some(), Frontend::RESTRICTED),
+            (network.addresses.contains_key(&vip.address), Frontend::HOST_ADDRESS),
+            (!balancer.server_initiated.is_empty(), Frontend::SERVER_INITIATED),
+            (balancer.affinity == Affinity::None, Frontend::PER_PACKET),
+            (balancer.connection_id.is_some(), Frontend::CONNECTION_ID),
+            (balancer.reply_path == ReplyPath::ViaIngress, Frontend::VIA_INGRESS),
+        ]),
         vni: balancer.vni,
-        ..Frontend::zeroed()
+        period_shift: balancer.period_shift(),
     }
 }
 
-fn backend_entry(backend: &desired::Backend, slots: &[u8], around: &Surroundings) -> Backend {
+fn backend_entry(
+    balancer: &Balancer,
+    backend: &desired::Backend,
+    slots: &[u8],
+    around: &Surroundings,
+) -> Backend {
+    let (network, identity) = (around.network, Family::of(backend.address).identity(&backend.identity));
+    if backend.state == BackendState::Absent {
+        return Backend { identity, path: Backend::ABSENT, ..Backend::zeroed() };
+    }
     let mut entry = Backend {
         address: backend.address.into(),
-        identity: Family::of(backend.address).identity(&backend.identity),
+        identity,
         path: Backend::LOCAL,
         needs_reply_record: 1,
         ..Backend::zeroed()
@@ -166,34 +209,40 @@ fn backend_entry(backend: &desired::Backend, slots: &[u8], around: &Surroundings
             entry.path = Backend::REMOTE;
             if let Some(address) = host::hand_off_address(cluster, node) {
                 entry.node = address.into();
-                entry.hop = host::hop(around.network.next_hop(address));
+                entry.hop = host::hop(network.next_hop(address), network);
             }
         }
-        (Place::Outside, _) if !around.network.addresses.contains_key(&backend.address) => {
-            let shared =
-                |port: &u16| around.shared_senders.contains(&SocketAddr::new(backend.address, *port));
+        _ if network.addresses.contains_key(&backend.address) => {}
+        (Place::Outside, _) => {
+            let may_lack_association =
+                balancer.affinity == Affinity::None || balancer.connection_id.is_some();
             entry.path = Backend::OUTSIDE;
-            entry.hop = host::hop(around.network.next_hop(backend.address));
-            entry.needs_reply_record = backend.ports.iter().flatten().any(shared).into();
+            entry.hop = host::hop(network.next_hop(backend.address), network);
+            entry.needs_reply_record =
+                (may_lack_association || around.shared_senders.contains(&backend.address)).into();
         }
-        _ => {}
+        (Place::Node(_), _) => {
+            entry.hop =
+                network.on_link(backend.address).map_or(Hop::default(), |link| host::way_out(link, network));
+        }
     }
     entry
 }
 
-pub(super) fn shared_senders<'a>(balancers: impl Iterator<Item = &'a Balancer>) -> BTreeSet<SocketAddr> {
+pub(super) fn shared_senders<'a>(balancers: impl Iterator<Item = &'a Balancer>) -> BTreeSet<IpAddr> {
     let mut claims = Vec::new();
     for balancer in balancers {
         for backend in balancer.backends.iter().filter(|backend| backend.place == Place::Outside) {
             let vips =
                 balancer.vips.iter().filter(|vip| Family::of(vip.address) == Family::of(backend.address));
-            for _ in vips.take(2) {
-                claims.extend(
-                    backend.ports.iter().flatten().map(|port| SocketAddr::new(backend.address, *port)),
-                );
-            }
+            let ports = balancer.ports.iter().zip(&backend.ports).filter_map(|(range, own)| {
+                own.map(|own| (backend.address, if range.is_single() { own.into() } else { *range }))
+            });
+            claims.extend(vips.take(2).flat_map(|_| ports.clone()));
         }
     }
     claims.sort_unstable();
-    claims.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]).collect()
+    let overlapping =
+        claims.array_windows().filter(|[(a, earlier), (b, later)]| a == b && later.first <= earlier.last);
+    overlapping.map(|[(address, _), _]| *address).collect()
 }

@@ -1,25 +1,69 @@
 //! The entries that describe the host and its cluster rather than a balancer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use ulb_layout::{Address, HandOffSettings, Hop, Peer, Port, Prefix};
+use ulb_layout::{Address, HandOffSettings, Homes, Hop, Peer, Port, Prefix, Vip};
 
 use super::HandOffDevice;
 use super::draft::{Family, prefix};
-use crate::desired::Cluster;
-use crate::network::{Network, NextHop};
+use crate::desired::{self, Cluster};
+use crate::network::{Mac, Network, NextHop};
 
-pub(super) fn hop(next: Option<NextHop>) -> Hop {
+pub(super) fn hop(next: Option<NextHop>, network: &Network) -> Hop {
     let Some(next) = next else { return Hop::default() };
     let mtu = u16::try_from(next.mtu).unwrap_or(u16::MAX);
     match next.macs {
         Some((theirs, ours)) => {
             Hop { macs: bytemuck::cast([theirs, ours]), ifindex: next.ifindex, mtu, xdp_limit: mtu }
         }
-        None => Hop { ifindex: next.ifindex, mtu, ..Hop::default() },
+        None => Hop { mtu, ..way_out(next.ifindex, network) },
     }
+}
+
+/// A hop that names only the interface and our MAC address on it.
+pub(super) fn way_out(ifindex: u32, network: &Network) -> Hop {
+    let ours = network.links.get(&ifindex).and_then(|link| link.mac).unwrap_or_default();
+    Hop { macs: bytemuck::cast([Mac::default(), ours]), ifindex, ..Hop::default() }
+}
+
+/// `None` where this node is the only home.
+pub(super) fn homes(homes: &desired::Homes, cluster: &Cluster) -> Option<Box<Homes>> {
+    let address = |node: &String| match *node == cluster.this_node {
+        true => Some(Address::default()),
+        false => hand_off_address(cluster, node).map(Address::from),
+    };
+    let mut entry = Box::<Homes>::default();
+    let known =
+        homes.nodes.iter().filter_map(|node| Some((address(node)?, Family::V4.identity(node) as u32 | 1)));
+    for ((node, seed), home) in entry.nodes.iter_mut().zip(&mut entry.seeds).zip(known) {
+        (*node, *seed) = home;
+    }
+    entry.flags = flags([(homes.has_copies, Homes::HAS_COPIES), (homes.announcing, Homes::ANNOUNCING)]);
+    (entry.seeds[0] != 0).then_some(entry)
+}
+
+pub(super) fn flags<T: std::iter::Sum, const N: usize>(flags: [(bool, T); N]) -> T {
+    flags.into_iter().filter(|(set, _)| *set).map(|(_, flag)| flag).sum()
+}
+
+/// The kernel sees to the host's own addresses.
+pub(super) fn vip(address: IpAddr, announced: bool, network: &Network) -> Vip {
+    if network.addresses.contains_key(&address) {
+        return Vip::default();
+    }
+    let on_link = network.on_link(address);
+    let flags = flags([(announced, Vip::ANNOUNCED), (on_link.is_none(), Vip::WOULD_LOOP)]);
+    Vip { ifindex: on_link.unwrap_or(0), flags, yielded_at: 0 }
+}
+
+pub(super) fn cluster_ranges(cluster: Option<&Cluster>) -> BTreeSet<Prefix> {
+    cluster
+        .iter()
+        .flat_map(|cluster| &cluster.inside)
+        .map(|range| prefix(Prefix::CLUSTER_SCOPE, *range))
+        .collect()
 }
 
 fn preferred_address(cluster: &Cluster, node: &str, family: Family) -> Option<IpAddr> {
@@ -33,8 +77,7 @@ pub(super) fn hand_off_address(cluster: &Cluster, node: &str) -> Option<IpAddr> 
     })
 }
 
-pub(super) fn hand_off_settings(cluster: Option<&Cluster>, device: Option<HandOffDevice>) -> HandOffSettings {
-    let Some((cluster, device)) = cluster.zip(device) else { return HandOffSettings::default() };
+pub(super) fn hand_off_settings(cluster: &Cluster, device: HandOffDevice) -> HandOffSettings {
     let own = |family| {
         preferred_address(cluster, &cluster.this_node, family).map_or(Address::default(), Into::into)
     };
@@ -53,16 +96,16 @@ pub(super) fn hand_off_settings(cluster: Option<&Cluster>, device: Option<HandOf
 pub(super) fn nodes(cluster: Option<&Cluster>, network: &Network, all_own: bool) -> BTreeMap<Address, Peer> {
     let own =
         network.addresses.keys().filter(|_| all_own).map(|address| ((*address).into(), Peer::default()));
-    let others = cluster.into_iter().flat_map(|cluster| {
-        cluster
-            .nodes
-            .iter()
-            .filter(|(name, _)| **name != cluster.this_node)
-            .flat_map(|(_, addresses)| addresses)
+    let nodes = cluster.into_iter().flat_map(|cluster| {
+        cluster.nodes.iter().flat_map(|(name, addresses)| {
+            addresses.iter().map(|address| (*name == cluster.this_node, *address))
+        })
     });
-    let peer =
-        |address: &IpAddr| Peer { ifindex: network.route(*address).map_or(0, |(_, route)| route.ifindex) };
-    others.map(|address| ((*address).into(), peer(address))).chain(own).collect()
+    let peer = |(is_own, address): (bool, IpAddr)| {
+        let next = network.next_hop(address).filter(|_| !is_own);
+        (address.into(), next.map_or(Peer::default(), |next| Peer { ifindex: next.ifindex, mtu: next.mtu }))
+    };
+    nodes.map(peer).chain(own).collect()
 }
 
 /// The routes, with a host route for each known neighbour so that one lookup gives the whole hop.
@@ -71,11 +114,14 @@ pub(super) fn routes(network: &Network) -> BTreeMap<Prefix, Hop> {
     let routes = network.routes.iter().map(|(range, route)| {
         let next = route.and_then(|route| network.hop_by(route, route.gateway.unwrap_or(range.addr())));
         let by_gateway = route.is_some_and(|route| route.gateway.is_some());
-        (key(*range), hop(next.map(|next| NextHop { macs: next.macs.filter(|_| by_gateway), ..next })))
+        (
+            key(*range),
+            hop(next.map(|next| NextHop { macs: next.macs.filter(|_| by_gateway), ..next }), network),
+        )
     });
     let neighbours = network.neighbours.keys().filter_map(|(_, address)| {
         let next = network.next_hop(*address).filter(|next| next.neighbour == *address)?;
-        Some((key((*address).into()), hop(Some(next))))
+        Some((key((*address).into()), hop(Some(next), network)))
     });
     let own = network.addresses.keys().map(|address| (key((*address).into()), Hop::default()));
     routes.chain(neighbours).chain(own).collect()

@@ -1,10 +1,13 @@
 //! Gives drafts their ids, and turns them into writes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use ulb_layout::{Backend, BackendId, Endpoint, Frontend, PICKS_PER_PAGE, PageKey, PoolId, Prefix};
+use ulb_layout::{
+    Backend, BackendId, Endpoint, Frontend, PICKS_PER_PAGE, PageKey, PoolId, Prefix, connection_id,
+};
 
-use super::draft::{Draft, Family};
+use super::draft::{Draft, Family, prefix};
 use super::ids::{Ids, Retired};
 use super::{Capacity, PlacedBackend, PlacedPool, Refusal};
 use crate::desired::Algorithm;
@@ -12,7 +15,7 @@ use crate::image::{PoolImage, Write};
 use crate::picks::{self, Taker};
 
 pub(super) struct Pools {
-    pub images: BTreeMap<PoolId, PoolImage>,
+    pub images: BTreeMap<PoolId, Arc<PoolImage>>,
     by_identity: BTreeMap<u64, PoolId>,
     /// What each pool's pages were made from. Unknown after a start, so they are written anew.
     sequences: BTreeMap<PoolId, (Algorithm, Vec<Taker>)>,
@@ -31,8 +34,8 @@ fn frontend_key(frontend: &Frontend) -> Endpoint {
 
 /// At most how many entries of `SENDERS` these take.
 fn senders<'a>(backends: impl Iterator<Item = &'a Backend>) -> usize {
-    let ports = backends.filter(|backend| backend.path != Backend::REMOTE).flat_map(|backend| backend.ports);
-    ports.filter(|port| port.number() != 0).count()
+    let near = backends.filter(|backend| matches!(backend.path, Backend::LOCAL | Backend::OUTSIDE));
+    near.map(|backend| 1 + backend.ports.iter().filter(|port| port.number() != 0).count()).sum()
 }
 
 impl Pools {
@@ -49,7 +52,7 @@ impl Pools {
             backend_ids: Ids::new(capacity.backends, all().flat_map(|image| image.backends.keys().copied())),
             sender_limit: capacity.senders as usize,
             senders: senders(all().flat_map(|image| image.backends.values())),
-            images,
+            images: images.into_iter().map(|(id, image)| (id, Arc::new(image))).collect(),
         }
     }
 
@@ -94,21 +97,20 @@ impl Pools {
         lacking.map_or(Ok(()), |(what, _, (_, limit))| Err(Refusal::NoRoom { what, limit }))
     }
 
-    pub fn put(&mut self, draft: Draft, algorithm: Algorithm, writes: &mut Vec<Write>) -> PlacedPool {
+    pub fn put(&mut self, draft: Draft, writes: &mut Vec<Write>) -> PlacedPool {
         let id = *self.by_identity.entry(draft.pool.identity).or_insert_with(|| {
             let id = self.pool_ids.take();
             writes.push(Write::ResetPoolCounters(id));
             id
         });
-        let (known_frontends, known_backends) = known(self.images.get(&id).unwrap_or(&NO_POOL));
+        let old = self.images.get(&id).map_or(&*NO_POOL, Arc::as_ref);
+        let (known_frontends, known_backends) = known(old);
+        let sources = draft.source_ranges.iter().map(|range| prefix(id.into(), *range));
+        let targets = draft.targets.iter().map(|range| prefix(Prefix::targets_scope(id), *range));
         let mut new = PoolImage {
-            pool: draft.pool,
-            source_ranges: draft
-                .source_ranges
-                .iter()
-                .map(|range| Prefix { scope: id.into(), ..*range })
-                .collect(),
-            pages: (0..(draft.pool.picks as usize).div_ceil(PICKS_PER_PAGE) as u16).collect(),
+            pool: ulb_layout::Pool { picks: old.pool.picks, ..draft.pool },
+            ranges: sources.chain(targets).collect(),
+            homes: draft.homes,
             ..PoolImage::default()
         };
         for frontend in draft.frontends {
@@ -125,20 +127,28 @@ impl Pools {
                 id
             });
             new.backends.insert(backend_id, Backend { pool: id, ..backend.entry });
-            let takes_new_clients = backend.takes_new_clients;
+            new.server_ids
+                .extend(backend.server_id.map(|server| (connection_id::key(id, server), backend_id)));
+            let takes_new_clients = backend.weight > 0;
             backends.push(PlacedBackend { id: backend_id, index: backend.index, takes_new_clients });
-            takers.extend(takes_new_clients.then_some(Taker { identity, id: backend_id }));
+            takers.extend(takes_new_clients.then_some(Taker {
+                identity,
+                id: backend_id,
+                weight: backend.weight,
+            }));
         }
 
-        let source = (algorithm, takers);
+        let source = (draft.algorithm, takers);
         if self.sequences.get(&id) != Some(&source) {
-            let sequence = picks::sequence(algorithm, &source.1);
+            let sequence = picks::sequence(draft.algorithm, &source.1);
+            new.pool.picks = sequence.len() as u32;
             let pages = (0..).zip(picks::pages(&sequence));
             writes.extend(
                 pages.map(|(page, ids)| Write::Page(PageKey { pool: id, page }, Some(Box::new(ids)))),
             );
             self.sequences.insert(id, source);
         }
+        new.pages = (0..(new.pool.picks as usize).div_ceil(PICKS_PER_PAGE) as u16).collect();
         self.replace(id, new, writes);
         PlacedPool { id, family: draft.family, backends }
     }
@@ -163,7 +173,7 @@ impl Pools {
             .filter(|id| !new.backends.contains_key(id))
             .for_each(|id| self.backend_ids.retire(*id));
         self.senders = self.senders - senders(old.backends.values()) + senders(new.backends.values());
-        *old = new;
+        *old = Arc::new(new);
     }
 
     pub fn take_retired(&mut self) -> Retired {

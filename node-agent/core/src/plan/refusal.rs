@@ -5,7 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use ulb_layout::MAX_PORTS;
 
-use crate::desired::{Balancer, Desired};
+use super::Family;
+use crate::desired::Balancer;
+use crate::image::PoolImage;
 use crate::network::Network;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -20,46 +22,30 @@ pub enum Refusal {
     NoRoom { what: &'static str, limit: usize },
 }
 
-/// The checks that need no ids.
-pub(super) struct Gate<'a> {
-    owners: BTreeMap<SocketAddr, &'a str>,
+/// The checks that need no ids. A pool holds its addresses and ports until a new config of its own
+/// is placed.
+pub(super) struct Gate {
+    /// By address and first port: the last port, and the pool's identity.
+    held: BTreeMap<(IpAddr, u16), (u16, u64)>,
     gateways: BTreeSet<IpAddr>,
 }
 
-fn frontends(balancer: &Balancer) -> impl Iterator<Item = SocketAddr> {
-    balancer
-        .vips
-        .iter()
-        .flat_map(|vip| balancer.ports.iter().map(|port| SocketAddr::new(vip.address, port.first)))
-}
+impl Gate {
+    pub fn new<'a>(pools: impl Iterator<Item = &'a PoolImage>, network: &Network) -> Self {
+        let gateways = network.gateways().map(|(_, gateway)| gateway).collect();
+        Self { held: pools.flat_map(holdings).collect(), gateways }
+    }
 
-impl<'a> Gate<'a> {
-    /// `held` gives the frontends that the maps hold for a UID. Who holds one, and is frozen or
-    /// still wants it, keeps it.
-    pub fn new<H: Iterator<Item = SocketAddr>>(
-        desired: &'a Desired,
-        network: &Network,
-        held: impl Fn(&str) -> H,
-    ) -> Self {
-        let mut claims = Vec::new();
-        for (uid, balancer) in desired.balancers.iter().rev() {
-            claims.extend(frontends(balancer).map(|frontend| (frontend, uid.as_str())));
+    pub fn release(&mut self, pool: &PoolImage) {
+        for (start, holding) in holdings(pool) {
+            if self.held.get(&start) == Some(&holding) {
+                self.held.remove(&start);
+            }
         }
-        for (uid, balancer) in &desired.balancers {
-            let wanted = |held: &SocketAddr| {
-                balancer.ports.contains(&held.port().into())
-                    && balancer.vips.iter().any(|vip| vip.address == held.ip())
-            };
-            claims.extend(held(uid).filter(wanted).map(|frontend| (frontend, uid.as_str())));
-        }
-        for uid in &desired.frozen {
-            claims.extend(held(uid).map(|frontend| (frontend, uid.as_str())));
-        }
-        // The last claim to a frontend wins.
-        Self {
-            owners: claims.into_iter().collect(),
-            gateways: network.gateways().map(|(_, gateway)| gateway).collect(),
-        }
+    }
+
+    pub fn hold(&mut self, pool: &PoolImage) {
+        self.held.extend(holdings(pool));
     }
 
     pub fn check(&self, balancer: &Balancer) -> Result<(), Refusal> {
@@ -71,8 +57,28 @@ impl<'a> Gate<'a> {
         {
             return Err(Refusal::Gateway(vip.address));
         }
-        let taken =
-            frontends(balancer).find(|frontend| self.owners.get(frontend) != Some(&balancer.uid.as_str()));
-        taken.map_or(Ok(()), |frontend| Err(Refusal::Taken(frontend)))
+        self.rivals(balancer).next().map_or(Ok(()), |(frontend, _)| Err(Refusal::Taken(frontend)))
     }
+
+    /// What the balancer wants and other pools hold, with their identities.
+    pub fn rivals(&self, balancer: &Balancer) -> impl Iterator<Item = (SocketAddr, u64)> {
+        let own = Family::BOTH.map(|family| family.identity(&balancer.uid));
+        let wanted =
+            balancer.vips.iter().flat_map(|vip| balancer.ports.iter().map(|ports| (vip.address, *ports)));
+        let overlapping = wanted.flat_map(|(address, ports)| {
+            let before = self.held.range((address, 0)..=(address, ports.last)).rev();
+            let held = before.take_while(move |(_, (last, _))| *last >= ports.first);
+            held.map(move |((_, first), (_, pool))| {
+                (SocketAddr::new(address, ports.first.max(*first)), *pool)
+            })
+        });
+        overlapping.filter(move |(_, pool)| !own.contains(pool))
+    }
+}
+
+fn holdings(pool: &PoolImage) -> impl Iterator<Item = ((IpAddr, u16), (u16, u64))> {
+    pool.frontends.values().map(|frontend| {
+        let first = frontend.port.number();
+        ((frontend.address.into(), first), (first.saturating_add(frontend.more_ports), pool.pool.identity))
+    })
 }

@@ -75,7 +75,7 @@ fn a_balancers_settings_reach_its_frontend() {
         (Frontend::RESTRICTED | Frontend::HOST_ADDRESS, 0)
     );
     let range = Prefix::new(frontend.pool.into(), ip("100.64.0.0").into(), true, 10);
-    assert_eq!(agent.maps.source_ranges.keys().collect::<Vec<_>>(), [&range]);
+    assert_eq!(agent.maps.ranges.keys().collect::<Vec<_>>(), [&range]);
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn while_ports_change_no_frontend_leads_to_another_ports_backend_port() {
     for write in agent.plan(&desired(&[&echo(&[5685, 5684])])).writes {
         agent.write([write]);
         for frontend in agent.maps.frontends.values() {
-            let port = agent.maps.backends.values().next().unwrap().port_for(frontend);
+            let port = agent.maps.backends.values().next().unwrap().port_for(frontend, frontend.port);
             let dropped = frontend.port.number() == 5683 && port == Port::NONE;
             assert!(
                 dropped || port.number() - 7000 == frontend.port.number() - 5683,

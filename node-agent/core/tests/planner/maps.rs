@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use ulb_core::image::{Image, Indexes, Write};
+use ulb_core::image::{HostImage, Image, Indexes, Write};
 use ulb_layout::{
-    Address, Backend, BackendId, Endpoint, Frontend, FrontendId, HandOffSettings, Hop, MAX_PORTS,
-    PICKS_PER_PAGE, Page, PageKey, Peer, Pool, PoolId, Port, Prefix,
+    Address, Backend, BackendId, Endpoint, Frontend, FrontendId, HandOffSettings, Homes, Hop, MAX_PORTS,
+    PICKS_PER_PAGE, Page, PageKey, Peer, Pool, PoolId, Port, Prefix, Vip,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,7 +16,10 @@ pub struct Maps {
     pub backends: BTreeMap<BackendId, Backend>,
     /// Each page, and the ids on it.
     pub pages: BTreeMap<PageKey, (Page, BTreeSet<BackendId>)>,
-    pub source_ranges: BTreeMap<Prefix, ()>,
+    pub ranges: BTreeMap<Prefix, ()>,
+    pub server_ids: BTreeMap<u64, BackendId>,
+    pub homes: BTreeMap<PoolId, Box<Homes>>,
+    pub vips: BTreeMap<Address, Vip>,
     pub indexes: Indexes,
     pub hand_off: HandOffSettings,
     pub nodes: BTreeMap<Address, Peer>,
@@ -41,7 +44,12 @@ impl Maps {
             Write::Node(address, peer) => set(&mut self.nodes, address, peer),
             Write::Route(prefix, hop) => set(&mut self.routes, prefix, hop),
             Write::Pool(id, pool) => set(&mut self.pools, id, pool),
-            Write::SourceRange(range, present) => set(&mut self.source_ranges, range, present),
+            Write::Range(range, present) => set(&mut self.ranges, range, present),
+            Write::ServerId(key, id) => set(&mut self.server_ids, key, id),
+            Write::Homes(id, homes) => set(&mut self.homes, id, homes),
+            Write::Vip(address, vip) => set(&mut self.vips, address, vip),
+            Write::PortRange(ports, sender) => set(&mut self.indexes.port_ranges, ports, sender),
+            Write::Features(features) => self.indexes.features = features,
             Write::Page(key, page) => set(&mut self.pages, key, page.map(|page| (*page, (*page).into()))),
             Write::Backend(id, backend) => set(&mut self.backends, id, backend.map(|backend| *backend)),
             Write::Frontend(id, frontend) => set(&mut self.frontends, id, frontend),
@@ -53,8 +61,11 @@ impl Maps {
 
     /// What a new agent reads back.
     pub fn image(&self) -> Image {
-        let (indexes, nodes, routes) = (self.indexes.clone(), self.nodes.clone(), self.routes.clone());
-        let mut image = Image { indexes, hand_off: self.hand_off, nodes, routes, ..Image::default() };
+        let (nodes, routes, vips) = (self.nodes.clone(), self.routes.clone(), self.vips.clone());
+        let host = HostImage { hand_off: self.hand_off, nodes, routes, vips, ..HostImage::default() };
+        let mut image = Image { indexes: self.indexes.clone(), host, ..Image::default() };
+        self.ranges.keys().for_each(|range| image.add_range(*range));
+        self.server_ids.iter().for_each(|(key, id)| image.add_server_id(*key, *id));
         let pools = &mut image.pools;
         for (id, pool) in &self.pools {
             pools.entry(*id).or_default().pool = *pool;
@@ -65,8 +76,8 @@ impl Maps {
         for (id, backend) in &self.backends {
             pools.entry(backend.pool).or_default().backends.insert(*id, *backend);
         }
-        for range in self.source_ranges.keys() {
-            pools.entry(range.scope as PoolId).or_default().source_ranges.insert(*range);
+        for (id, homes) in &self.homes {
+            pools.entry(*id).or_default().homes = Some(homes.clone());
         }
         for key in self.pages.keys() {
             pools.entry(key.pool).or_default().pages.insert(key.page);
@@ -92,13 +103,14 @@ impl Maps {
                 }
             }
         }
-        for (endpoint, sender) in &self.indexes.senders {
+        for (endpoint, sender) in self.indexes.senders.iter().filter(|(key, _)| key.port() != Port::NONE) {
             let pool = self.frontends.get(&sender.frontend).map(|frontend| frontend.pool);
             if pool.is_none() || pool != pool_of(sender.backend) {
                 return Some(format!("{endpoint:?} leads to {sender:?}"));
             }
         }
-        let target = self.indexes.targets.values().find(|id| pool_of(**id).is_none());
+        let target =
+            self.indexes.targets.values().chain(self.server_ids.values()).find(|id| pool_of(**id).is_none());
         target.map(|id| format!("a target leads to backend {id}"))
     }
 
@@ -127,7 +139,7 @@ impl Maps {
         let describe = |(vip, id): (&Endpoint, &FrontendId)| {
             let frontend = &self.frontends[id];
             let socket = |backend: &Backend| {
-                SocketAddr::from(Endpoint::new(backend.address, backend.port_for(frontend)))
+                SocketAddr::from(Endpoint::new(backend.address, backend.port_for(frontend, frontend.port)))
             };
             let takers: BTreeSet<_> = self.picks(frontend.pool).map(socket).collect();
             format!("{vip:?} -> {takers:?}")
@@ -138,7 +150,8 @@ impl Maps {
     /// Every entry, without the ids and port slots that depend on what came before.
     pub fn meaning(&self) -> Vec<String> {
         let pool = |id| self.pools.get(&id).map(|pool| pool.identity);
-        let mut lines = vec![format!("{:?} {:?} {} pages", self.nodes, self.routes, self.pages.len())];
+        let mut lines =
+            vec![format!("{:?} {:?} {:?} {} pages", self.nodes, self.routes, self.vips, self.pages.len())];
         for (id, entry) in &self.pools {
             let picks =
                 self.picks(*id).fold(0, |digest, backend| ulb_layout::table::mix(digest ^ backend.identity));
@@ -147,7 +160,7 @@ impl Maps {
         for entry in self.frontends.values() {
             let backends = self.backends.values().filter(|backend| backend.pool == entry.pool);
             let ports: BTreeMap<_, _> =
-                backends.map(|backend| (backend.identity, backend.port_for(entry))).collect();
+                backends.map(|backend| (backend.identity, backend.port_for(entry, entry.port))).collect();
             lines.push(format!(
                 "{:?} {:?} {ports:?}",
                 pool(entry.pool),
@@ -161,7 +174,7 @@ impl Maps {
                 Backend { pool: 0, ports: [Port::NONE; MAX_PORTS], ..*entry }
             )
         }));
-        let ranges = self.source_ranges.keys();
+        let ranges = self.ranges.keys();
         lines
             .extend(ranges.map(|range| {
                 format!("{:?} {:?}/{}", pool(range.scope as PoolId), range.address, range.bits)

@@ -75,12 +75,18 @@ fn gather(
         let backend = candidate(value.backend())?;
         anyhow::Ok(Known { backend, idle: age(value.tick()), established: value.established() })
     });
-    let flow = OwnFlow { remote: address, remote_port: Port::new(client.port()), frontend: id, reserved: 0 };
+    let flow = OwnFlow {
+        remote: address,
+        remote_port: Port::new(client.port()),
+        own_port: frontend.port,
+        frontend: id,
+        reserved: 0,
+    };
     let pool = maps.pools.get(&frontend.pool.into())?.unwrap_or_default();
     Ok(Facts {
         is_ingress: frontend.flags & Frontend::NOT_INGRESS == 0,
         is_admitted: frontend.flags & Frontend::RESTRICTED == 0
-            || maps.source_ranges.get(&Prefix::host(frontend.pool.into(), address))?.is_some(),
+            || maps.ranges.get(&Prefix::host(frontend.pool.into(), address))?.is_some(),
         answers_own_flow: frontend.flags & Frontend::HOST_ADDRESS != 0
             && maps.own_flows.get(&flow)?.is_some_and(|sent| age(sent) <= OwnFlow::LIFETIME),
         association: association.transpose()?,

@@ -40,7 +40,9 @@ impl Candidate {
         Self {
             backend,
             path: entry.path,
-            port: Some(entry.port_for(frontend)).filter(|port| *port != Port::NONE).map(Port::number),
+            port: Some(entry.port_for(frontend, frontend.port))
+                .filter(|port| *port != Port::NONE)
+                .map(Port::number),
             has_route: is_local || entry.hop.ifindex != 0,
             is_resolved: is_local || entry.hop.xdp_limit != 0,
         }

@@ -1,0 +1,64 @@
+//! Which other node has a say in a packet: the client's home, or the node where its packets arrive.
+
+use ulb_layout::table::Key;
+use ulb_layout::{Address, Endpoint, Frontend, Homes, MAX_HOMES};
+
+use crate::client;
+use crate::maps::{self, Entry, Host};
+use crate::opaque::{given, opaque};
+
+/// Beside the flags of [`Homes`].
+pub const ELSEWHERE: u32 = 1 << 31;
+/// In ticks. Under ECMP, packets come both straight and by hand-off all the time.
+const ARRIVALS_SLACK: u32 = 2;
+
+/// Returns the flags of the pool's [`Homes`], and [`ELSEWHERE`] if `home` is then another node.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_find_home(client: &mut Key<3>, home: &mut Address) -> u32 {
+    let (Some(client), Some(home)) = (given(client), given(home)) else { return 0 };
+    let Some(homes) = maps::get(&maps::HOMES, &client.pool()) else { return Homes::HAS_COPIES };
+    *home = homes.nodes[opaque(homes.place_of(client) as u32) as usize % MAX_HOMES];
+    homes.flags | if *home == Address::default() { 0 } else { ELSEWHERE }
+}
+
+/// A client's packet came by a hand-off from this node, or straight from the network.
+#[inline(always)]
+pub fn note_arrival(host: Host, frontend: Entry<Frontend>, from: Option<Address>) {
+    if !frontend.has(Frontend::VIA_INGRESS) {
+        return;
+    }
+    let Some(arrivals) = maps::ARRIVALS.get_ptr_mut(frontend.id.into()) else { return };
+    // SAFETY: a map's value. Two CPUs can leave halves of two addresses, which name no node, and
+    // the next tick mends that.
+    let arrivals = unsafe { &mut *arrivals };
+    match from {
+        Some(node) if arrivals.handed_at != host.tick => {
+            (arrivals.node, arrivals.handed_at) = (node, host.tick)
+        }
+        None if arrivals.seen_at != host.tick => arrivals.seen_at = host.tick,
+        _ => {}
+    }
+}
+
+/// For `ViaIngress`, the node that should send a reply to this client, unless this one should.
+///
+/// That node asks the same again. Each step leads to a later arrival, so a reply never goes round.
+#[inline(always)]
+pub fn ingress(frontend: Entry<Frontend>, client: &Endpoint, relayed: bool) -> Option<Address> {
+    if !frontend.has(Frontend::VIA_INGRESS) || frontend.has(Frontend::HOST_ADDRESS) {
+        return None;
+    }
+    let is_node = |address: &Address| maps::get(&maps::NODES, address).is_some();
+    if is_node(&frontend.address) {
+        return Some(frontend.address);
+    }
+    let mut home = Address::default();
+    let homes = ulb_find_home(&mut client::key(&frontend, client.address, client.port()), &mut home);
+    let home = (homes & ELSEWHERE != 0 && !relayed).then_some(home);
+    let arrivals = maps::ARRIVALS.get(frontend.id.into())?;
+    if homes & Homes::ANNOUNCING != 0 || arrivals.handed_at | arrivals.seen_at == 0 {
+        return home;
+    }
+    (arrivals.handed_at > arrivals.seen_at + ARRIVALS_SLACK).then_some(arrivals.node).filter(is_node)
+}

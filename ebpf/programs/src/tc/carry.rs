@@ -1,0 +1,252 @@
+//! Carrying out an order, with the kernel's help: it resolves neighbours, segments GSO trains, and
+//! fragments hand-offs.
+
+use aya_ebpf::bindings::__sk_buff;
+use ulb_layout::hand_off::Purpose;
+use ulb_layout::{Address, Backend, Decision, DropReason, Endpoint, Frontend, Port};
+
+use super::headers::with_packet;
+use super::rewrite::ulb_rewrite;
+use super::skb::Mark;
+use super::work::{Action, Hook, Kind, Work};
+use super::{DROP, NEXT, Skb, fragments, icmp};
+use crate::hand_off::Envelope;
+use crate::maps::{self, Entry, Host};
+use crate::opaque::given;
+use crate::packet::End;
+use crate::route::{Route, Way};
+use crate::{client, observe, reply};
+
+/// IPv6, UDP, VXLAN and Ethernet headers. The kernel fragments only IPv4 hand-offs.
+const OVERHEAD_V6: u32 = 70;
+
+/// Why a packet goes no further as it is.
+enum Failure {
+    Drop(DropReason),
+    TooBig { mtu: u32 },
+}
+
+impl From<DropReason> for Failure {
+    #[inline(always)]
+    fn from(reason: DropReason) -> Self {
+        Self::Drop(reason)
+    }
+}
+
+type Verdict = Result<i32, Failure>;
+
+struct Carrier<'a> {
+    skb: Skb,
+    host: Host,
+    work: &'a mut Work,
+    frontend: Entry<Frontend>,
+    backend: Entry<Backend>,
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_carry_out(context: *mut __sk_buff, work: &mut Work) -> i32 {
+    let (Some(work), Some(host)) = (given(work), Host::get()) else { return DROP };
+    let (Some(frontend), Some(backend)) =
+        (Entry::at(&maps::FRONTENDS, work.order.frontend), Entry::at(&maps::BACKENDS, work.order.backend))
+    else {
+        return DROP;
+    };
+    (work.job.frontend, work.job.backend) = (frontend.id, backend.id);
+    let (reason, mtu) = match (Carrier { skb: Skb(context), host, work, frontend, backend }).carry() {
+        Ok(verdict) => return verdict,
+        Err(Failure::Drop(reason)) => (reason, 0),
+        Err(Failure::TooBig { mtu }) if fragments::ulb_split(context, work, mtu) != 0 => return DROP,
+        Err(Failure::TooBig { mtu }) => (DropReason::TooBig, mtu),
+    };
+    observe::drop(&mut work.job, reason);
+    if matches!(reason, DropReason::Expired | DropReason::TooBig) {
+        icmp::ulb_refuse(context, work, mtu)
+    } else {
+        DROP
+    }
+}
+
+impl Carrier<'_> {
+    #[inline(always)]
+    fn carry(&mut self) -> Verdict {
+        let node = self.work.order.node;
+        let (purpose, node) = match (self.work.order.action, self.backend.path) {
+            (Action::LeaveAlone, _) => return Ok(NEXT),
+            (Action::Drop, _) => return Ok(DROP),
+            (Action::Expire, _) => return Err(DropReason::Expired.into()),
+            (Action::ToClient, _) => return self.send_to_client(),
+            (Action::Release, _) => return self.release(),
+            (Action::ToBackend, Backend::OUTSIDE) => return self.forward(),
+            (Action::ToBackend, Backend::LOCAL) => return self.deliver(),
+            (Action::ToBackend, Backend::REMOTE) => (Purpose::Deliver, self.backend.node),
+            (Action::ToBackend, _) => return Err(DropReason::BackendAbsent.into()),
+            (Action::Relay, _) => (Purpose::Reply, node),
+            (Action::PassOnFromClient, _) => (Purpose::FromClient, node),
+            (Action::PassOnFromBackend, _) => (Purpose::FromBackend, node),
+            (Action::Return, _) => (Purpose::Returned, node),
+        };
+        self.work.order.node = node;
+        self.hand_off(purpose)
+    }
+
+    #[inline(always)]
+    fn forward(&mut self) -> Verdict {
+        let hop = &self.backend.get().hop;
+        if hop.ifindex == 0 {
+            return Err(DropReason::NoRoute.into());
+        }
+        self.check_size(hop.mtu.into())?;
+        self.address_to_backend(Decision::Forwarded, 1)?;
+        let is_resolved = hop.xdp_limit != 0 && self.skb.store(0, &hop.macs);
+        Ok(if is_resolved { self.skb.send_as_is(hop.ifindex) } else { self.skb.send_by(hop.ifindex, None) })
+    }
+
+    /// Through the kernel's stack, which takes the hop off the TTL.
+    #[inline(always)]
+    fn deliver(&mut self) -> Verdict {
+        self.address_to_backend(Decision::Delivered, 0)?;
+        Ok(if self.work.kind == Kind::Error && self.backend.hop.ifindex != 0 {
+            // Conntrack never saw the reply that it is about, and would call it invalid.
+            self.skb.send_by(self.backend.hop.ifindex, None)
+        } else if self.work.hook == Hook::HandOff {
+            self.skb.set_mark(Mark::DELIVERED);
+            self.skb.arrive_on(self.work.entrance)
+        } else {
+            NEXT
+        })
+    }
+
+    #[inline(always)]
+    fn send_to_client(&mut self) -> Verdict {
+        if self.work.hook == Hook::UplinkOut {
+            self.address_from_vip(Decision::Replied, 0)?;
+            return Ok(NEXT);
+        }
+        // A bridge's port may have no settings for IP, as the bridge has.
+        let from = if self.work.hook == Hook::FromPod && self.backend.hop.ifindex != 0 {
+            self.backend.hop.ifindex
+        } else {
+            self.work.entrance
+        };
+        let (client, length) = (&self.work.job.flow.destination, self.work.wire_length(self.skb));
+        let mut route = Route::new(self.frontend.address, self.frontend.port, client, from, length);
+        match route.resolve(self.skb.context(), client.address) {
+            Way::None => return Err(DropReason::NoRoute.into()),
+            Way::TooBig => return Err(Failure::TooBig { mtu: route.length.into() }),
+            Way::Ready | Way::Unresolved => {}
+        }
+        self.address_from_vip(Decision::Replied, 1)?;
+        Ok(self.skb.send_by(route.ifindex, route.neighbour()))
+    }
+
+    #[inline(always)]
+    fn hand_off(&mut self, purpose: Purpose) -> Verdict {
+        let peer = maps::get(&maps::NODES, &self.work.order.node).filter(|peer| peer.ifindex != 0);
+        let mtu = peer.ok_or(DropReason::NoRoute)?.mtu;
+        if !self.work.order.node.is_v4() {
+            self.check_size(mtu.saturating_sub(OVERHEAD_V6))?;
+        }
+        match purpose {
+            Purpose::Deliver => {
+                self.observe(Decision::HandedOff);
+                let vip = self.work.job.flow.destination;
+                self.rewrite(End::Destination, vip.address, vip.port(), 1)?;
+            }
+            Purpose::Reply => self.address_from_vip(Decision::Replied, 1)?,
+            Purpose::FromBackend => self.address_from_vip(Decision::PassedOn, 0)?,
+            Purpose::FromClient => self.observe(Decision::PassedOn),
+            Purpose::Returned => {}
+        }
+        let mut envelope = Envelope::new(self.frontend.vni, purpose.naming(self.backend.identity));
+        envelope.sign(&mut self.work.job.flow);
+        let (settings, node) = (&self.host.hand_off, self.work.order.node);
+        let local = if node.is_v4() { settings.address_v4 } else { settings.address_v6 };
+        let dscp = with_packet!(self.work.headers, |packet| packet.traffic_class()) & !0b11;
+        let sent = self
+            .skb
+            .store(0, &envelope.macs())
+            .then(|| self.skb.tunnel(settings.ifindex, envelope.vni, local, node, dscp));
+        Ok(sent.flatten().ok_or(DropReason::KernelError)?)
+    }
+
+    #[inline(always)]
+    fn release(&mut self) -> Verdict {
+        let port = self.backend.port_for(&self.frontend, self.work.job.flow.source.port());
+        self.rewrite(End::Source, self.backend.address, port, 0)?;
+        if self.work.kind == Kind::Udp {
+            reply::leave_direct(self.host, &self.work.job.flow, self.backend.id);
+        }
+        let hop = &self.backend.hop;
+        if hop.ifindex == 0 {
+            return Ok(icmp::ulb_send_routed(self.skb.0, self.work));
+        }
+        let own_mac = u64::from(hop.macs[1] >> 16) | u64::from(hop.macs[2]) << 16;
+        Ok(if self.skb.address_to(own_mac) { self.skb.arrive_on(hop.ifindex) } else { DROP })
+    }
+
+    #[inline(always)]
+    fn check_size(&self, mtu: u32) -> Result<(), Failure> {
+        if self.work.wire_length(self.skb) > mtu { Err(Failure::TooBig { mtu }) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn address_to_backend(&mut self, decision: Decision, hops: u32) -> Result<(), DropReason> {
+        let flow = &self.work.job.flow;
+        let port = match self.work.kind {
+            Kind::Udp => {
+                let ends = (|| flow.source, flow.destination.port());
+                client::prepare_delivery(self.host, ends, self.frontend, self.backend)?
+            }
+            _ => self.backend.port_for(&self.frontend, flow.destination.port()),
+        };
+        self.observe(decision);
+        self.rewrite(End::Destination, self.backend.address, port, hops)
+    }
+
+    #[inline(always)]
+    fn address_from_vip(&mut self, decision: Decision, hops: u32) -> Result<(), DropReason> {
+        self.observe(decision);
+        self.rewrite(
+            End::Source,
+            self.frontend.address,
+            self.frontend.port_for(self.work.job.flow.source.port()),
+            hops,
+        )
+    }
+
+    #[inline(always)]
+    fn rewrite(&mut self, end: End, address: Address, port: Port, hops: u32) -> Result<(), DropReason> {
+        let done = ulb_rewrite(self.skb.0, self.work, end, &mut Endpoint::new(address, port), hops) != 0;
+        if done { Ok(()) } else { Err(DropReason::KernelError) }
+    }
+
+    #[inline(always)]
+    fn observe(&mut self, decision: Decision) {
+        ulb_observe(self.skb.0, self.work, decision);
+    }
+}
+
+/// Counts datagrams: a GSO train as many, and fragments as one.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_observe(skb: *mut __sk_buff, work: &mut Work, decision: Decision) -> u32 {
+    let (Some(work), Some(host)) = (given(work), Host::get()) else { return 0 };
+    let (order, counts) = (&work.order, !work.order.counted && decision != Decision::PassedOn);
+    if work.kind == Kind::Error {
+        let unreachable_port = if work.headers.v4 { [3, 3] } else { [1, 4] };
+        if counts && decision == Decision::Replied && work.headers.type_and_code() == unreachable_port {
+            observe::count_backend(order.backend, |counters| counters.refusals += 1);
+        }
+        return 0;
+    }
+    if counts {
+        let more = Skb(skb).segments().saturating_sub(1);
+        let datagrams = more + u32::from(work.kind == Kind::Udp);
+        observe::carried(decision, order.backend, datagrams, work.length + more * work.header_bytes());
+    }
+    if work.kind == Kind::Udp && host.trace_mask & decision.bit() != 0 {
+        observe::ulb_trace(&mut work.job.flow, decision.code(), order.frontend, order.backend);
+    }
+    0
+}

@@ -1,0 +1,105 @@
+//! Which associations may stay: each pool's share of its table, its cap and its idle timeout.
+
+use std::time::Duration;
+
+use ulb_layout::table::Value;
+
+/// What a pool asks of its table, and has.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tenancy {
+    pub limit: Option<u32>,
+    pub associations: u64,
+}
+
+/// For each pool of one table, whether it is within its share, which shields its clients from other
+/// pools'. Those with no limit share equally what the limits leave. If the limits add up to more than
+/// the table, they shrink in proportion.
+pub fn within_share(capacity: u32, pools: &[Tenancy]) -> impl Iterator<Item = bool> {
+    let capacity = u64::from(capacity);
+    let promised: u64 = pools.iter().filter_map(|pool| pool.limit).map(u64::from).sum();
+    let unlimited = pools.iter().filter(|pool| pool.limit.is_none()).count() as u64;
+    // However much is promised to others, a pool with no limit keeps a tenth of an equal part.
+    let part =
+        (capacity.saturating_sub(promised) / unlimited.max(1)).max(capacity / pools.len().max(1) as u64 / 10);
+    let rest = capacity - part * unlimited;
+    pools.iter().map(move |pool| {
+        let share = pool.limit.map_or(part, |limit| u64::from(limit) * rest.min(promised) / promised.max(1));
+        pool.associations <= share
+    })
+}
+
+/// Ticks are whole seconds, so an association is never idle early, and at most a second late.
+pub fn is_idle(value: Value, timeout: Duration, now: u32) -> bool {
+    u64::from(now.saturating_sub(value.tick())) > timeout.as_secs()
+}
+
+/// How often to look for idle associations.
+pub fn sweep_period(shortest_timeout: Duration) -> Duration {
+    (shortest_timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(60))
+}
+
+/// Picks the associations that a pool has beyond its cap: the unestablished first, then the oldest.
+#[derive(Debug)]
+pub struct Excess {
+    /// All of less worth go, and some of this.
+    worth: u32,
+    ties: usize,
+}
+
+impl Excess {
+    /// `worths` are the [`Value::worth`] of all that the pool has. `None` if it is within its cap.
+    pub fn of(mut worths: Vec<u32>, cap: u32) -> Option<Self> {
+        let excess = worths.len().checked_sub(cap as usize).filter(|excess| *excess > 0)?;
+        let (less, &mut worth, _) = worths.select_nth_unstable(excess - 1);
+        Some(Self { worth, ties: 1 + less.iter().filter(|less| **less == worth).count() })
+    }
+
+    /// To be asked once for each association.
+    pub fn takes(&mut self, value: Value) -> bool {
+        let is_tie = value.worth() == self.worth && self.ties > 0;
+        self.ties -= usize::from(is_tie);
+        is_tie || value.worth() < self.worth
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shielded(pools: &[(Option<u32>, u64)]) -> Vec<bool> {
+        let pools: Vec<_> =
+            pools.iter().map(|&(limit, associations)| Tenancy { limit, associations }).collect();
+        within_share(1000, &pools).collect()
+    }
+
+    #[test]
+    fn pools_with_no_limit_share_what_the_limits_leave() {
+        assert_eq!(shielded(&[(Some(600), 600), (None, 200), (None, 201)]), [true, true, false]);
+        assert_eq!(shielded(&[(Some(600), 601), (None, 0)]), [false, true]);
+    }
+
+    #[test]
+    fn limits_beyond_the_table_shrink_in_proportion_and_leave_others_some_room() {
+        assert_eq!(shielded(&[(Some(3000), 750), (Some(1000), 251)]), [true, false]);
+        assert_eq!(shielded(&[(Some(5000), 951), (None, 50)]), [false, true]);
+    }
+
+    #[test]
+    fn the_excess_is_exactly_the_unestablished_and_then_the_oldest() {
+        let values = [(9, false), (1, true), (5, true), (5, true), (5, true), (8, true)]
+            .map(|(tick, established)| Value::new(1, 1, tick, established));
+        let taken = |cap| {
+            let mut excess = Excess::of(values.map(Value::worth).into(), cap);
+            values.map(|value| excess.as_mut().is_some_and(|excess| excess.takes(value)))
+        };
+        assert_eq!(taken(6), [false; 6]);
+        assert_eq!(taken(5), [true, false, false, false, false, false]);
+        assert_eq!(taken(2), [true, true, true, true, false, false]);
+    }
+
+    #[test]
+    fn an_association_is_idle_only_after_the_whole_timeout() {
+        let idle_at = |now| is_idle(Value::new(1, 1, 100, true), Duration::from_secs(30), now);
+        assert_eq!([90, 130, 131].map(idle_at), [false, false, true]);
+    }
+}

@@ -1,0 +1,108 @@
+//! Holding pools to their shares, caps and idle timeouts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tokio::task::{JoinHandle, spawn_blocking};
+use tracing::warn;
+use ulb_core::plan::{Family, Placed};
+use ulb_core::upkeep::{self, Excess, Tenancy};
+use ulb_layout::PoolId;
+
+use super::sweep::Sweeper;
+
+pub struct Upkeep {
+    sweeper: Arc<Sweeper>,
+    sweep: Option<JoinHandle<()>>,
+    looked_for_idle: Instant,
+}
+
+/// What a sweep is to do, by pool.
+#[derive(Default)]
+struct Chores {
+    timeouts: BTreeMap<PoolId, Duration>,
+    exceeded_caps: BTreeMap<PoolId, u32>,
+}
+
+impl Upkeep {
+    pub fn new(sweeper: Arc<Sweeper>) -> Self {
+        Self { sweeper, sweep: None, looked_for_idle: Instant::now() }
+    }
+
+    pub fn each_second(&mut self, placed: &BTreeMap<String, Arc<Placed>>, now: Instant) -> Result<()> {
+        let mut chores = self.survey(placed)?;
+        if self.sweep.as_ref().is_some_and(|sweep| !sweep.is_finished()) {
+            return Ok(());
+        }
+        match chores.timeouts.values().min().copied().map(upkeep::sweep_period) {
+            Some(period) if now >= self.looked_for_idle + period => self.looked_for_idle = now,
+            _ => chores.timeouts.clear(),
+        }
+        if !chores.timeouts.is_empty() || !chores.exceeded_caps.is_empty() {
+            let sweeper = Arc::clone(&self.sweeper);
+            self.sweep = Some(spawn_blocking(move || {
+                chores
+                    .carry_out(&sweeper)
+                    .unwrap_or_else(|error| warn!("a sweep failed, and will be tried again: {error:#}"));
+            }));
+        }
+        Ok(())
+    }
+
+    /// Also tells the programs which pools are within their share.
+    fn survey(&self, placed: &BTreeMap<String, Arc<Placed>>) -> Result<Chores> {
+        let (maps, mut chores, mut shielded) = (&self.sweeper.maps, Chores::default(), Vec::new());
+        for (family, table) in
+            [(Family::V4, maps.associations_v4.geometry()), (Family::V6, maps.associations_v6.geometry())]
+        {
+            let (mut ids, mut tenancies) = (Vec::new(), Vec::new());
+            for Placed { balancer, pools } in placed.values().map(Arc::as_ref) {
+                let Some(id) = pools.iter().find(|pool| pool.family == family).map(|pool| pool.id) else {
+                    continue;
+                };
+                let (limit, associations) = (balancer.limits.associations, maps.associations(id)?);
+                chores
+                    .timeouts
+                    .extend(balancer.idle_timeout.filter(|_| associations > 0).map(|timeout| (id, timeout)));
+                chores
+                    .exceeded_caps
+                    .extend(limit.filter(|cap| associations > u64::from(*cap)).map(|cap| (id, cap)));
+                ids.push(id);
+                tenancies.push(Tenancy { limit, associations });
+            }
+            let within = upkeep::within_share(table.capacity(), &tenancies);
+            shielded.extend(ids.into_iter().zip(within).filter(|(_, within)| *within).map(|(id, _)| id));
+        }
+        maps.host.set_shielded(shielded.into_iter());
+        Ok(chores)
+    }
+}
+
+impl Chores {
+    fn carry_out(&self, sweeper: &Sweeper) -> Result<()> {
+        if !self.timeouts.is_empty() {
+            let now = sweeper.maps.host.tick();
+            sweeper.remove_associations(
+                |entry| {
+                    self.timeouts
+                        .get(&entry.pool)
+                        .is_some_and(|timeout| upkeep::is_idle(entry.value, *timeout, now))
+                },
+                |_| {},
+            )?;
+        }
+        if self.exceeded_caps.is_empty() {
+            return Ok(());
+        }
+        let mut worths: BTreeMap<_, _> = self.exceeded_caps.keys().map(|pool| (*pool, Vec::new())).collect();
+        sweeper.maps.walk_associations(|key, value| {
+            worths.entry(key.pool()).and_modify(|worths| worths.push(value.worth()));
+            Ok(())
+        })?;
+        let excess = |(pool, worths)| Some((pool, Excess::of(worths, self.exceeded_caps[&pool])?));
+        let mut excesses: BTreeMap<_, _> = worths.into_iter().filter_map(excess).collect();
+        sweeper.trim(|entry| excesses.get_mut(&entry.pool).is_some_and(|excess| excess.takes(entry.value)))
+    }
+}
