@@ -13,12 +13,14 @@ use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use ulb_core::desired::Desired;
+use ulb_core::homes::Outcome;
 use ulb_core::programmed::Programmed;
 
 #[derive(Clone)]
 pub struct Health {
     /// What the source lacks for its first desired state.
     pub awaited: watch::Receiver<Vec<&'static str>>,
+    pub outcome: watch::Receiver<Arc<Outcome>>,
     pub desired: watch::Receiver<Option<Arc<Desired>>>,
     pub programmed: watch::Receiver<Option<Arc<Programmed>>>,
 }
@@ -65,6 +67,9 @@ impl Health {
             Some(Programmed { problem: Some(problem), .. }) => return unavailable(problem),
             Some(_) => {}
             None => awaited.push("the first programming of the data plane"),
+        }
+        if !self.outcome.borrow().catching_up.is_empty() {
+            awaited.push("the other nodes' associations");
         }
         let lines: Vec<_> = awaited.iter().map(|thing| format!("waiting for {thing}")).collect();
         if lines.is_empty() { ok() } else { unavailable(&lines.join("\n")) }

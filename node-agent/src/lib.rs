@@ -5,6 +5,7 @@ pub mod commands;
 pub mod dataplane;
 pub mod engine;
 pub mod health;
+pub mod homes;
 pub mod http;
 pub mod inspect;
 pub mod logging;

@@ -2,6 +2,7 @@
 
 pub mod desired;
 pub mod health;
+pub mod homes;
 pub mod hooks;
 pub mod image;
 pub mod network;
@@ -10,3 +11,4 @@ pub mod plan;
 pub mod portable;
 pub mod programmed;
 pub mod upkeep;
+pub mod xdp;

@@ -15,6 +15,8 @@ pub struct Network {
     pub addresses: BTreeMap<IpAddr, u32>,
     /// The main table's best route for each prefix. `None` is a blackhole or the like.
     pub routes: BTreeMap<IpNet, Option<Route>>,
+    /// The segments that are out of reach because their interface has no carrier.
+    pub linkless: BTreeMap<IpNet, u32>,
     /// The neighbours whose MAC address is known.
     pub neighbours: BTreeMap<(u32, IpAddr), Mac>,
 }
@@ -31,6 +33,8 @@ pub struct Link {
     pub up: bool,
     /// The bridge or bond that it is a port of.
     pub master: Option<u32>,
+    /// The interface that it is a VLAN of.
+    pub vlan_of: Option<u32>,
     /// The id of the XDP program on it, whoever's.
     pub xdp_program: Option<u32>,
 }

@@ -8,6 +8,7 @@ use ulb_layout::table::{Key, Value};
 use ulb_layout::{BackendId, Endpoint, FrontendId, PoolId};
 
 use crate::image::PoolImage;
+use crate::plan::Family;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Association {
@@ -21,6 +22,16 @@ pub struct Association {
     pub frontend: Option<SocketAddr>,
     pub tick: u32,
     pub established: bool,
+}
+
+/// What [`Association::pool`] can be for the balancer with this UID.
+pub fn pool_identities(uid: &str) -> [u64; 2] {
+    Family::BOTH.map(|family| family.identity(uid))
+}
+
+/// What stands for a node in [`ulb_layout::Homes::seeds`].
+pub fn seed_of(node: &str) -> u32 {
+    Family::V4.identity(node) as u32 | 1
 }
 
 /// What a set of maps lacks.

@@ -9,12 +9,14 @@ use tokio::task::JoinSet;
 use crate::cli::Run;
 use crate::engine::{Engine, Settings, Sizes};
 use crate::health::Checker;
+use crate::homes::Homes;
+use crate::homes::announce::Announcer;
 use crate::http::{self, Health};
 use crate::inspect::{self, Agent};
 use crate::metrics::Metrics;
 use crate::source::kubernetes;
 
-pub async fn run(flags: Run) -> Result<()> {
+pub async fn run(flags: Run, stopping: watch::Receiver<bool>) -> Result<()> {
     let client = kube::Client::try_default()
         .await
         // Its text already holds its causes.
@@ -37,28 +39,35 @@ pub async fn run(flags: Run) -> Result<()> {
     };
     let (publisher, from_source) = watch::channel(None);
     let checker = Checker::new(from_source, node.not_serving_grace);
-    let (desired, findings) = (checker.desired(), checker.findings());
+    let (checked, findings) = (checker.desired(), checker.findings());
+    let (homes, (with_roles, desired)) = (Homes::new(&engine, flags.hand_off_port)?, watch::channel(None));
+    let (outcome, announcer) = (homes.outcome(), Announcer::new(&engine, homes.outcome()));
+    let announced = announcer.vnis();
     let (awaiting, awaited) = watch::channel(Vec::new());
     let programmed = engine.programmed();
     let agent = Agent::new(&engine, desired.clone(), flags.kernel.pin_dir);
-    let metrics = Metrics::new(agent.clone(), !flags.no_backend_metrics)?;
+    let metrics = Metrics::new(agent.clone(), !flags.no_backend_metrics, Some(homes.metrics()))?;
 
     let mut tasks = JoinSet::new();
     tasks.spawn(checker.run());
+    tasks.spawn(homes.run(checked, with_roles, stopping));
+    tasks.spawn(announcer.run());
     let (examined, obstacles) = watch::channel(Default::default());
     let examiner = inspect::follow_obstacles(agent.clone(), examined);
     tasks.spawn(async move { examiner.await });
+    let (refused, refusing) = watch::channel(Default::default());
+    tasks.spawn(kubernetes::refusals::follow(engine.inspector(), node.node.clone(), refused));
     tasks.spawn(inspect::serve(agent));
     tasks.spawn(metrics.clone().follow());
     tasks.spawn(http::serve(
         listener,
-        Health { awaited, desired: desired.clone(), programmed: programmed.clone() },
+        Health { awaited, outcome, desired: desired.clone(), programmed: programmed.clone() },
         metrics.route(),
     ));
     tasks.spawn(async move {
         tokio::select! {
             () = kubernetes::follow(&client, &node, &publisher, &awaiting) => bail!("the watches have ended"),
-            () = kubernetes::report(&client, &node, programmed, obstacles, findings) => bail!("reporting has ended"),
+            () = kubernetes::report(&client, &node, programmed, obstacles, announced, findings, refusing) => bail!("reporting has ended"),
         }
     });
     super::supervise(engine.run(desired), tasks).await?;

@@ -13,6 +13,8 @@ use ulb_core::desired::Desired;
 use crate::cli::{BPFFS, Standalone};
 use crate::engine::{self, Engine, Settings, Sizes};
 use crate::health::Checker;
+use crate::homes::announce::Announcer;
+use crate::homes::no_outcome;
 use crate::http::{self, Health};
 use crate::inspect::{self, Agent};
 use crate::logging::PacketLog;
@@ -82,6 +84,7 @@ pub async fn run(flags: Standalone, config: Config) -> Result<()> {
     let checker = Checker::new(from_source, Duration::from_secs(flags.not_serving_grace.into()));
     let desired = checker.desired();
     tasks.spawn(checker.run());
+    tasks.spawn(Announcer::new(&engine, no_outcome()).run());
     if let Some(file) = config.file {
         let publisher = publisher.clone();
         tasks.spawn(async move { file.follow(&publisher).await });
@@ -92,10 +95,15 @@ pub async fn run(flags: Standalone, config: Config) -> Result<()> {
     let agent = Agent::new(&engine, desired.clone(), flags.kernel.pin_dir);
     tasks.spawn(inspect::serve(agent.clone()));
     if let Some(listener) = listener {
-        let metrics = Metrics::new(agent, !flags.no_backend_metrics)?;
+        let metrics = Metrics::new(agent, !flags.no_backend_metrics, None)?;
         tasks.spawn(metrics.clone().follow());
         let (_, awaited) = watch::channel(Vec::new());
-        let health = Health { awaited, desired: desired.clone(), programmed: engine.programmed() };
+        let health = Health {
+            awaited,
+            outcome: no_outcome(),
+            desired: desired.clone(),
+            programmed: engine.programmed(),
+        };
         tasks.spawn(http::serve(listener, health, metrics.route()));
     }
     super::supervise(engine.run(desired), tasks).await

@@ -142,16 +142,6 @@ impl Maps {
         Ok(image)
     }
 
-    /// Stops announcing the addresses that another host took over while the tick stood still.
-    pub fn give_up_yielded_vips(&self) -> Result<()> {
-        for (address, vip) in self.vips.entries()? {
-            if vip.yielded_at == self.host.tick() {
-                self.vips.put(&address, &Vip { flags: vip.flags & !Vip::ANNOUNCED, ..vip })?;
-            }
-        }
-        Ok(())
-    }
-
     /// How many associations the pool has. It reads counters, not the table.
     pub fn associations(&self, pool: PoolId) -> Result<u64> {
         let (swept, counters) = (self.swept.of(pool), self.pool_counters(pool)?);

@@ -122,5 +122,6 @@ pub async fn cleanup(pin_dir: &Path) -> Result<()> {
     let netlink = Netlink::connect()?;
     netlink.remove_hand_off_device().await?;
     pins.map_or(Ok(()), dataplane::remove)?;
+    netlink.keep_solicited_groups(Vec::new()).await?;
     netlink.keep_neighbours(&Default::default()).await
 }

@@ -43,6 +43,9 @@ pub struct Reconciler {
     merger: Arc<Merger>,
     names: watch::Sender<Arc<Names>>,
     forgotten: broadcast::Sender<Arc<[portable::Association]>>,
+    /// The tick stands still until the first plan: only that knows whether an address that the kernel
+    /// has yielded to another host is to be announced again.
+    is_ticking: bool,
     /// When to try again after a failure, and how long the wait is.
     retry: Option<(Instant, Duration)>,
     programmed: watch::Sender<Option<Arc<Programmed>>>,
@@ -52,7 +55,6 @@ pub struct Reconciler {
 impl Reconciler {
     pub async fn new(settings: Settings, dataplane: Dataplane, netlink: Netlink) -> Result<Self> {
         let sweeper = Arc::new(Sweeper::new(Arc::clone(&dataplane.maps)));
-        resume(&sweeper).await?;
         let planner = planner_from_maps(&sweeper).await?;
         Ok(Self {
             attacher: Attacher::new(settings.xdp_mode),
@@ -68,6 +70,7 @@ impl Reconciler {
             device: None,
             sweeper,
             sweep: None,
+            is_ticking: false,
             retry: None,
             programmed: watch::Sender::new(None),
             snapshot: watch::Sender::default(),
@@ -90,7 +93,9 @@ impl Reconciler {
 
     /// Returns whether a round is due.
     pub fn each_second(&mut self, tick: u32, now: Instant) -> bool {
-        self.dataplane.maps.host.set_tick(tick);
+        if self.is_ticking {
+            self.dataplane.maps.host.set_tick(tick);
+        }
         self.start_sweep();
         if let Err(error) = self.upkeep.each_second(&self.snapshot.borrow().placed, now) {
             warn!("can't hold the balancers to their limits: {error:#}");
@@ -125,6 +130,10 @@ impl Reconciler {
 
     /// The outer error means that the maps are not as planned. The inner one is about hooks and devices.
     async fn write(&mut self, desired: &Desired, network: &Arc<Network>) -> Result<(Plan, Result<()>)> {
+        if !self.is_ticking {
+            resume(&self.sweeper).await?;
+            self.is_ticking = true;
+        }
         let mut planner = match self.planner.take() {
             Some(planner) => planner,
             None => self.recover().await?,
@@ -274,7 +283,6 @@ impl Reconciler {
 /// Starts the tick again, which stood still while no agent ran.
 async fn resume(sweeper: &Arc<Sweeper>) -> Result<()> {
     let (sweeper, then, now) = (Arc::clone(sweeper), sweeper.maps.host.tick(), super::now());
-    sweeper.maps.give_up_yielded_vips()?;
     sweeper.maps.host.set_tick(now);
     if then == 0 { Ok(()) } else { spawn_blocking(move || sweeper.advance_ages(then, now)).await? }
 }

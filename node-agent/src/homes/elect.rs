@@ -50,7 +50,8 @@ pub async fn run(node: Arc<Node>, mut election: Election, inputs: Inputs, output
             replace_if_changed(&outputs.clusters, wanted.cluster.clone().context("there is no cluster")?);
         }
         if std::mem::take(&mut must_examine) || reconfigured {
-            let (programmed, network) = (programmed.borrow_and_update().clone(), network.borrow_and_update().clone());
+            let (programmed, network) =
+                (programmed.borrow_and_update().clone(), network.borrow_and_update().clone());
             let placed = &node.store.inspector.snapshot.borrow().clone().placed;
             election.set_health(examiner.examine(&wanted, programmed.as_deref(), placed, &network), now);
         }

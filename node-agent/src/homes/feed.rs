@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, mpsc, watch};
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
+use tracing::warn;
 use ulb_core::homes::wire::{Malformed, Request, Response};
 use ulb_core::homes::{BalancerId, SLOW_BEAT};
 use ulb_core::portable::Association;
@@ -19,27 +21,17 @@ use crate::engine::Changes;
 
 /// The pause after a batch of changes, in which the next one gathers.
 const PACE: Duration = Duration::from_millis(5);
-/// The maps hold a new backend a moment before the engine tells of it.
-const ENGINE_LAG: Duration = Duration::from_millis(500);
 
 /// Turns what the kernel reports into news.
 pub async fn read_changes(node: Arc<Node>, mut changes: Changes) -> Result<()> {
-    let (mut snapshots, mut lost) = (node.store.inspector.snapshot.clone(), changes.lost());
+    let mut lost = changes.lost();
     loop {
         let mut records = Vec::new();
         changes.next_batch(&mut records).await?;
         // A node that follows later begins with a catch-up.
         if node.store.has_followers() {
-            snapshots.mark_unchanged();
-            let unknown = node.store.blocking(move |store| Ok(store.tell_changes(records))).await?;
-            if !unknown.is_empty() {
-                let (store, mut snapshots) = (Arc::clone(&node.store), snapshots.clone());
-                tokio::spawn(async move {
-                    if timeout(ENGINE_LAG, snapshots.changed()).await.is_ok() {
-                        store.tell_changes(unknown);
-                    }
-                });
-            }
+            let store = Arc::clone(&node.store);
+            spawn_blocking(move || store.tell_changes(&records)).await?;
         }
         if std::mem::replace(&mut lost, changes.lost()) != lost {
             node.store.tell(News::Overrun);
@@ -49,17 +41,17 @@ pub async fn read_changes(node: Arc<Node>, mut changes: Changes) -> Result<()> {
 }
 
 /// Turns what was forgotten on request into news.
-pub async fn read_removals(node: Arc<Node>, mut removals: broadcast::Receiver<Arc<[Association]>>) -> Result<()> {
+pub async fn read_removals(
+    node: Arc<Node>,
+    mut removals: broadcast::Receiver<Arc<[Association]>>,
+) -> Result<()> {
     loop {
         match removals.recv().await {
             Ok(removed) => {
-                let tell = move |store: &super::Store| {
-                    store.tell_removals(&removed);
-                    Ok(())
-                };
-                node.store.blocking(tell).await?;
+                let store = Arc::clone(&node.store);
+                spawn_blocking(move || store.tell_removals(&removed)).await?;
             }
-            Err(RecvError::Lagged(_)) => tracing::warn!("some removals were too many to pass on to other nodes"),
+            Err(RecvError::Lagged(_)) => warn!("some removals were too many to pass on to other nodes"),
             Err(closed) => bail!(closed),
         }
     }
@@ -85,7 +77,9 @@ async fn answer(
             Request::Follow(balancers) => follow.send(balancers)?,
             Request::CatchUp(balancers, digest) => {
                 let batches = outbox.clone();
-                let send = move |entries| Ok(batches.blocking_send(Response::Entries(unix_milliseconds(), entries))?);
+                let send = move |entries| {
+                    Ok(batches.blocking_send(Response::Entries(unix_milliseconds(), entries))?)
+                };
                 node.store.blocking(move |store| store.send_missing(&balancers, &digest, send)).await?;
                 outbox.send(Response::CaughtUp).await?;
             }

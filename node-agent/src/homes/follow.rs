@@ -21,7 +21,8 @@ const REST: Duration = Duration::from_secs(1);
 /// Runs until it is dropped.
 pub async fn copy_from(node: Arc<Node>, peer: String, epoch: u64) {
     loop {
-        let follower = Follower { node: &node, peer: &peer, epoch, caught_up: Notify::new(), overrun: Notify::new() };
+        let follower =
+            Follower { node: &node, peer: &peer, epoch, caught_up: Notify::new(), overrun: Notify::new() };
         if let Err(error) = follower.run().await {
             node.metrics.count_refusal(&error);
             debug!(peer, "copying from an agent has stopped: {error:#}");
@@ -63,7 +64,8 @@ impl Follower<'_> {
                 Response::Entries(sent, entries) => {
                     let count = entries.len();
                     let merged = self.node.store.blocking(move |store| store.receive(&entries)).await;
-                    merged.inspect_err(|error| warn!("can't merge another node's associations: {error:#}"))?;
+                    merged
+                        .inspect_err(|error| warn!("can't merge another node's associations: {error:#}"))?;
                     self.node.metrics.count_received(count, unix_milliseconds().saturating_sub(sent));
                 }
                 Response::CaughtUp => self.caught_up.notify_one(),
@@ -82,12 +84,15 @@ impl Follower<'_> {
             let wanted = source.map(|source| source.balancers).unwrap_or_default();
             if wanted != followed || has_gaps {
                 output.send(&Request::Follow(wanted.clone())).await?;
-                let missing = if std::mem::take(&mut has_gaps) { wanted.clone() } else { &wanted - &followed };
+                let missing =
+                    if std::mem::take(&mut has_gaps) { wanted.clone() } else { &wanted - &followed };
                 if !missing.is_empty() {
                     self.catch_up(missing, &mut output).await?;
                 }
                 followed = wanted;
-                self.node.tell(self.peer, Event::Copied { epoch: self.epoch, balancers: followed.clone() }).await;
+                self.node
+                    .tell(self.peer, Event::Copied { epoch: self.epoch, balancers: followed.clone() })
+                    .await;
             }
             has_gaps = tokio::select! {
                 changed = outcome.changed() => changed.map(|()| false)?,

@@ -36,9 +36,12 @@ pub struct PeerKey(CertificateDer<'static>);
 impl Link {
     pub async fn dial(node: &Node, peer: &str, for_associations: bool) -> Result<Self> {
         let cluster = node.cluster.borrow().clone();
-        let (from, to) = addresses(&cluster, peer).context("it has no address of a family that this node has")?;
+        let (from, to) =
+            addresses(&cluster, peer).context("it has no address of a family that this node has")?;
         let mut link = Self::connect(from, (to, node.port).into(), cluster.keys).await?;
-        link.output.send(&Request::Hello { from: node.name.clone(), to: peer.to_owned(), for_associations }).await?;
+        link.output
+            .send(&Request::Hello { from: node.name.clone(), to: peer.to_owned(), for_associations })
+            .await?;
         Ok(link)
     }
 
@@ -71,7 +74,8 @@ fn tuned(stream: TcpStream) -> Result<TcpStream> {
 
 /// This node's and the peer's. They are those of hand-offs: IPv4 if both have it.
 fn addresses(cluster: &Cluster, peer: &str) -> Option<(IpAddr, IpAddr)> {
-    let of = |node: &str, v4| cluster.nodes.get(node)?.iter().copied().find(|address| address.is_ipv4() == v4);
+    let of =
+        |node: &str, v4| cluster.nodes.get(node)?.iter().copied().find(|address| address.is_ipv4() == v4);
     [true, false].into_iter().find_map(|v4| of(&cluster.this_node, v4).zip(of(peer, v4)))
 }
 

@@ -37,9 +37,9 @@ impl Refusal {
             Some(Tls::InvalidCertificate(_) | Tls::AlertReceived(AlertDescription::AccessDenied)) => {
                 Some(Self::WrongKey)
             }
-            Some(Tls::NoApplicationProtocol | Tls::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
-                Some(Self::WrongVersion)
-            }
+            Some(
+                Tls::NoApplicationProtocol | Tls::AlertReceived(AlertDescription::NoApplicationProtocol),
+            ) => Some(Self::WrongVersion),
             Some(_) => Some(Self::Malformed),
             None if error.is::<Malformed>() => Some(Self::Malformed),
             None => error.downcast_ref().copied(),
@@ -93,7 +93,11 @@ impl Metrics {
         registry.register("peers", "The other candidates, by state", peers);
         registry.register("peer_refusals", "Connections between agents that were refused", refusals);
         registry.register("replicated_associations", "Associations sent to and received from peers", entries);
-        registry.register("replication_overruns", "Times that a peer's queue of changes overflowed", overruns);
+        registry.register(
+            "replication_overruns",
+            "Times that a peer's queue of changes overflowed",
+            overruns,
+        );
         registry.register("replication_waiting", "Peers' associations that can't be merged yet", waiting);
         registry.register("replication_lag_seconds", "Time from a peer's agent to this node's table", lag);
         registry.register("catch_up_duration_seconds", "Time to catch up with one peer", catch_ups);
@@ -101,8 +105,11 @@ impl Metrics {
 
     pub(super) fn set_peers(&self, outcome: &Outcome) {
         let in_step = outcome.status.in_step.len();
-        let states =
-            [("in_step", in_step), ("catching_up", outcome.sources.len() - in_step), ("missing", outcome.missing.len())];
+        let states = [
+            ("in_step", in_step),
+            ("catching_up", outcome.sources.len() - in_step),
+            ("missing", outcome.missing.len()),
+        ];
         for (state, count) in states {
             self.peers.get_or_create(&[("state", state)]).set(count as i64);
         }

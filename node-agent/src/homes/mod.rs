@@ -106,7 +106,8 @@ impl Homes {
             first = desired.wait_for(Option::is_some) => first?.clone(),
             _ = stopping.wait_for(|stopping| *stopping) => None,
         };
-        let Some((first, cluster)) = first.and_then(|first| Some((Arc::clone(&first), first.cluster.clone()?)))
+        let Some((first, cluster)) =
+            first.and_then(|first| Some((Arc::clone(&first), first.cluster.clone()?)))
         else {
             drop(stopping);
             return std::future::pending().await;
@@ -140,7 +141,12 @@ impl Homes {
         self.outcome.send_replace(Arc::new(election.outcome().clone()));
         tasks.spawn(server::serve(Arc::clone(&node), listener));
         let inputs = elect::Inputs { desired, network: self.network, inbox, stopping };
-        tasks.spawn(elect::run(node, election, inputs, elect::Outputs { publisher, clusters, outcome: self.outcome }));
+        tasks.spawn(elect::run(
+            node,
+            election,
+            inputs,
+            elect::Outputs { publisher, clusters, outcome: self.outcome },
+        ));
         tasks.join_next().await.expect("there are tasks")?
     }
 }

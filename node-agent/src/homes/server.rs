@@ -21,7 +21,9 @@ const MOST_STRANGERS: usize = 256;
 
 pub async fn listen(port: u16) -> Result<TcpListener> {
     let remedy = "free it, or give every node another --hand-off-port";
-    crate::http::listen_everywhere(port).await.with_context(|| format!("can't listen on TCP port {port}: {remedy}"))
+    crate::http::listen_everywhere(port)
+        .await
+        .with_context(|| format!("can't listen on TCP port {port}: {remedy}"))
 }
 
 pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<()> {
@@ -49,7 +51,12 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<()> {
     }
 }
 
-async fn session(node: &Node, stream: TcpStream, address: IpAddr, stranger: OwnedSemaphorePermit) -> Result<()> {
+async fn session(
+    node: &Node,
+    stream: TcpStream,
+    address: IpAddr,
+    stranger: OwnedSemaphorePermit,
+) -> Result<()> {
     let cluster = node.cluster.borrow().clone();
     ensure!(cluster.nodes.values().flatten().any(|known| *known == address), Refusal::NotANode);
     let Link { mut input, output, peer_key } = Link::accept(stream, cluster.keys).await?;
@@ -62,7 +69,11 @@ async fn session(node: &Node, stream: TcpStream, address: IpAddr, stranger: Owne
     drop(cluster);
 
     let work = async {
-        if for_associations { feed::serve(node, input, output).await } else { heartbeats::send(node, &from, output).await }
+        if for_associations {
+            feed::serve(node, input, output).await
+        } else {
+            heartbeats::send(node, &from, output).await
+        }
     };
     peer_key.guard(node.cluster.clone(), work).await
 }

@@ -1,6 +1,7 @@
 //! The kernel's table as replication sees it, and the queue of news about it.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
@@ -77,18 +78,18 @@ impl Store {
         let _ = self.news.send(news);
     }
 
-    /// Returns those that name a backend which the engine has not told of.
-    pub fn tell_changes(&self, mut records: Vec<Record>) -> Vec<Record> {
-        let (dictionary, mut associations) = (self.inspector.dictionary(), Vec::new());
-        records.retain(|it| dictionary.describe(&it.key, it.value).map(|it| associations.push(it)).is_none());
-        self.tell_entries(&self.entries(associations));
-        records
+    pub fn tell_changes(&self, records: &[Record]) {
+        let dictionary = self.inspector.dictionary();
+        let associations = records.iter().filter_map(|record| dictionary.describe(&record.key, record.value));
+        self.tell_entries(&self.entries(associations.collect()));
     }
 
     pub fn tell_removals(&self, removed: &[Association]) {
         for batch in removed.chunks(BATCH) {
             let (mut copies, now) = (self.copies(), tick());
-            self.tell_entries(&batch.iter().map(|association| copies.forget(*association, now)).collect::<Vec<_>>());
+            self.tell_entries(
+                &batch.iter().map(|association| copies.forget(*association, now)).collect::<Vec<_>>(),
+            );
         }
     }
 
@@ -101,7 +102,7 @@ impl Store {
     }
 
     pub fn digest(&self, balancers: &BTreeSet<BalancerId>) -> Result<Digest> {
-        self.sum_up(balancers, Digest::new(self.count(balancers)?, getrandom::u64()?))
+        self.sum_up(balancers, Digest::new(self.count(balancers)?, RandomState::new().hash_one(())))
     }
 
     /// Passes to `send` what the table that `theirs` sums up may lack, or may have and should not.
@@ -139,7 +140,10 @@ impl Store {
 
     fn react(&self, work: impl FnOnce(&mut Copies, &Kernel) -> Result<Reaction>) -> Result<()> {
         let mut copies = self.copies();
-        let reaction = work(&mut copies, &Kernel { inspector: &self.inspector, dictionary: self.inspector.dictionary() })?;
+        let reaction = work(
+            &mut copies,
+            &Kernel { inspector: &self.inspector, dictionary: self.inspector.dictionary() },
+        )?;
         self.metrics.set_waiting(copies.waiting());
         self.tell_entries(&reaction.verdicts);
         if reaction.catch_up_again {
@@ -165,7 +169,11 @@ impl Store {
         Ok(digest)
     }
 
-    fn walk(&self, balancers: &BTreeSet<BalancerId>, mut visit: impl FnMut(Association) -> Result<()>) -> Result<()> {
+    fn walk(
+        &self,
+        balancers: &BTreeSet<BalancerId>,
+        mut visit: impl FnMut(Association) -> Result<()>,
+    ) -> Result<()> {
         // So a new balancer costs no walk.
         if self.count(balancers)? == 0 {
             return Ok(());
@@ -188,7 +196,8 @@ impl Table for Kernel<'_> {
 
     fn add(&self, associations: &[Association]) -> Result<Vec<Added>> {
         let places: Vec<_> = associations.iter().map(|it| self.dictionary.place(it).ok()).collect();
-        let mut records: Vec<_> = places.iter().flatten().map(|&(key, value)| Record::new(key, value, 0)).collect();
+        let mut records: Vec<_> =
+            places.iter().flatten().map(|&(key, value)| Record::new(key, value, 0)).collect();
         self.inspector.merge(&mut records)?;
         let mut results = records.into_iter();
         let mut added = |(key, offered): (_, Value)| match results.next()?.value {
@@ -200,7 +209,8 @@ impl Table for Kernel<'_> {
 
     fn replace(&self, old: &Association, new: Option<&Association>) -> Result<()> {
         let (key, old) = self.dictionary.place(old)?;
-        let value = new.map(|new| self.dictionary.place(new)).transpose()?.map_or(Value::FREE, |(_, value)| value);
+        let value =
+            new.map(|new| self.dictionary.place(new)).transpose()?.map_or(Value::FREE, |(_, value)| value);
         self.inspector.merge(&mut [Record { previous: old.backend(), ..Record::new(key, value, 0) }])
     }
 

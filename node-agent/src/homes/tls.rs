@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use ring::hmac;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
-use rustls::crypto::ring::{default_provider, sign::any_eddsa_type};
-use rustls::crypto::verify_tls13_signature_with_raw_key;
+use rustls::crypto::ring::sign::any_eddsa_type;
+use rustls::crypto::{CryptoProvider, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
@@ -25,6 +25,14 @@ use ulb_core::homes::wire::PROTOCOL;
 /// What comes before an Ed25519 seed in PKCS #8 (RFC 8410).
 const PKCS8_HEAD: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 
+#[expect(
+    deprecated,
+    reason = "kube brings ring, and the provider with post-quantum algorithms is a C library more"
+)]
+fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 fn identity(key: [u8; 16]) -> Result<Arc<CertifiedKey>> {
     let seed = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), b"ulb homes identity");
     let signer = any_eddsa_type(&[&PKCS8_HEAD, seed.as_ref()].concat().into())?;
@@ -33,7 +41,7 @@ fn identity(key: [u8; 16]) -> Result<Arc<CertifiedKey>> {
 }
 
 pub fn connector(keys: HandOffKeys) -> Result<TlsConnector> {
-    let mut config = ClientConfig::builder_with_provider(default_provider().into())
+    let mut config = ClientConfig::builder_with_provider(provider().into())
         .with_protocol_versions(&[&TLS13])?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(Accepted::new(keys)?))
@@ -43,7 +51,7 @@ pub fn connector(keys: HandOffKeys) -> Result<TlsConnector> {
 }
 
 pub fn acceptor(keys: HandOffKeys) -> Result<TlsAcceptor> {
-    let mut config = ServerConfig::builder_with_provider(default_provider().into())
+    let mut config = ServerConfig::builder_with_provider(provider().into())
         .with_protocol_versions(&[&TLS13])?
         .with_client_cert_verifier(Arc::new(Accepted::new(keys)?))
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(identity(keys.current)?)));
@@ -84,7 +92,7 @@ macro_rules! raw_ed25519_keys {
             key: &CertificateDer,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            let algorithms = default_provider().signature_verification_algorithms;
+            let algorithms = provider().signature_verification_algorithms;
             verify_tls13_signature_with_raw_key(message, &key.as_ref().into(), signature, &algorithms)
         }
 

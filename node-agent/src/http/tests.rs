@@ -24,6 +24,7 @@ async fn ask(state: Option<(Desired, Programmed)>, path: &str) -> String {
     let (desired, programmed) = state.unzip();
     let health = Health {
         awaited: watch::channel(if desired.is_some() { vec![] } else { vec!["a list"] }).1,
+        outcome: crate::homes::no_outcome(),
         desired: watch::channel(desired.map(Arc::new)).1,
         programmed: watch::channel(programmed.map(Arc::new)).1,
     };

@@ -16,11 +16,14 @@ use tokio::task::spawn_blocking;
 use tracing::warn;
 
 use self::ledger::Ledger;
+use crate::homes;
 use crate::inspect::Agent;
 
 pub struct Metrics {
     agent: Agent,
     per_backend: bool,
+    /// `None` on a single host.
+    homes: Option<homes::Metrics>,
     ledger: Mutex<Ledger>,
     programming: Histogram,
     /// Anyone may scrape, so scrapes take turns, and wait without a thread.
@@ -29,13 +32,14 @@ pub struct Metrics {
 
 impl Metrics {
     /// Call it before the engine runs.
-    pub fn new(agent: Agent, per_backend: bool) -> Result<Arc<Self>> {
+    pub fn new(agent: Agent, per_backend: bool, homes: Option<homes::Metrics>) -> Result<Arc<Self>> {
         let maps = agent.inspector.maps();
         let ids = maps.backends.used()?.into_iter().map(|(id, _)| id as u16);
         let inherited = ids.map(|id| Ok((id, maps.backend_counters(id)?))).collect::<Result<_>>()?;
         Ok(Arc::new(Self {
             agent,
             per_backend,
+            homes,
             ledger: Mutex::new(Ledger::new(inherited)),
             programming: Histogram::new(exponential_buckets(0.00025, 4.0, 9)),
             turn: Arc::default(),
@@ -87,6 +91,7 @@ impl Metrics {
         drop(ledger);
         let help = "Time from taking up a change to having it in the kernel";
         registry.register("programming_duration_seconds", help, self.programming.clone());
+        self.homes.iter().for_each(|homes| homes.register(&mut registry));
         let mut text = String::new();
         prometheus_text::encode(&mut text, &registry)?;
         Ok(text)

@@ -10,6 +10,7 @@ use ulb_core::plan;
 use ulb_layout::{BackendCounters, DropReason, PoolCounters};
 
 use super::ledger::Ledger;
+use crate::homes::announce::announced;
 use crate::inspect::{Agent, snake_case};
 
 type Labels = Vec<(&'static str, String)>;
@@ -23,6 +24,7 @@ const STATES: [BackendState; 4] =
 pub fn registry(agent: &Agent, ledger: &Ledger, per_backend: bool) -> Result<Registry> {
     let mut registry = Registry::with_prefix("ulb");
     node(&mut registry, agent);
+    roles(&mut registry, agent);
     traffic(&mut registry, ledger, per_backend);
     backends(&mut registry, ledger);
     health(&mut registry, ledger, per_backend);
@@ -52,6 +54,26 @@ fn node(registry: &mut Registry, agent: &Agent) {
     for (uid, balancer) in &agent.desired().balancers {
         let is_placed = programmed.balancers.get(uid).is_some_and(|outcome| outcome.result.is_ok());
         balancers.get_or_create(&labels(balancer)).set((is_programmed && is_placed).into());
+    }
+}
+
+fn roles(registry: &mut Registry, agent: &Agent) {
+    let announcing: Gauges =
+        add(registry, "announcing", "Whether the node answers for the balancer's addresses");
+    let home: Gauges = add(registry, "home", "Whether the node is one of the balancer's homes");
+    let caught_up: Gauges =
+        add(registry, "caught_up", "Whether the node has copies of the balancer's associations");
+    let desired = agent.desired();
+    for (uid, balancer) in &desired.balancers {
+        let (labels, homes) = (labels(balancer), desired.roles.homes.get(uid).zip(desired.cluster.as_ref()));
+        let is_home = homes.is_none_or(|(homes, cluster)| homes.nodes.contains(&cluster.this_node));
+        announcing.get_or_create(&labels).set(0);
+        home.get_or_create(&labels).set(is_home.into());
+        caught_up.get_or_create(&labels).set(homes.is_none_or(|(homes, _)| homes.has_copies).into());
+    }
+    let snapshot = agent.inspector.snapshot.borrow().clone();
+    for balancer in announced(&snapshot) {
+        announcing.get_or_create(&labels(balancer)).set(1);
     }
 }
 
@@ -122,6 +144,7 @@ fn pools(registry: &mut Registry, agent: &Agent, ledger: &Ledger) -> Result<()> 
     }
 
     let associations: Gauges = add(registry, "associations", "Associations in the table");
+    let limits: Gauges = add(registry, "association_limit", "The balancer's own limit on associations");
     let made: Counters = add(registry, "associations_created", "Associations that were made");
     let evicted: Counters = add(registry, "associations_evicted", "Associations that gave way to another");
     let drops: Counters = add(registry, "dropped_packets", "Packets dropped, by reason");
@@ -139,8 +162,11 @@ fn pools(registry: &mut Registry, agent: &Agent, ledger: &Ledger) -> Result<()> 
             let labels = with(&balancer, "family", family_name(pool.family));
             let counters = maps.pool_counters(pool.id)?;
             associations.get_or_create(&labels).set(agent.inspector.count(pool.id)? as i64);
+            if let Some(limit) = placed.balancer.limits.associations {
+                limits.get_or_create(&labels).set(limit.into());
+            }
             made.get_or_create(&labels).inc_by(counters.made);
-            evicted.get_or_create(&labels).inc_by(counters.evicted);
+            evicted.get_or_create(&labels).inc_by(agent.inspector.evicted(pool.id)?);
             count_drops(&balancer, &counters);
         }
     }

@@ -129,6 +129,7 @@ impl Mirror {
             links: self.links.clone(),
             addresses: self.addresses.iter().map(|&(address, ifindex, _)| (address, ifindex)).collect(),
             routes: self.routes.best(|ifindex| self.is_up(ifindex)),
+            linkless: self.routes.linkless(|ifindex| self.is_up(ifindex)),
             neighbours: self.neighbours.iter().filter_map(|(&key, entry)| Some((key, entry.mac?))).collect(),
         }
     }
@@ -148,11 +149,14 @@ impl Consequences {
 fn parse_link(message: &LinkMessage) -> Option<Link> {
     let mut link =
         Link { up: message.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp), ..Link::default() };
+    let mut is_parent_elsewhere = false;
     for attribute in &message.attributes {
         match attribute {
             LinkAttribute::Wireless(_) => return None,
             LinkAttribute::IfName(name) => link.name.clone_from(name),
             LinkAttribute::Mtu(mtu) => link.mtu = *mtu,
+            LinkAttribute::Link(parent) => link.vlan_of = Some(*parent),
+            LinkAttribute::LinkNetNsId(_) => is_parent_elsewhere = true,
             LinkAttribute::Controller(master) => link.master = Some(*master),
             LinkAttribute::Address(bytes) if message.header.link_layer_type == LinkLayerType::Ether => {
                 link.mac = Mac::try_from(bytes.as_slice()).ok();
@@ -172,6 +176,7 @@ fn parse_link(message: &LinkMessage) -> Option<Link> {
             _ => {}
         }
     }
+    link.vlan_of.take_if(|_| is_parent_elsewhere || link.kind.as_deref() != Some("vlan"));
     Some(link)
 }
 

@@ -75,6 +75,15 @@ impl Routes {
             .any(|hop| hop.route.ifindex == ifindex)
     }
 
+    /// The prefixes that have a route with no gateway on a link that is not up.
+    pub fn linkless(&self, is_up: impl Fn(u32) -> bool) -> BTreeMap<IpNet, u32> {
+        let linkless = self.0.iter().filter_map(|(&prefix, candidates)| {
+            let mut routes = candidates.iter().flat_map(|candidate| &candidate.hops).map(|hop| hop.route);
+            Some((prefix, routes.find(|route| route.gateway.is_none() && !is_up(route.ifindex))?.ifindex))
+        });
+        linkless.collect()
+    }
+
     /// For each prefix, the first usable hop of the usable route with the lowest metric.
     pub fn best(&self, is_up: impl Fn(u32) -> bool) -> BTreeMap<IpNet, Option<Route>> {
         let usable = |candidate: &Candidate| {

@@ -144,7 +144,9 @@ impl Copies {
 
     fn was_removed(&self, entry: &Entry, pools: &Pools) -> bool {
         let removed_at = self.tombstones.removed_at(&entry.association).filter(|_| !entry.renewed);
-        removed_at.is_some_and(|tick| entry.association.tick <= pools.period(&Association { tick, ..entry.association }))
+        removed_at.is_some_and(|tick| {
+            entry.association.tick <= pools.period(&Association { tick, ..entry.association })
+        })
     }
 
     fn add<T: Table>(

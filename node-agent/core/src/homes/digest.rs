@@ -37,7 +37,8 @@ impl Digest {
     pub fn add(&mut self, association: &Association, pools: &Pools) {
         let Some((bucket, hash)) = self.place(association) else { return };
         let state = u64::from(pools.period(association)) << 1 | u64::from(association.established);
-        self.sums[bucket] = self.sums[bucket].wrapping_add(mix(mix(hash ^ association.backend) ^ state) as u32);
+        self.sums[bucket] =
+            self.sums[bucket].wrapping_add(mix(mix(hash ^ association.backend) ^ state) as u32);
     }
 
     /// Whether the table that `self` sums up may lack an association of the one that `ours` does.

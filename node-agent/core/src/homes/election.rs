@@ -195,9 +195,11 @@ impl Election {
         }
         (self.caught_up, self.patient_until) = (caught_up, patient_until);
 
-        let in_step = next.sources.iter().filter(|(name, it)| it.balancers.is_subset(&self.peers[*name].copied));
+        let in_step =
+            next.sources.iter().filter(|(name, it)| it.balancers.is_subset(&self.peers[*name].copied));
         status.in_step = in_step.map(|(name, _)| name.clone()).collect();
-        next.informed = self.outcome.informed || self.peers.values().all(|it| it.presence != Presence::Awaited);
+        next.informed =
+            self.outcome.informed || self.peers.values().all(|it| it.presence != Presence::Awaited);
         (next.roles, next.status) = (reuse(&self.outcome.roles, roles), reuse(&self.outcome.status, status));
         next
     }

@@ -72,7 +72,9 @@ fn route_to(address: IpAddr, lost: Option<(IpNet, u32)>, network: &Network) -> O
     let working = network.route(address);
     let length = working.map_or(0, |(prefix, _)| prefix.prefix_len());
     let mut linkless = network.linkless.iter().map(|(prefix, ifindex)| (*prefix, *ifindex));
-    let lost = lost.or_else(|| linkless.find(|(prefix, _)| prefix.contains(&address) && prefix.prefix_len() > length));
-    let has_moved = |prefix: &IpNet| working.is_some_and(|(_, it)| it.gateway.is_none()) && length >= prefix.prefix_len();
+    let lost = lost
+        .or_else(|| linkless.find(|(prefix, _)| prefix.contains(&address) && prefix.prefix_len() > length));
+    let has_moved =
+        |prefix: &IpNet| working.is_some_and(|(_, it)| it.gateway.is_none()) && length >= prefix.prefix_len();
     lost.filter(|(prefix, _)| !has_moved(prefix)).or(working.map(|(prefix, route)| (prefix, route.ifindex)))
 }

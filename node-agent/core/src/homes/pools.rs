@@ -33,7 +33,8 @@ impl Pools {
             let mut homes = Homes::default();
             homes.seeds.iter_mut().zip(nodes()).for_each(|(seed, node)| *seed = seed_of(node));
             let place = nodes().position(|node| Some(node) == this_node);
-            let pool = Pool { balancer: BalancerId::of(uid), period_shift: balancer.period_shift(), homes, place };
+            let pool =
+                Pool { balancer: BalancerId::of(uid), period_shift: balancer.period_shift(), homes, place };
             pools.extend(pool_identities(uid).map(|identity| (identity, pool.clone())));
         }
         Self(pools)

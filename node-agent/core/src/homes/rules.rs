@@ -81,17 +81,28 @@ impl View<'_> {
         let highest = self.others.iter().map(|other| other.standing.term).fold(own.term, u32::max);
         let fresh = highest.max(Standing::INHERITED).saturating_add(1);
 
-        let has_heard_all = !self.others.iter().any(|it| it.presence == Presence::Awaited || it.may_be_home());
+        let has_heard_all =
+            !self.others.iter().any(|it| it.presence == Presence::Awaited || it.may_be_home());
         let is_heir = has_heard_all && self.heir(own) == Some(self.this_node);
         match strongest.filter(|rival| rival.claim() > claim) {
-            None if own.term == 0 => if is_heir { fresh } else { 0 },
+            None if own.term == 0 => {
+                if is_heir {
+                    fresh
+                } else {
+                    0
+                }
+            }
             None if own.term == Standing::INHERITED && own.ready && strongest.is_none() => fresh,
             None => own.term,
-            Some(rival) if is_heir && rival.standing.fitness < own.fitness && (rival.copied || !rival.is_live()) => {
+            Some(rival)
+                if is_heir && rival.standing.fitness < own.fitness && (rival.copied || !rival.is_live()) =>
+            {
                 fresh
             }
             // After a partition both have clients, so the loser serves on until the winner knows them.
-            Some(rival) if own.term > Standing::INHERITED && own.fitness != Fitness::Unfit && !rival.has_ours => {
+            Some(rival)
+                if own.term > Standing::INHERITED && own.fitness != Fitness::Unfit && !rival.has_ours =>
+            {
                 own.term
             }
             Some(_) => 0,

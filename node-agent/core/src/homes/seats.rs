@@ -70,7 +70,10 @@ pub(super) fn seats(desired: &Desired, cluster: &Cluster) -> Vec<Seat> {
     linked_by_addresses(desired, cluster).into_iter().map(seat).collect()
 }
 
-fn linked_by_addresses<'a>(desired: &'a Desired, cluster: &Cluster) -> Vec<(Vec<&'a Balancer>, BTreeSet<IpAddr>)> {
+fn linked_by_addresses<'a>(
+    desired: &'a Desired,
+    cluster: &Cluster,
+) -> Vec<(Vec<&'a Balancer>, BTreeSet<IpAddr>)> {
     let of_nodes: BTreeSet<_> = cluster.nodes.values().flatten().collect();
     let announced = |balancer: &Balancer| -> Vec<_> {
         let addresses = balancer.vips.iter().map(|vip| vip.address);

@@ -87,7 +87,10 @@ impl Wire for Request {
                 for_associations: input.try_get_u8()? != 0,
             },
             2 => Self::Follow(take_list(input)?),
-            3 => Self::CatchUp(take_list(input)?, Digest { salt: input.try_get_u64()?, sums: take_list(input)? }),
+            3 => Self::CatchUp(
+                take_list(input)?,
+                Digest { salt: input.try_get_u64()?, sums: take_list(input)? },
+            ),
             _ => return Err(Malformed),
         })
     }
@@ -234,7 +237,10 @@ fn put_all<'a, T: Wire + 'a>(items: impl IntoIterator<Item = &'a T>, out: &mut V
     items.into_iter().for_each(|item| item.put(out));
 }
 
-fn put_list<'a, T: Wire + 'a>(items: impl IntoIterator<Item = &'a T, IntoIter: ExactSizeIterator>, out: &mut Vec<u8>) {
+fn put_list<'a, T: Wire + 'a>(
+    items: impl IntoIterator<Item = &'a T, IntoIter: ExactSizeIterator>,
+    out: &mut Vec<u8>,
+) {
     let items = items.into_iter();
     out.put_u32(items.len() as u32);
     put_all(items, out);

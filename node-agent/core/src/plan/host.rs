@@ -10,6 +10,7 @@ use super::HandOffDevice;
 use super::draft::{Family, prefix};
 use crate::desired::{self, Cluster};
 use crate::network::{Mac, Network, NextHop};
+use crate::portable::seed_of;
 
 pub(super) fn hop(next: Option<NextHop>, network: &Network) -> Hop {
     let Some(next) = next else { return Hop::default() };
@@ -35,8 +36,7 @@ pub(super) fn homes(homes: &desired::Homes, cluster: &Cluster) -> Option<Box<Hom
         false => hand_off_address(cluster, node).map(Address::from),
     };
     let mut entry = Box::<Homes>::default();
-    let known =
-        homes.nodes.iter().filter_map(|node| Some((address(node)?, Family::V4.identity(node) as u32 | 1)));
+    let known = homes.nodes.iter().filter_map(|node| Some((address(node)?, seed_of(node))));
     for ((node, seed), home) in entry.nodes.iter_mut().zip(&mut entry.seeds).zip(known) {
         (*node, *seed) = home;
     }

@@ -2,6 +2,7 @@
 
 mod holds;
 mod objects;
+pub mod refusals;
 mod reporter;
 mod roster;
 mod state;

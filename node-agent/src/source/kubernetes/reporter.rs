@@ -19,6 +19,7 @@ use ulb_core::programmed::Programmed;
 use ulb_crds::report::{self, NodeReport, UplinkReport};
 
 use super::Settings;
+use super::refusals::Refusing;
 use super::watches::{BACKOFF, named, updates};
 use crate::inspect::Obstacles;
 
@@ -27,7 +28,7 @@ const PACE: Duration = Duration::from_millis(100);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 /// What all failures' messages may take of the 256 KiB that an object's annotations may have.
 const MESSAGES_BUDGET: usize = 64 * 1024;
-/// Likewise for failing pods, and again for failing outside servers.
+/// Likewise for each of failing pods, failing outside servers, and pods with a closed port.
 const FINDINGS_BUDGET: usize = 24 * 1024;
 
 /// Writes whenever the Lease differs from `programmed`, whichever of the two has changed.
@@ -36,7 +37,9 @@ pub async fn report(
     settings: &Settings,
     mut programmed: watch::Receiver<Option<Arc<Programmed>>>,
     mut obstacles: watch::Receiver<Obstacles>,
+    mut announced: watch::Receiver<BTreeSet<u32>>,
     mut findings: watch::Receiver<Findings>,
+    mut refusing: watch::Receiver<Refusing>,
 ) {
     let leases = Api::<Lease>::namespaced(client.clone(), &settings.namespace);
     let name = report::lease_name(&settings.node);
@@ -52,13 +55,18 @@ pub async fn report(
         let (failing_pods, failing_servers) = (fitted(failing_pods), fitted(failing_servers));
         let wanted = wanted.map(|report| NodeReport { failing_pods, failing_servers, ..report });
         let found = obstacles.borrow_and_update().clone();
-        let wanted = wanted.map(|report| NodeReport { obstacles: found, ..report });
+        let announcing = announced.borrow_and_update().clone();
+        let wanted = wanted.map(|report| NodeReport { obstacles: found, announcing, ..report });
+        let closed = fitted(refusing.borrow_and_update().clone());
+        let wanted = wanted.map(|report| NodeReport { refusing: closed, ..report });
         let Some(wanted) = wanted.filter(|wanted| stored.as_ref() != Some(wanted)) else {
             tokio::select! {
                 Some(update) = sightings.next() => stored = update.into_only(),
                 Ok(()) = programmed.changed() => {}
+                Ok(()) = announced.changed() => {}
                 Ok(()) = findings.changed() => {}
                 Ok(()) = obstacles.changed() => {}
+                Ok(()) = refusing.changed() => {}
                 else => return,
             }
             continue;

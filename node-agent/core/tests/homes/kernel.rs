@@ -1,0 +1,97 @@
+//! What a node's programs and maps do, as far as homes can tell. It outlives the agent.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ulb_core::desired::Roles;
+use ulb_core::homes::{Added, Table};
+use ulb_core::portable::{Association, seed_of};
+use ulb_layout::table::{Key, Value};
+use ulb_layout::{Homes, Port, Record};
+
+pub type Client = (u64, SocketAddr);
+
+#[derive(Default)]
+pub struct Kernel {
+    /// `None` until it is programmed.
+    pub roles: Option<Arc<Roles>>,
+    pub backends: BTreeSet<u64>,
+    pub table: RefCell<BTreeMap<Client, Association>>,
+    pub reports: Vec<Association>,
+}
+
+fn key(client: SocketAddr) -> Key<3> {
+    Key::association(1, client.ip().into(), Port::new(client.port()))
+}
+
+fn value(association: &Association) -> Value {
+    Value::new(association.backend.try_into().unwrap(), 1, association.tick, association.established)
+}
+
+impl Kernel {
+    pub fn get(&self, client: Client) -> Option<Association> {
+        self.table.borrow().get(&client).copied().filter(|it| self.knows(it))
+    }
+
+    /// Each client's backend.
+    pub fn backends(&self) -> BTreeMap<Client, u64> {
+        let table = self.table.borrow();
+        table.iter().filter(|(_, it)| self.knows(it)).map(|(client, it)| (*client, it.backend)).collect()
+    }
+
+    pub fn home_of(&self, uid: &str, client: SocketAddr) -> Option<&String> {
+        let (nodes, mut homes) = (&self.roles.as_ref()?.homes.get(uid)?.nodes, Homes::default());
+        homes.seeds.iter_mut().zip(nodes).for_each(|(seed, node)| *seed = seed_of(node));
+        nodes.iter().nth(homes.place_of(&key(client)))
+    }
+
+    /// Returns the backend of a packet, which is `pick` if the client has none.
+    pub fn carry(&mut self, (pool, client): Client, pick: u64, (tick, shift): (u32, u8)) -> u64 {
+        let old = self.get((pool, client));
+        let backend = old.map_or(pick, |old| old.backend);
+        let new = Association { pool, client, backend, frontend: None, tick, established: old.is_some() };
+        self.table.borrow_mut().insert((pool, client), new);
+        if old.is_none_or(|old| key(client).is_news(value(&old), value(&new), shift)) {
+            self.reports.push(new);
+        }
+        backend
+    }
+}
+
+impl Table for Kernel {
+    type Error = Infallible;
+
+    fn add(&self, associations: &[Association]) -> Result<Vec<Added>, Infallible> {
+        let add = |new: &Association| {
+            if !self.knows(new) {
+                return Added::Unknown;
+            }
+            let old = self.get((new.pool, new.client));
+            let request = Record::new(key(new.client), value(new), 0);
+            let merged = old.map_or(Some(request.value), |old| request.merged_into(value(&old), true));
+            let Some(merged) = merged else { return Added::Disputed(old.unwrap()) };
+            let merged = Association { tick: merged.tick(), established: merged.established(), ..*new };
+            self.table.borrow_mut().insert((new.pool, new.client), merged);
+            Added::Merged
+        };
+        Ok(associations.iter().map(add).collect())
+    }
+
+    fn replace(&self, old: &Association, new: Option<&Association>) -> Result<(), Infallible> {
+        let mut table = self.table.borrow_mut();
+        table.remove(&(old.pool, old.client));
+        table.extend(new.map(|new| ((new.pool, new.client), *new)));
+        Ok(())
+    }
+
+    fn find(&self, like: &Association) -> Result<Option<Association>, Infallible> {
+        Ok(self.get((like.pool, like.client)))
+    }
+
+    fn knows(&self, association: &Association) -> bool {
+        self.backends.contains(&association.backend)
+    }
+}

@@ -1,0 +1,8 @@
+//! Elections and replication, in a seeded simulation of the agents' pure parts.
+
+mod elections;
+mod kernel;
+mod messages;
+mod network;
+mod replication;
+mod world;

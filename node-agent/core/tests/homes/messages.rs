@@ -1,0 +1,94 @@
+//! The wire format.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use ulb_core::homes::wire::{BATCH, LONGEST, Malformed, Request, Response, Wire};
+use ulb_core::homes::{BalancerId, Digest, Entry, Fitness, Standing, Status};
+use ulb_core::portable::Association;
+
+use crate::network::encode;
+
+fn entry(client: &str, frontend: &str) -> Entry {
+    let (client, frontend) = (client.parse().unwrap(), frontend.parse().ok());
+    let association = Association { pool: 1, client, backend: 2, frontend, tick: 3, established: true };
+    Entry { association, removed: false, by_home: true, renewed: false }
+}
+
+fn responses() -> [Response; 5] {
+    let standing = Standing { fitness: Fitness::Reluctant, ready: true, rank: 4, term: 5, home: false };
+    let status = Status { standings: [(BalancerId(6), standing)].into(), in_step: ["né".into()].into() };
+    let entries = vec![entry("100.64.0.1:7", "203.0.113.1:8"), entry("[2001:db8::1]:9", "")];
+    [
+        Response::Beat,
+        Response::Status(status),
+        Response::Entries(10, entries),
+        Response::CaughtUp,
+        Response::Overrun,
+    ]
+}
+
+fn requests() -> [Request; 3] {
+    [
+        Request::Hello { from: "a".into(), to: "b".into(), for_associations: true },
+        Request::Follow([BalancerId(1)].into()),
+        Request::CatchUp([BalancerId(1)].into(), Digest::new(9, 2)),
+    ]
+}
+
+fn assert_is_read<T: Wire + PartialEq + std::fmt::Debug>(message: T, hex: &str) {
+    let bytes = encode(&message);
+    assert_eq!(bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(), hex.replace(' ', ""));
+    assert_eq!(T::decode(&bytes), Ok(message));
+    assert!((0..bytes.len()).all(|length| T::decode(&bytes[..length]) == Err(Malformed)));
+    assert_eq!(T::decode(&[&bytes[..], &[0]].concat()), Err(Malformed));
+}
+
+/// Agents of two releases talk during an upgrade, so other bytes need another version.
+#[test]
+fn version_1_is_these_bytes_and_no_fewer_or_more() {
+    let of_responses = [
+        "01",
+        "02 00000001 0000000000000006 01 01 00000004 00000005 00000001 00000003 6ec3a9",
+        "03 000000000000000a 00000002 \
+         1a 0000000000000001 0000000000000002 00000003 04 64400001 0007 04 cb007101 0008 \
+         0a 0000000000000001 0000000000000002 00000003 06 20010db8000000000000000000000001 0009",
+        "04",
+        "05",
+    ];
+    responses().into_iter().zip(of_responses).for_each(|(message, hex)| assert_is_read(message, hex));
+    let of_requests = [
+        "01 00000001 61 00000001 62 01",
+        "02 00000001 0000000000000001",
+        "03 00000001 0000000000000001 0000000000000002 00000002 00000000 00000000",
+    ];
+    requests().into_iter().zip(of_requests).for_each(|(message, hex)| assert_is_read(message, hex));
+}
+
+#[test]
+fn the_largest_messages_fit() {
+    let ids = || (0..10_000).map(BalancerId);
+    let status =
+        Status { standings: ids().map(|id| (id, Standing::default())).collect(), ..Status::default() };
+    let entries = vec![entry("[2001:db8::1]:9", "[2001:db8::2]:9"); BATCH];
+    let catch_up = encode(&Request::CatchUp(ids().collect(), Digest::new(u64::MAX, 0)));
+    for message in [encode(&Response::Status(status)), encode(&Response::Entries(0, entries)), catch_up] {
+        assert!(message.len() <= LONGEST);
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::with_cases(2000) })]
+
+    #[test]
+    fn a_damaged_message_is_refused_or_read_as_some_other(which in 0..8_usize, damage: Vec<(usize, u8)>) {
+        let all: Vec<_> = responses().iter().map(encode).chain(requests().iter().map(encode)).collect();
+        let (mut bytes, length) = (all[which].clone(), all[which].len());
+        damage.iter().take(3).for_each(|(at, byte)| bytes[at % length] = *byte);
+        if let Ok(message) = Response::decode(&bytes) {
+            prop_assert_eq!(Response::decode(&encode(&message)), Ok(message));
+        }
+        if let Ok(message) = Request::decode(&bytes) {
+            prop_assert_eq!(Request::decode(&encode(&message)), Ok(message));
+        }
+    }
+}

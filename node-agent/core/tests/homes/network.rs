@@ -1,0 +1,167 @@
+//! Carries heartbeats and associations between the agents. It loses, delays and repeats them, and
+//! like TCP keeps their order. A lost association shows as an overrun or a broken connection.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ulb_core::homes::wire::{Response, Wire};
+use ulb_core::homes::{BEAT, Digest, Entry, SLOW_BEAT, Source, Status};
+
+use crate::world::{World, index};
+
+/// The odds, in percent, and the longest delay.
+#[derive(Clone, Copy)]
+pub struct Weather {
+    pub lost: u64,
+    pub repeated: u64,
+    pub delay: Duration,
+}
+
+impl Weather {
+    pub const FAIR: Self = Self { lost: 2, repeated: 5, delay: Duration::from_millis(120) };
+    /// Live nodes often seem dead.
+    pub const FOUL: Self = Self { lost: 40, repeated: 20, delay: Duration::from_millis(1500) };
+}
+
+pub struct Queue<T>(VecDeque<(Instant, T)>);
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
+
+impl<T: Clone> Queue<T> {
+    fn push(&mut self, message: T, world: &World) {
+        for _ in 0..=usize::from(world.happens(world.weather.repeated)) {
+            let delay = Duration::from_millis(world.roll(world.weather.delay.as_millis() as u64));
+            self.0.push_back((world.now + delay, message.clone()));
+        }
+    }
+
+    fn pop(&mut self, now: Instant) -> Option<T> {
+        self.0.pop_front_if(|(due, _)| *due <= now).map(|(_, message)| message)
+    }
+}
+
+#[derive(Default)]
+pub struct Heartbeats {
+    last: Option<(Instant, Option<Arc<Status>>)>,
+    /// `None` is a refusal.
+    queue: Queue<Option<Arc<Status>>>,
+}
+
+pub struct Stream {
+    source: Source,
+    /// Tells the sending agent from its successors.
+    sender: Instant,
+    queue: Queue<Vec<u8>>,
+}
+
+impl World {
+    pub fn carry_heartbeats(&mut self, to: usize) {
+        let Some(mut agent) = self.nodes[to].agent.take() else { return };
+        let watched = &agent.election.outcome().watched;
+        if !agent.heartbeats.keys().eq(watched.keys()) {
+            agent.heartbeats.retain(|peer, _| watched.contains_key(peer));
+            watched.keys().for_each(|peer| _ = agent.heartbeats.entry(peer.clone()).or_default());
+        }
+        let fellows: Vec<_> = watched.values().copied().collect();
+        for ((peer, link), fellow) in agent.heartbeats.iter_mut().zip(fellows) {
+            let from = index(peer);
+            let status = self.nodes[from].agent.as_ref().map(|it| &it.election.outcome().status);
+            let is_due = link.last.as_ref().is_none_or(|(at, last)| {
+                self.now - *at >= if fellow { BEAT } else { SLOW_BEAT }
+                    || last.as_ref().map(Arc::as_ptr) != status.map(Arc::as_ptr)
+            });
+            if is_due && self.reaches(from, to) {
+                link.last = Some((self.now, status.cloned()));
+                if !self.happens(self.weather.lost) {
+                    link.queue.push(status.cloned(), self);
+                }
+            }
+            while let Some(message) = link.queue.pop(self.now) {
+                match message {
+                    Some(status) => agent.election.hear(peer, &status, self.now),
+                    None => agent.election.refused(peer, self.now),
+                }
+            }
+        }
+        self.nodes[to].agent = Some(agent);
+    }
+
+    pub fn carry_associations(&mut self, to: usize) {
+        let Some(agent) = &self.nodes[to].agent else { return };
+        let sources = agent.election.outcome().sources.clone();
+        self.streams.retain(|(_, follower), _| *follower != to || !sources.is_empty());
+        for (peer, source) in sources {
+            let from = index(&peer);
+            let sender = self.nodes[from].agent.as_ref().filter(|it| it.election.outcome().informed);
+            let sender = sender.filter(|_| self.reaches(from, to)).map(|it| it.started);
+            let stream = self.streams.remove(&(from, to));
+            let stream = stream.filter(|it| Some(it.sender) == sender && it.source == source);
+            if stream.is_none() {
+                self.agent(to).election.copied(&peer, source.epoch, BTreeSet::new());
+            }
+            let Some(sender) = sender else { continue };
+            let mut stream = stream.unwrap_or_else(|| {
+                let mut stream = Stream { source, sender, queue: Queue::default() };
+                self.catch_up(from, to, &mut stream);
+                stream
+            });
+            while let Some(message) = stream.queue.pop(self.now) {
+                match Response::decode(&message).unwrap() {
+                    Response::Entries(_, entries) => self.receive(to, &entries),
+                    Response::Overrun => self.catch_up(from, to, &mut stream),
+                    _ => self.agent(to).election.copied(
+                        &peer,
+                        stream.source.epoch,
+                        stream.source.balancers.clone(),
+                    ),
+                }
+            }
+            self.streams.insert((from, to), stream);
+        }
+    }
+
+    fn catch_up(&self, from: usize, to: usize, stream: &mut Stream) {
+        let [(sender, offered), (follower, held)] =
+            [from, to].map(|it| (self.nodes[it].agent.as_ref().unwrap(), &self.nodes[it].kernel));
+        let live = |kernel: &crate::kernel::Kernel| -> Vec<_> {
+            kernel.backends().into_keys().filter_map(|client| kernel.get(client)).collect()
+        };
+        let (offered, held) = (live(offered), live(held));
+        let mut theirs = Digest::new(held.len() as u64, self.roll(u64::MAX));
+        let mut ours = theirs.blank();
+        held.iter().for_each(|it| theirs.add(it, &follower.pools));
+        offered.iter().for_each(|it| ours.add(it, &sender.pools));
+        let missing = offered.into_iter().filter(|it| theirs.may_lack(it, &ours));
+        let entries =
+            sender.copies.removals().chain(missing.map(|it| sender.copies.entry(it, &sender.pools)));
+        let entries: Vec<_> = entries.collect();
+        self.caught_up_entries.set(self.caught_up_entries.get() + entries.len());
+        for response in [Response::Entries(0, entries), Response::CaughtUp] {
+            stream.queue.push(encode(&response), self);
+        }
+    }
+
+    pub fn broadcast(&mut self, from: usize, entries: Vec<Entry>) {
+        if entries.is_empty() {
+            return;
+        }
+        let (message, mut streams) =
+            (encode(&Response::Entries(0, entries)), std::mem::take(&mut self.streams));
+        for (_, stream) in streams.range_mut((from, 0)..(from + 1, 0)) {
+            let is_lost = self.happens(self.weather.lost);
+            stream.queue.push(if is_lost { encode(&Response::Overrun) } else { message.clone() }, self);
+        }
+        self.streams = streams;
+    }
+}
+
+pub fn encode(message: &impl Wire) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    message.put(&mut bytes);
+    bytes
+}
