@@ -3,10 +3,14 @@
 /// `value`, of which the compiler then knows nothing.
 #[inline(always)]
 pub fn opaque(value: u32) -> u32 {
-    let mut value = u64::from(value);
+    opaque_wide(value.into()) as u32
+}
+
+#[inline(always)]
+pub fn opaque_wide(mut value: u64) -> u64 {
     // SAFETY: it changes nothing. With no instruction at all, the kernel would refuse the line numbers.
     unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(nostack, nomem, pure)) };
-    value as u32
+    value
 }
 
 /// An argument of a global function. The verifier checks such a function once, apart from its

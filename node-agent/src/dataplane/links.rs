@@ -1,6 +1,9 @@
 //! Attaching programs by pinned links, which outlive the agent and are updated in place.
+//!
+//! A kernel without TCX has no links for TC. There a `clsact` filter does the same, and an empty folder
+//! stands in for its pin.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::{fs, io};
@@ -9,6 +12,7 @@ use anyhow::{Context, Result};
 
 use super::load::{Program, Programs};
 use super::sys;
+use crate::netlink::Filter;
 
 const ATTACH_XDP: u32 = 37;
 const ATTACH_TCX_INGRESS: u32 = 46;
@@ -17,6 +21,7 @@ const XDP_GENERIC: u32 = 1 << 1;
 const XDP_NATIVE: u32 = 1 << 2;
 /// With no program named, before all of them.
 const TCX_FIRST: u32 = 1 << 3;
+const FILTER_PREFIX: &str = "filter-";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hook {
@@ -82,26 +87,29 @@ pub type Place = (Hook, u32);
 pub struct Links {
     folder: PathBuf,
     open: BTreeMap<Place, OwnedFd>,
+    filters: BTreeSet<Place>,
 }
 
 impl Links {
     /// Takes over the links that an earlier agent pinned.
     pub fn open(folder: PathBuf) -> Result<Self> {
-        let mut open = BTreeMap::new();
+        let (mut open, mut filters) = (BTreeMap::new(), BTreeSet::new());
         for entry in fs::read_dir(&folder)? {
             let path = entry?.path();
-            if let Some(place) = path.file_name().and_then(|name| parse_pin(name.to_str()?)) {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            filters.extend(name.strip_prefix(FILTER_PREFIX).and_then(parse_pin));
+            if let Some(place) = parse_pin(&name) {
                 open.insert(
                     place,
                     sys::open_pin(&path).with_context(|| format!("opening {}", path.display()))?,
                 );
             }
         }
-        Ok(Self { folder, open })
+        Ok(Self { folder, open, filters })
     }
 
     pub fn places(&self) -> impl Iterator<Item = Place> {
-        self.open.keys().copied()
+        self.open.keys().chain(&self.filters).copied()
     }
 
     pub fn is_attached(&self, place: Place) -> bool {
@@ -110,12 +118,18 @@ impl Links {
 
     /// `None` if there is no link, someone detached it, or its interface is gone.
     fn attached_program(&self, place: Place) -> Option<u32> {
+        if self.filters.contains(&place) {
+            return filter(place).program().ok()?;
+        }
         let [_kind, _id, program, _, ifindex]: [u32; 5] = sys::info(self.open.get(&place)?.as_fd()).ok()?;
         (ifindex == place.1).then_some(program)
     }
 
     /// Never replaces another owner's program. Returns whether the link is new.
     pub fn ensure(&mut self, place: Place, program: &Program) -> io::Result<bool> {
+        if self.filters.contains(&place) {
+            return self.ensure_filter(place, program);
+        }
         let pin = self.pin(place);
         if let Some(attached) = self.attached_program(place) {
             let link = self.open[&place].as_fd();
@@ -130,13 +144,34 @@ impl Links {
         }
         self.remove(place)?;
         let (attach_type, flags) = place.0.attach_type_and_flags();
-        let link = sys::link_create(program.as_fd(), place.1, attach_type, flags)?;
+        let link = match sys::link_create(program.as_fd(), place.1, attach_type, flags) {
+            Err(error) if attach_type != ATTACH_XDP && error.raw_os_error() == Some(libc::EINVAL) => {
+                return self.ensure_filter(place, program);
+            }
+            link => link?,
+        };
         sys::pin(link.as_fd(), &pin)?;
         self.open.insert(place, link);
         Ok(true)
     }
 
+    fn ensure_filter(&mut self, place: Place, program: &Program) -> io::Result<bool> {
+        // Noted first, so that a cleanup finds it whenever the agent dies.
+        fs::create_dir_all(self.note(place))?;
+        self.filters.insert(place);
+        let attached = self.attached_program(place);
+        if attached != Some(program.id) {
+            filter(place).set(program.as_fd())?;
+        }
+        Ok(attached.is_none())
+    }
+
     pub fn remove(&mut self, place: Place) -> io::Result<()> {
+        if self.filters.contains(&place) {
+            filter(place).remove()?;
+            sys::found(fs::remove_dir(self.note(place)))?;
+            self.filters.remove(&place);
+        }
         // Closing the last reference would detach it too, but only some time later.
         if let Some(link) = self.open.get(&place) {
             sys::link_detach(link.as_fd())?;
@@ -149,6 +184,14 @@ impl Links {
     fn pin(&self, (hook, ifindex): Place) -> PathBuf {
         self.folder.join(format!("{}-{ifindex}", hook.name()))
     }
+
+    fn note(&self, (hook, ifindex): Place) -> PathBuf {
+        self.folder.join(format!("{FILTER_PREFIX}{}-{ifindex}", hook.name()))
+    }
+}
+
+fn filter((hook, ifindex): Place) -> Filter<'static> {
+    Filter { ifindex, egress: hook.attach_type_and_flags().0 == ATTACH_TCX_EGRESS, name: hook.name() }
 }
 
 fn parse_pin(name: &str) -> Option<Place> {

@@ -1,6 +1,7 @@
 //! The kernel's side of the agent: programs, maps and links, all pinned. It decides nothing.
 
 mod host;
+pub mod kernel;
 mod links;
 mod load;
 mod map;
@@ -54,7 +55,7 @@ impl Dataplane {
         let predecessors =
             pins.predecessors()?.into_iter().filter_map(|folder| Predecessor::open(folder).transpose());
         let predecessors = predecessors.collect::<Result<_>>()?;
-        let programs = load::load(&pins.maps()?, sizes)?;
+        let programs = load::load(&pins.maps()?, sizes).map_err(kernel::blame)?;
         let maps = Arc::new(Maps::open(&pins.maps()?)?);
         for (name, program) in programs.by_name() {
             let path = pins.programs()?.join(name);

@@ -2,14 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::os::fd::AsFd;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tracing::{info, warn};
 use ulb_core::hooks::Needs;
 use ulb_core::network::{Link, Network};
 use ulb_core::programmed::{Uplink, XdpMode};
+use ulb_core::xdp;
 
 use crate::dataplane::{Dataplane, Hook, Place};
+use crate::netlink::reason_against_native_xdp;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum XdpChoice {
@@ -24,7 +27,9 @@ pub enum XdpChoice {
     Off,
 }
 
-const VETH: &str = "native XDP on a veth needs GRO on its peer, and no checksum offload";
+const XDP_HOOKS: [(XdpMode, Hook); 2] =
+    [(XdpMode::Native, Hook::XdpNative), (XdpMode::Generic, Hook::XdpGeneric)];
+const REFUSED: &str = "the driver refused native XDP";
 const FOREIGN: &str = "another owner's XDP program is on the interface";
 
 pub struct Attacher {
@@ -100,17 +105,20 @@ impl Attacher {
         let before = std::mem::take(&mut self.uplinks);
         let (mut entries, mut result) = (BTreeMap::new(), Ok(()));
         for (&ifindex, link) in uplinks.iter().filter_map(|ifindex| network.links.get_key_value(ifindex)) {
-            let attached =
-                self.attach_xdp(dataplane, ifindex, link, before.get(&ifindex)).and_then(|uplink| {
-                    let taken = entries.insert(ulb_layout::Uplink::slot(ifindex), entry(&uplink, link));
+            let attached = self.attach_xdp(dataplane, (ifindex, link), network, before.get(&ifindex));
+            let attached = attached.and_then(|uplink| {
+                for (ifindex, cable) in xdp::slaves(ifindex, network).chain([(ifindex, link)]) {
+                    let entry = ulb_layout::Uplink { ifindex, ..entry(&uplink, link) };
+                    let taken = entries.insert(ulb_layout::Uplink::slot(ifindex), entry);
                     ensure!(
-                        taken.is_none(),
+                        taken.is_none_or(|taken| taken.ifindex == ifindex),
                         "the index of {:?} equals another uplink's, modulo {}: make one of the two anew",
-                        link.name,
+                        cable.name,
                         ulb_layout::UPLINK_SLOTS
                     );
-                    Ok(uplink)
-                });
+                }
+                Ok(uplink)
+            });
             match attached {
                 Ok(uplink) => {
                     if before.get(&ifindex) != Some(&uplink) {
@@ -128,63 +136,52 @@ impl Attacher {
     fn attach_xdp(
         &mut self,
         dataplane: &mut Dataplane,
-        ifindex: u32,
-        link: &Link,
+        (ifindex, link): (u32, &Link),
+        network: &Network,
         last: Option<&Uplink>,
     ) -> Result<Uplink> {
-        let mut reason = match self.choice {
-            XdpChoice::Auto if link.kind.as_deref() == Some("veth") => Some(VETH.to_owned()),
-            // The driver's answer stands, since asking again would take the working program off.
-            XdpChoice::Auto if dataplane.links.is_attached((Hook::XdpGeneric, ifindex)) => {
-                last.filter(|last| last.mode == XdpMode::Generic).and_then(|last| last.reason.clone())
-            }
-            XdpChoice::Auto | XdpChoice::Native => None,
+        let not_native = |reason: String| match (self.choice, xdp::against_generic(ifindex, network)) {
+            (XdpChoice::Off, _) => (XdpMode::Off, Some(reason)),
+            (_, Some(against)) => (XdpMode::Off, Some(against.to_owned())),
+            (_, None) => (XdpMode::Generic, Some(reason)),
+        };
+        // The driver's answer stands, since asking again would take the working program off.
+        let refusal = last.and_then(|last| last.reason.clone()).filter(|reason| reason.starts_with(REFUSED));
+        let reason = match self.choice {
+            XdpChoice::Auto => xdp::against_native(ifindex, network).map(str::to_owned).or(refusal),
+            XdpChoice::Native => None,
             XdpChoice::Generic | XdpChoice::Off => Some("chosen by --xdp-mode".to_owned()),
         };
-        let mut mode = match (self.choice, &reason) {
-            (XdpChoice::Off, _) => XdpMode::Off,
-            (_, Some(_)) => XdpMode::Generic,
-            (_, None) => XdpMode::Native,
-        };
-        while let Err(error) = self.set_mode(dataplane, ifindex, link.mtu, mode) {
-            (mode, reason) = match (error.raw_os_error(), mode) {
-                (Some(libc::EBUSY | libc::EEXIST), XdpMode::Native | XdpMode::Generic) => {
-                    (XdpMode::Off, Some(FOREIGN.to_owned()))
-                }
-                (_, XdpMode::Native) if self.choice == XdpChoice::Auto => {
-                    (XdpMode::Generic, Some(format!("the driver refused native XDP: {error}")))
-                }
-                _ => {
-                    return Err(anyhow!(
-                        "can't attach {mode} XDP to {:?}: {error}; try another --xdp-mode",
-                        link.name
-                    ));
-                }
+        let (mut mode, mut reason) = reason.map_or((XdpMode::Native, None), not_native);
+        while let Err(error) = set_mode(dataplane, ifindex, link.mtu, mode) {
+            let is_taken = matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EEXIST));
+            let program = Hook::XdpNative.program(&dataplane.programs, link.mtu).as_fd();
+            let words =
+                (mode == XdpMode::Native && !is_taken).then(|| reason_against_native_xdp(ifindex, program));
+            let why = words.flatten().unwrap_or_else(|| error.to_string());
+            (mode, reason) = match mode {
+                XdpMode::Native | XdpMode::Generic if is_taken => (XdpMode::Off, Some(FOREIGN.to_owned())),
+                XdpMode::Native if self.choice == XdpChoice::Auto => not_native(format!("{REFUSED}: {why}")),
+                _ => bail!("can't attach {mode} XDP to {:?}: {why}; try another --xdp-mode", link.name),
             };
         }
+        self.wanted.extend(XDP_HOOKS.iter().filter(|(of, _)| *of == mode).map(|(_, hook)| (*hook, ifindex)));
         Ok(Uplink { name: link.name.clone(), ifindex, mode, reason })
     }
+}
 
-    /// An interface takes a program in only one mode at a time.
-    fn set_mode(
-        &mut self,
-        dataplane: &mut Dataplane,
-        ifindex: u32,
-        mtu: u32,
-        mode: XdpMode,
-    ) -> io::Result<()> {
-        let mut hooks = [(XdpMode::Native, Hook::XdpNative), (XdpMode::Generic, Hook::XdpGeneric)];
-        hooks.sort_by_key(|(of, _)| *of == mode);
-        for (of, hook) in hooks {
-            if of == mode {
-                dataplane.links.ensure((hook, ifindex), hook.program(&dataplane.programs, mtu))?;
-                self.wanted.insert((hook, ifindex));
-            } else {
-                dataplane.links.remove((hook, ifindex))?;
-            }
+/// An interface takes a program in only one mode at a time.
+fn set_mode(dataplane: &mut Dataplane, ifindex: u32, mtu: u32, mode: XdpMode) -> io::Result<()> {
+    let mut hooks = XDP_HOOKS;
+    hooks.sort_by_key(|(of, _)| *of == mode);
+    for (of, hook) in hooks {
+        if of == mode {
+            dataplane.links.ensure((hook, ifindex), hook.program(&dataplane.programs, mtu))?;
+        } else {
+            dataplane.links.remove((hook, ifindex))?;
         }
-        Ok(())
     }
+    Ok(())
 }
 
 fn entry(uplink: &Uplink, link: &Link) -> ulb_layout::Uplink {

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, ensure};
 
-use super::talk::{PATIENCE, Peer, Talk, payload};
+use super::talk::{Peer, Talk, patience, payload};
 use super::wire::Packet;
 use crate::{Answer, Client};
 
@@ -92,7 +92,7 @@ pub fn check_large_datagrams(clients: &[Client]) -> Result<()> {
         while client.receive(std::time::Duration::ZERO)?.is_some() {}
         client.socket().send(text.as_bytes())?;
         let answer =
-            client.receive(PATIENCE)?.with_context(|| format!("no answer to {}", client.address()))?;
+            client.receive(patience())?.with_context(|| format!("no answer to {}", client.address()))?;
         let expected = Answer { server, seen_as: client.address(), text: text.clone() };
         let answer = Answer::parse(&answer)?;
         ensure!(answer == expected, "{} saw {}, and not {}", answer.server, answer.seen_as, expected.server);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use anyhow::{Context, Result, ensure};
 
 use super::place::{Place, Tap};
-use super::talk::{PATIENCE, Talk, payload};
+use super::talk::{Talk, patience, payload};
 use super::wire::{Packet, TCP};
 use crate::wait_for_within;
 
@@ -31,7 +31,7 @@ pub fn traffic_follows_a_new_mac_address(talk: &mut Talk) -> Result<()> {
             "sysctl -qw net.ipv4.conf.eth0.arp_notify=1 net.ipv6.conf.eth0.ndisc_notify=1
              ip link set eth0 address 02:ac:00:00:{high:02x}:{low:02x}"
         ))?;
-        wait_for_within(5 * PATIENCE, "the new address to be used", || {
+        wait_for_within(5 * patience(), "the new address to be used", || {
             to.arrivals()?;
             from.tell(to, b"moved")
         })

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use nix::libc::{IP_TTL, IPV6_UNICAST_HOPS};
 
-use super::talk::{PATIENCE, Peer, Talk, payload};
+use super::talk::{Peer, Talk, patience, payload};
 use super::wire::{Packet, checksum, set_word, sum};
 use crate::wait_for_within;
 
@@ -48,7 +48,7 @@ impl Kind {
     /// Waits for such a message, with a right checksum.
     fn arrival_at(self, peer: &Peer) -> Result<Packet> {
         let mut seen = Vec::new();
-        let message = wait_for_within(PATIENCE, &format!("ICMP {:?} at {}", self.0, peer.address), || {
+        let message = wait_for_within(patience(), &format!("ICMP {:?} at {}", self.0, peer.address), || {
             seen.extend(peer.arrivals()?);
             seen.iter().find(|it| self.describes(it)).cloned().with_context(|| format!("it saw {seen:?}"))
         })?;
@@ -84,7 +84,7 @@ pub fn the_last_hop_gets_time_exceeded(talk: &mut Talk) -> Result<()> {
         set_ttl(from, 1)?;
         for size in [5, from.room_in(talk.path.mtu)] {
             // Others may have used up the rate for a moment.
-            wait_for_within(2 * PATIENCE, &format!("an error about {size} bytes"), || {
+            wait_for_within(2 * patience(), &format!("an error about {size} bytes"), || {
                 from.socket().send(payload(size))?;
                 TIME_EXCEEDED.error_at(from)
             })?;
@@ -115,7 +115,7 @@ pub fn time_exceeded_is_rate_limited(talk: &mut Talk) -> Result<()> {
 pub fn a_closed_port_is_reported_both_ways(talk: &mut Talk) -> Result<()> {
     let refused = |peer: &Peer, size| {
         // A child that another test is starting can hold the closed socket open for a moment.
-        let error = wait_for_within(2 * PATIENCE, &format!("an error about {size} bytes"), || {
+        let error = wait_for_within(2 * patience(), &format!("an error about {size} bytes"), || {
             peer.socket().send(payload(size))?;
             PORT_UNREACHABLE.error_at(peer)
         })?;

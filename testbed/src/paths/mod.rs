@@ -110,6 +110,7 @@ impl Path<'_> {
         let mut faults = Vec::new();
         for Check(name, check) in groups.iter().copied().flatten() {
             if let Err(error) = talk.renew().and_then(|()| talk.greet()).and_then(|()| check(&mut talk)) {
+                talk::lose_patience();
                 let (vip, backend, offload) = (self.vips[0], self.backend.address, self.offload);
                 faults.push(format!("{name} ({vip} to {backend}, offload {offload}): {error:#}"));
             }

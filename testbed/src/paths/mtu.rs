@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 
 use super::icmp::{TOO_BIG, router};
-use super::talk::{PATIENCE, Peer, Talk, payload};
+use super::talk::{Peer, Talk, patience, payload};
 use super::wire::{Packet, word};
 use crate::wait_for_within;
 
@@ -40,14 +40,14 @@ pub fn a_narrow_hop_fragments_or_tells_the_sender(talk: &mut Talk) -> Result<()>
             "ip route add {address} $(ip route get {address} | grep -oE '(via|dev) [^ ]+') mtu lock {NARROW}"
         ))?;
         // The agent learns of the route a moment later.
-        let passed = wait_for_within(PATIENCE, "the narrow route to be used", || {
+        let passed = wait_for_within(patience(), "the narrow route to be used", || {
             cross(from, to, from.room_in(mtu), NARROW)
         });
         let passed = passed.and_then(|()| cross_in_every_way(from, to, mtu, NARROW));
         node.sh(&format!("ip route del {address}"))?;
         from.place.forget_mtus()?;
         passed?;
-        wait_for_within(PATIENCE, "the wide route to be used", || {
+        wait_for_within(patience(), "the wide route to be used", || {
             from.place.forget_mtus()?;
             cross(from, to, from.room_in(mtu), mtu)?;
             from.socket().send(payload(from.room_in(mtu)))?;
@@ -79,7 +79,7 @@ fn cross(from: &Peer, to: &Peer, size: usize, mtu: usize) -> Result<()> {
     from.arrivals()?;
     from.socket().take_error()?;
     from.socket().send(payload(size))?;
-    let was_told = wait_for_within(PATIENCE, "the datagram, or an error about it", || {
+    let was_told = wait_for_within(patience(), "the datagram, or an error about it", || {
         if from.socket().take_error()?.is_some() {
             return Ok(true);
         }
@@ -91,7 +91,7 @@ fn cross(from: &Peer, to: &Peer, size: usize, mtu: usize) -> Result<()> {
         ensure!(word(&error.body, 6) == Some(mtu as u16), "{error:?} names another MTU than {mtu}");
         to.arrivals()?;
         // Each fragment may bring an error of its own, which fails the next send.
-        wait_for_within(PATIENCE, "the errors to end", || Ok(from.socket().send(payload(size))?))?;
+        wait_for_within(patience(), "the errors to end", || Ok(from.socket().send(payload(size))?))?;
     }
     ensure_within(&to.expect_all(&[payload(size)])?, mtu)
 }

@@ -17,8 +17,19 @@ use super::place::{Place, Tap};
 use super::wire::{Packet, UDP};
 use super::{End, PORTS, Path};
 
-/// Kernels do all the work between a send and its arrival, so this is long.
-pub const PATIENCE: Duration = Duration::from_secs(3);
+thread_local! {
+    /// Kernels do all the work between a send and its arrival, so this is long.
+    static WAIT: Cell<Duration> = const { Cell::new(Duration::from_secs(3)) };
+}
+
+pub fn patience() -> Duration {
+    WAIT.get()
+}
+
+/// For a test that has failed already, and only goes on to list what else does.
+pub fn lose_patience() {
+    WAIT.set(Duration::from_millis(200));
+}
 
 /// Bytes with no short period, so that a misplaced piece shows.
 pub fn payload(size: usize) -> &'static [u8] {
@@ -90,7 +101,7 @@ impl<'a> Peer<'a> {
         self.close();
         let socket = self.place.udp_socket(address)?;
         setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(patience()))?;
         socket.connect(other)?;
         (self.address, self.other, self.socket) = (address, other, Some(socket));
         self.arrivals().map(drop)

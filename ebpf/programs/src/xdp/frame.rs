@@ -8,7 +8,7 @@ use ulb_layout::connection_id::PEEK;
 
 use crate::job::Job;
 use crate::maps::Host;
-use crate::opaque::opaque;
+use crate::opaque::{opaque, opaque_wide};
 use crate::packet::{ETHERNET, Packet};
 
 #[derive(Clone, Copy)]
@@ -44,7 +44,8 @@ impl Frame {
     /// How many bytes lie from `packet` to the frame's end, or for a jumbo frame to its first part's end.
     #[inline(always)]
     pub fn received<const F: usize>(self, packet: Packet<F>) -> u32 {
-        (self.bounds().1 - packet.as_ptr() as usize) as u32
+        // Linux 6.1 refuses a program that keeps half of a pointer, as the compiler would.
+        opaque_wide((self.bounds().1 - packet.as_ptr() as usize) as u64) as u32
     }
 
     /// For the packet in the Ethernet frame that starts at `offset`.

@@ -4,25 +4,18 @@ use ulb_verbs::answers::Finding;
 
 use super::Check;
 use super::facts::{AgentState, Facts};
-
-/// The first with TCX links.
-const OLDEST_KERNEL: (u32, u32) = (6, 6);
+use crate::dataplane::kernel::{OLDEST, shortfall};
 
 pub fn kernel(facts: &Facts) -> Finding {
     let (check, release) = (Check("kernel"), &facts.kernel);
-    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map_while(|it| it.parse().ok());
-    let is_recent = numbers.next().zip(numbers.next()).is_some_and(|version| version >= OLDEST_KERNEL);
     let has_attached = matches!(&facts.agent, AgentState::Running { problems, .. } if problems.is_empty());
-    let (major, minor) = OLDEST_KERNEL;
-    if is_recent {
-        check.ok(format!("Linux {release}"))
-    } else if has_attached {
-        check.ok(format!("Linux {release} is older than {major}.{minor}, but runs ulb's programs"))
-    } else {
-        check.fault(
-            format!("Linux {release} is older than {major}.{minor}, and may lack what ulb's programs need"),
-            format!("upgrade to Linux {major}.{minor} or later"),
-        )
+    let (major, minor) = OLDEST;
+    match shortfall(release) {
+        None => check.ok(format!("Linux {release}")),
+        Some(_) if has_attached => {
+            check.ok(format!("Linux {release} is older than {major}.{minor}, but runs ulb's programs"))
+        }
+        Some(shortfall) => check.fault(shortfall, format!("upgrade to Linux {major}.{minor} or later")),
     }
 }
 

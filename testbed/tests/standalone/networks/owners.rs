@@ -18,7 +18,9 @@ const THEIR_FILTERS: &str = "ip link add spy up type veth peer name spy-peer; ip
 fn ensure_their_filters_see_their_packets(stand: &Stand) -> Result<()> {
     let _on_the_host = EchoServer::start(&stand.balancer, "host", 9)?;
     let mirrored = || {
-        stand.balancer.sh("for side in ingress egress; do tc -s filter show dev eth0 $side | grep Sent; done")
+        stand
+            .balancer
+            .sh("for side in ingress egress; do tc -s filter show dev eth0 $side | grep -m 1 Sent; done")
     };
     let before = mirrored()?;
     assert_eq!(served_by(&[stand.client(0, (address("10.0.0.1"), 9).into())?])?, "host");

@@ -118,7 +118,7 @@ impl Stand {
     /// What `ulb-agent status` says of the host.
     pub fn status(&self) -> Result<Value> {
         let mut status: Value = serde_json::from_str(&self.balancer.run(&mut agent("status -o json")?)?)?;
-        Ok(status["nodes"][0]["host"].take())
+        Ok(status["nodes"][0].take())
     }
 
     /// The XDP mode of an uplink, and the reason for it.

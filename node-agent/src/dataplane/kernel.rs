@@ -1,0 +1,52 @@
+//! What to say to someone whose kernel is too old.
+
+/// The oldest that `make test-kernels` runs.
+pub const OLDEST: (u32, u32) = (6, 1);
+
+/// What ulb needs of recent kernels, each with the release that brought it.
+const NEEDS: [((u32, u32), &str); 5] = [
+    ((5, 9), "XDP by bpf_link"),
+    ((5, 12), "atomic BPF instructions"),
+    ((5, 16), "managed neighbour entries"),
+    ((5, 18), "XDP for frames in several parts"),
+    ((5, 19), "a source address in BPF tunnel keys"),
+];
+
+/// Of a release as `uname -r` prints it.
+fn version(release: &str) -> Option<(u32, u32)> {
+    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map_while(|it| it.parse().ok());
+    numbers.next().zip(numbers.next())
+}
+
+/// `None` for a kernel that is recent enough. Vendors backport, so an old one is tried all the same.
+pub fn shortfall(release: &str) -> Option<String> {
+    let (version, (major, minor)) = (version(release).filter(|version| *version < OLDEST)?, OLDEST);
+    let lacking = NEEDS.iter().filter(|(since, _)| version < *since);
+    let lacking: Vec<_> = lacking.map(|((major, minor), need)| format!("{need} ({major}.{minor})")).collect();
+    let lacks =
+        if lacking.is_empty() { String::new() } else { format!(", and lacks {}", lacking.join(", ")) };
+    Some(format!("Linux {release} is older than {major}.{minor}{lacks}"))
+}
+
+/// Puts the likely cause ahead of a failure to load.
+pub(super) fn blame(error: anyhow::Error) -> anyhow::Error {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    match shortfall(release.trim()) {
+        Some(shortfall) => error.context(format!("{shortfall}: upgrade the kernel")),
+        None => error,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::shortfall;
+
+    #[test]
+    fn an_old_kernel_is_told_just_what_it_lacks() {
+        assert_eq!(shortfall("6.1.0-59-amd64"), None);
+        assert_eq!(shortfall("6.0.12").as_deref(), Some("Linux 6.0.12 is older than 6.1"));
+        let words = shortfall("5.15.0-91-generic").unwrap();
+        assert!(words.contains("lacks managed neighbour entries (5.16), XDP for"), "{words}");
+        assert!(!words.contains("atomic"), "{words}");
+    }
+}
