@@ -48,7 +48,7 @@ apt_install() (
     export DEBIAN_FRONTEND=noninteractive
     apt=(apt-get -qq -o DPkg::Lock::Timeout=300)
     "${apt[@]}" update || say "some package lists could not be updated; trying with the others"
-    "${apt[@]}" install -y --no-install-recommends "$@" </dev/null >/dev/null
+    "${apt[@]}" install -y --no-remove --no-install-recommends "$@" </dev/null >/dev/null
     has systemctl || return 0
     for package in "$@"; do
         case $package in
@@ -170,30 +170,43 @@ group_test() {
     group_protocols
 }
 
-# kernel VERSION METAPACKAGE unpacks one of Debian 12's kernels into .tools/kernels, and installs nothing.
-kernel() (
-    folder=$tools/kernels/$1
-    [[ ! -e $folder/vmlinuz ]] || exit 0
-    has apt-get || die "the kernels come from Debian 12's packages: run this there"
-    apt-cache show "$2" >/dev/null 2>&1 || apt-get -qq update
-    package=$(apt-cache depends "$2" | sed -n "s/.*Depends: \(linux-image-$1\..*\)/\1/p")
-    [[ $package ]] || die "apt's $2 is not Linux $1, as it is on Debian 12"
-    say "unpacking $package"
+# unpack FOLDER PACKAGE... puts the files of Debian packages into an empty .tools/FOLDER, and installs nothing.
+unpack() (
+    folder=$tools/$1
+    shift
+    say "unpacking $1"
     rm -rf "$folder"
     mkdir -p "$folder"
     cd "$folder"
-    apt-get -qq -o APT::Sandbox::User=root download "$package"
-    dpkg-deb --extract ./*.deb .
-    rm ./*.deb
-    [[ -d lib ]] || ln -s usr/lib lib
-    depmod --basedir "$folder" "${package#linux-image-}"
-    mv boot/vmlinuz-* vmlinuz
+    apt-get -qq -o APT::Sandbox::User=root download "$@"
+    for archive in *.deb; do dpkg-deb --extract "$archive" . && rm "$archive"; done
 )
 
+# kernel VERSION METAPACKAGE
+kernel() {
+    local folder=$tools/kernels/$1 package
+    [[ ! -e $folder/vmlinuz ]] || return 0
+    package=$(apt-cache depends "$2" | sed -n "s/.*Depends: \(linux-image-$1\..*\)/\1/p")
+    [[ $package ]] || die "apt's $2 is not Linux $1, as it is on Debian 12"
+    unpack "kernels/$1" "$package"
+    depmod --basedir "$folder" "${package#linux-image-}"
+    mv "$folder"/boot/vmlinuz-* "$folder/vmlinuz"
+}
+
 group_kernels() {
+    has apt-get || die "the kernels and QEMU come from Debian 12's packages: run this there"
     group_hosts
-    system qemu-system-x86:qemu-system-x86_64 busybox-static:/usr/share/doc/busybox-static kmod:depmod \
-        xz-utils:xz iptables:iptables
+    system kmod:depmod xz-utils:xz iptables:iptables
+    # Installed, these could displace another version of QEMU or BusyBox.
+    if [[ ! -e $tools/qemu/.unpacked ]]; then
+        local packages=(busybox-static qemu-system-{x86,common,data} seabios)
+        apt-get -qq update || say "some package lists could not be updated; trying with the others"
+        mapfile -t -O "${#packages[@]}" packages < <(
+            apt-get --simulate install --no-install-recommends qemu-system-x86 | awk '/^Inst lib/ {print $2}'
+        )
+        unpack qemu "${packages[@]}"
+        touch "$tools/qemu/.unpacked"
+    fi
     kernel 6.1 linux-image-amd64
     kernel 6.12 linux-image-6.12-amd64
 }

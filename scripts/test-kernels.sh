@@ -4,6 +4,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
+unpacked=$PWD/.tools/qemu
+libraries=$unpacked/usr/lib/x86_64-linux-gnu
 PASSED='test-kernels: passed'
 
 built=$(cargo test --workspace --locked --no-run --message-format json-render-diagnostics \
@@ -20,7 +22,7 @@ pack() (
     shift
     root=$(mktemp -d -p "$scratch")
     mkdir "$root"/{bin,host,modules}
-    cp "$(command -v busybox)" "$root/bin/"
+    cp "$unpacked/bin/busybox" "$root/bin/"
     cp scripts/kernel-init.sh "$root/init"
     number=10
     while read -r verb module _; do
@@ -33,13 +35,13 @@ pack() (
     {
         printf 'export PATH=%q TMPDIR=/run\ncd %q\nfailed=\n' "$PATH" "$PWD"
         for test in "${tests[@]}"; do
-            printf '%q ' "$test" --include-ignored --test-threads "$(nproc)" "$@"
+            printf '%q ' "$test" --include-ignored --color never --test-threads "$(nproc)" "$@"
             echo '|| failed=yes'
         done
         echo "[[ \$failed ]] || echo '$PASSED'"
     } >"$root/tests"
     cd "$root"
-    find . | busybox cpio -o -H newc 2>/dev/null
+    find . | bin/busybox cpio -o -H newc 2>/dev/null
 )
 
 # Inside a virtual machine, /dev/kvm may be there and still boot nothing.
@@ -51,7 +53,9 @@ for version in ${KERNELS:-6.1 6.12}; do
     kernel=$PWD/.tools/kernels/$version
     [[ -e $kernel/vmlinuz ]] || { echo "test-kernels: there is no $kernel: see scripts/setup.sh" >&2; exit 1; }
     pack "$kernel" "$@" >"$scratch/initrd"
-    qemu-system-x86_64 "${accelerator[@]}" -smp "$(nproc)" -m 4G -nodefaults -no-reboot -display none \
+    LD_LIBRARY_PATH=$libraries:$unpacked/lib/x86_64-linux-gnu QEMU_MODULE_DIR=$libraries/qemu \
+        "$unpacked/usr/bin/qemu-system-x86_64" -L "$unpacked/usr/share/seabios" -L "$unpacked/usr/share/qemu" \
+        "${accelerator[@]}" -smp "$(nproc)" -m 4G -nodefaults -no-reboot -display none \
         -serial stdio -kernel "$kernel/vmlinuz" -initrd "$scratch/initrd" \
         -append 'console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off init_on_alloc=0' \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
