@@ -33,7 +33,8 @@ const HEADERS: [Header; 7] = [
 
 /// It ends with the id.
 fn payload((format, header): Header, server_id: u8) -> Vec<u8> {
-    let id = if format == DTLS { vec![server_id, 9, 9, 9, 9, 9] } else { vec![0x1f, 0, 0, server_id, 9, 9, 9, 9] };
+    let id =
+        if format == DTLS { vec![server_id, 9, 9, 9, 9, 9] } else { vec![0x1f, 0, 0, server_id, 9, 9, 9, 9] };
     [header, &id].concat()
 }
 
@@ -44,7 +45,8 @@ fn datagram(rig: &Rig, client: SocketAddr, payload: Vec<u8>) -> Datagram {
 /// Only the first has a weight, so it gets all that no id steers. Server ids count from 0.
 fn backends(family: Family) -> Vec<Backend> {
     let all = [family.server(0), family.server(1), family.local_pod(0), family.remote_pod(0)];
-    let numbered = |(backend, id): (Backend, u64)| Backend { server_id: Some(id), weight: (id == 0).into(), ..backend };
+    let numbered =
+        |(backend, id): (Backend, u64)| Backend { server_id: Some(id), weight: (id == 0).into(), ..backend };
     all.into_iter().zip(0..).map(numbered).collect()
 }
 
@@ -126,7 +128,11 @@ fn a_packet_that_ends_within_its_id_is_balanced_as_any_other() {
                 // Ethernet's padding may hold anything, even the rest of the id.
                 let padded = [&sent.frame(), &whole[end..], &[0; 8]].concat();
                 let backend = &backends[usize::from(end == whole.len())];
-                assert_eq!(rig.arrive(&padded).fate(), Fate::reaching(backend, 0, &sent), "{end} of {whole:02x?}");
+                assert_eq!(
+                    rig.arrive(&padded).fate(),
+                    Fate::reaching(backend, 0, &sent),
+                    "{end} of {whole:02x?}"
+                );
                 assert_reaches(rig, &sent.with_source(family.client(100 + end as u16)), backend);
             }
         }

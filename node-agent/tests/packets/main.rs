@@ -3,6 +3,7 @@
 mod rig;
 
 mod associations;
+mod connection_ids;
 mod drops;
 mod hand_off;
 mod headers;
