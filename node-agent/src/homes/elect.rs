@@ -10,7 +10,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::MissedTickBehavior;
 use tracing::info;
 use ulb_core::desired::{Cluster, Desired};
-use ulb_core::homes::{Election, Examiner, Outcome, Pools};
+use ulb_core::homes::{Election, Examiner, Outcome, Pools, concerns_homes};
 use ulb_core::network::Network;
 
 use super::{Event, Latest, Node, follow, heartbeats, replace_if_changed};
@@ -44,7 +44,8 @@ pub async fn run(node: Arc<Node>, mut election: Election, inputs: Inputs, output
     loop {
         let now = Instant::now();
         let latest = desired.borrow_and_update().clone().unwrap_or_default();
-        let reconfigured = !Arc::ptr_eq(&std::mem::replace(&mut wanted, latest), &wanted);
+        let is_new = !Arc::ptr_eq(&wanted, &latest);
+        let reconfigured = is_new && concerns_homes(&std::mem::replace(&mut wanted, latest), &wanted);
         if reconfigured {
             election.configure(&wanted);
             replace_if_changed(&outputs.clusters, wanted.cluster.clone().context("there is no cluster")?);
@@ -58,13 +59,21 @@ pub async fn run(node: Arc<Node>, mut election: Election, inputs: Inputs, output
         while let Ok(event) = inbox.try_recv() {
             apply(&mut election, event);
         }
-        let changed = election.step(Instant::now());
-        if changed || reconfigured {
-            publish(&node, &wanted, election.outcome(), &outputs);
-            peers.follow(&node, election.outcome());
+        let (changed, outcome) = (election.step(Instant::now()) || reconfigured, election.outcome());
+        if changed || is_new {
+            let desired = Desired { roles: Arc::clone(&outcome.roles), ..Desired::clone(&wanted) };
+            if changed {
+                node.store.set_pools(Pools::new(&desired));
+                node.metrics.set_peers(outcome);
+                peers.follow(&node, outcome);
+                replace_if_changed(&outputs.outcome, Arc::new(outcome.clone()));
+            }
+            if outcome.informed {
+                publish(desired, &outputs.publisher);
+            }
         }
 
-        if !is_stopping || election.outcome().replaceable {
+        if !is_stopping || outcome.replaceable {
             last_needed = now;
         } else if now - last_needed >= LINGER {
             // The agent ends when no receiver is left. This one has no sender.
@@ -93,17 +102,12 @@ fn apply(election: &mut Election, (peer, event): (String, Event)) {
     }
 }
 
-fn publish(node: &Node, wanted: &Desired, outcome: &Outcome, outputs: &Outputs) {
-    let desired = Arc::new(Desired { roles: Arc::clone(&outcome.roles), ..wanted.clone() });
-    let before = outputs.publisher.borrow().clone().unwrap_or_default();
-    if outcome.informed && replace_if_changed(&outputs.publisher, Some(Arc::clone(&desired))) {
-        node.store.set_pools(Pools::new(&desired));
-        let (before, now) = (&before.roles.announced, &outcome.roles.announced);
-        now.difference(before).for_each(|address| info!(%address, "announcing an address"));
-        before.difference(now).for_each(|address| info!(%address, "no longer announcing an address"));
-    }
-    node.metrics.set_peers(outcome);
-    replace_if_changed(&outputs.outcome, Arc::new(outcome.clone()));
+fn publish(desired: Desired, publisher: &Publisher) {
+    let before = publisher.borrow().clone().unwrap_or_default();
+    let (before, now) = (&before.roles.announced, &desired.roles.announced);
+    now.difference(before).for_each(|address| info!(%address, "announcing an address"));
+    before.difference(now).for_each(|address| info!(%address, "no longer announcing an address"));
+    replace_if_changed(publisher, Some(Arc::new(desired)));
 }
 
 /// A task for each peer that is listened to, and one for each that is copied from.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 
@@ -36,7 +37,7 @@ impl Examiner {
         &mut self,
         desired: &Desired,
         programmed: Option<&Programmed>,
-        placed: &BTreeMap<String, std::sync::Arc<Placed>>,
+        placed: &BTreeMap<String, Arc<Placed>>,
         network: &Network,
     ) -> BTreeMap<String, Health> {
         let is_down = |ifindex: &u32| network.links.get(ifindex).is_some_and(|link| !link.up);

@@ -25,5 +25,5 @@ pub use self::health::{Examiner, Health};
 pub use self::outcome::{Outcome, Source};
 pub use self::peer::{BEAT, RESTART, SILENCE, SLOW_BEAT};
 pub use self::pools::Pools;
-pub use self::seats::BalancerId;
+pub use self::seats::{BalancerId, concerns_homes};
 pub use self::status::{Fitness, Standing, Status};

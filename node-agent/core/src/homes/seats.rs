@@ -45,6 +45,17 @@ impl Seat {
     }
 }
 
+/// Whether a change could matter to elections or replication. Most are of backends, and should not
+/// wait for either.
+pub fn concerns_homes(old: &Desired, new: &Desired) -> bool {
+    fn outline(balancer: &Balancer) -> impl PartialEq {
+        (&balancer.uid, &balancer.vips, balancer.announce, &balancer.ingress_nodes, balancer.period_shift())
+    }
+    let differ = |(old, new)| !Arc::ptr_eq(old, new) && outline(old) != outline(new);
+    (&old.cluster, &old.frozen, old.balancers.len()) != (&new.cluster, &new.frozen, new.balancers.len())
+        || old.balancers.values().zip(new.balancers.values()).any(differ)
+}
+
 pub(super) fn seats(desired: &Desired, cluster: &Cluster) -> Vec<Seat> {
     // One order for all balancers: however many there are, a node has few peers to hear from.
     let mut ranked: Vec<_> = cluster.nodes.keys().collect();

@@ -2,6 +2,7 @@
 
 mod elections;
 mod kernel;
+mod links;
 mod messages;
 mod network;
 mod replication;

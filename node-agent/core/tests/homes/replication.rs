@@ -46,7 +46,8 @@ impl World {
 
 #[test]
 fn after_any_misfortunes_there_is_one_announcer_and_one_backend_for_each_client() {
-    let seeds = std::env::var("SEEDS").map_or(24, |seeds| seeds.parse().unwrap());
+    // Raise it after a change to the rules.
+    let seeds = std::env::var("ULB_TEST_SEEDS").map_or(24, |seeds| seeds.parse().unwrap());
     let mut moves = 0;
     for seed in 0..seeds {
         let mut world = World::new(if seed == 0 { 20 } else { 2 + seed as usize % 4 }, seed);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ulb_core::desired::{Balancer, Cluster, Desired, HandOffKeys, Roles, Vip};
-use ulb_core::homes::{Copies, Election, Entry, Health, Pools, RESTART, Reaction};
+use ulb_core::homes::{Copies, Election, Entry, Health, Pools, RESTART, Reaction, concerns_homes};
 use ulb_core::portable::pool_identities;
 use ulb_layout::table::mix;
 
@@ -162,7 +162,11 @@ impl World {
     }
 
     pub fn reconfigure(&mut self, change: impl FnOnce(&mut Desired)) {
+        let before = self.desired.clone();
         change(&mut self.desired);
+        if !concerns_homes(&before, &self.desired) {
+            return;
+        }
         for index in 0..self.nodes.len() {
             let desired = self.desired_at(index);
             self.nodes[index].agent.iter_mut().for_each(|agent| agent.election.configure(&desired));
