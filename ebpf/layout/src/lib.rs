@@ -13,6 +13,8 @@ mod homes;
 mod host;
 mod observe;
 mod record;
+#[cfg(not(target_arch = "bpf"))]
+pub mod scan;
 pub mod table;
 
 pub use address::{Address, Endpoint, Port};

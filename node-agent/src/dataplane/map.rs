@@ -129,13 +129,11 @@ impl<V: Pod> Map<u32, V> {
     pub fn used(&self) -> Result<Vec<(u32, V)>> {
         let mut used = Vec::new();
         self.for_each_window(|first, words| {
-            let words: Vec<_> =
-                words.iter().map(|word| word.load(std::sync::atomic::Ordering::Relaxed)).collect();
-            let entries = (first..).zip(words.chunks_exact(size_of::<V>() / 8));
-            let entries = entries.filter(|(_, entry)| entry.iter().any(|word| *word != 0));
-            used.extend(
-                entries.map(|(id, entry)| (id, bytemuck::pod_read_unaligned(bytemuck::cast_slice(entry)))),
-            );
+            for (index, entry) in ulb_layout::scan::used_entries(words, size_of::<V>() / 8) {
+                let entry: Vec<_> =
+                    entry.iter().map(|word| word.load(std::sync::atomic::Ordering::Relaxed)).collect();
+                used.push((first + index as u32, bytemuck::pod_read_unaligned(bytemuck::cast_slice(&entry))));
+            }
             Ok(())
         })?;
         Ok(used)

@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use anyhow::Result;
+use ulb_layout::scan::used_entries;
 use ulb_layout::table::{Bucket, CANDIDATES, Geometry, Key, Secret, Value};
 
 use super::map::Map;
@@ -38,7 +39,9 @@ impl<const W: usize> Table<W> {
     /// Shows `visit` every entry. An error from it ends the walk.
     pub fn walk(&self, mut visit: impl FnMut(&Key<W>, Value) -> Result<()>) -> Result<()> {
         self.0.for_each_window(|_, words| {
-            words.chunks_exact(W + 1).filter_map(read).try_for_each(|(key, value)| visit(&key, value))
+            used_entries(words, W + 1)
+                .filter_map(|(_, slot)| read(slot))
+                .try_for_each(|(key, value)| visit(&key, value))
         })
     }
 
@@ -50,7 +53,7 @@ impl<const W: usize> Table<W> {
         mut removed: impl FnMut(&Key<W>, Value),
     ) -> Result<()> {
         self.0.for_each_window(|_, words| {
-            for slot in words.chunks_exact(W + 1) {
+            for (_, slot) in used_entries(words, W + 1) {
                 if slot[W].load(Relaxed) == Value::WIPING.0 {
                     wipe(slot);
                 }
