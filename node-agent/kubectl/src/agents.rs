@@ -1,5 +1,6 @@
 //! Asking the agents, by running `ulb-agent relay` in their pods.
 
+use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,9 +8,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{AttachParams, ListParams};
 use kube::{Api, Client, ResourceExt};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
+use ulb_verbs::archive::Upload;
 use ulb_verbs::wire::{Record, Request};
 
 use crate::cli::Options;
@@ -71,14 +73,15 @@ fn trouble(pod: &Pod) -> Option<String> {
     state.running.is_none().then(|| last_words.or(waiting).unwrap_or_else(|| "it has ended".into()))
 }
 
-pub fn ask(agents: &[Agent], request: &Request) -> Answers {
+pub fn ask(agents: &[Agent], request: &Request, upload: Option<Upload>) -> Answers {
     // Bounded, so that a slow reader slows the agents and no row is held.
     let (sender, answers) = mpsc::channel(1024);
     let turns = Arc::new(Semaphore::new(CONNECTING_AT_ONCE));
     for (index, agent) in agents.iter().cloned().enumerate() {
         let (sender, turns, request) = (sender.clone(), Arc::clone(&turns), request.encode());
+        let upload = upload.clone();
         tokio::spawn(async move {
-            if let Err(error) = agent.relay(&request, &turns, index, &sender).await {
+            if let Err(error) = agent.relay(&request, upload, &turns, index, &sender).await {
                 let _ = sender.send((index, Err(error))).await;
             }
         });
@@ -90,6 +93,7 @@ impl Agent {
     async fn relay(
         &self,
         request: &str,
+        upload: Option<Upload>,
         turns: &Semaphore,
         index: usize,
         answers: &mpsc::Sender<(usize, Result<Record>)>,
@@ -97,8 +101,12 @@ impl Agent {
         if let Some(trouble) = &self.trouble {
             bail!("the pod {} does not run: {trouble}", self.pod);
         }
-        // Nothing is written to its input: the relay ends when that closes, however this program ends.
-        let pipes = AttachParams::default().container(CONTAINER).stdin(true).max_stdout_buf_size(BUFFER);
+        // The relay ends when its input closes, however this program ends.
+        let pipes = AttachParams::default()
+            .container(CONTAINER)
+            .stdin(true)
+            .max_stdin_buf_size(BUFFER)
+            .max_stdout_buf_size(BUFFER);
         let turn = turns.acquire().await?;
         let mut process =
             timeout(PATIENCE, self.pods.exec(&self.pod, ["/ulb-agent", "relay", request], &pipes))
@@ -106,6 +114,10 @@ impl Agent {
                 .map_err(|_| anyhow!("its kubelet did not answer within {PATIENCE:?}"))?
                 .map_err(refusal)?;
         drop(turn);
+        if let Some(upload) = upload {
+            // If it fails, the answer says why.
+            tokio::spawn(send(upload, process.stdin().context("no input")?));
+        }
 
         let mut output = BufReader::with_capacity(BUFFER, process.stdout().context("no output")?);
         let mut errors = process.stderr().context("no error output")?;
@@ -125,6 +137,15 @@ impl Agent {
             complaint => bail!("{complaint}"),
         }
     }
+}
+
+async fn send(mut upload: Upload, mut input: impl AsyncWrite + Unpin) -> std::io::Result<()> {
+    let mut buffer = vec![0; BUFFER];
+    while let length @ 1.. = upload.read(&mut buffer)? {
+        input.write_all(&buffer[..length]).await?;
+    }
+    // Dropping the input would end the relay before its answer.
+    std::future::pending().await
 }
 
 fn refusal(error: kube::Error) -> anyhow::Error {

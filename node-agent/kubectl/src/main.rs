@@ -48,6 +48,7 @@ async fn ask(options: &Options, verb: Verb) -> Result<()> {
     if verb.is_about_a_balancer() {
         verb.balancer().context("name a balancer: `kubectl get ulb` lists them")?;
     }
+    let upload = verb.upload()?;
     let client = cluster::connect(options).await?;
     let conditions = match verb.balancer() {
         Some(name) => cluster::conditions(&client, name).await?,
@@ -65,7 +66,7 @@ async fn ask(options: &Options, verb: Verb) -> Result<()> {
     };
 
     let request = Request::new(Some(client.default_namespace().to_owned()), verb.clone());
-    let mut answers = agents::ask(&agents, &request);
+    let mut answers = agents::ask(&agents, &request, upload);
     let mut failures = BTreeMap::<String, Vec<&str>>::new();
     while let Some((index, answer)) = answers.recv().await {
         let node = &agents[index].node;
@@ -87,15 +88,15 @@ async fn ask(options: &Options, verb: Verb) -> Result<()> {
         }
     }
     let failed: usize = failures.values().map(Vec::len).sum();
-    if failed < agents.len() || matches!(verb, Verb::Status(_)) {
-        printer.finish()?;
-    }
+    // A file's last line says that it is whole, which only a whole answer from every node shows.
+    let has_something = if matches!(verb, Verb::Export(_)) { failed == 0 } else { failed < agents.len() };
+    let finished = if has_something || matches!(verb, Verb::Status(_)) { printer.finish() } else { Ok(()) };
     if failed > 0 {
         let lines: String =
             failures.iter().map(|(why, nodes)| format!("\n  {}: {why}", nodes.join(", "))).collect();
         bail!("{failed} of {} nodes gave no whole answer:{lines}", agents.len());
     }
-    Ok(())
+    finished
 }
 
 fn unanswered(error: &anyhow::Error) -> Record {

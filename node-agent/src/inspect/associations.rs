@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
 use tracing::info;
+use ulb_core::desired::Backend;
 use ulb_layout::{Endpoint, FrontendId, PoolId};
 use ulb_verbs::Filter;
 use ulb_verbs::answers::{self, Forgotten};
@@ -15,6 +16,15 @@ use crate::dataplane::Maps;
 use crate::engine::Association;
 
 pub fn list(agent: &Agent, subject: &Subject, filter: &Filter, reply: &mut Reply) -> Result<()> {
+    walk(agent, subject, filter, |row, _| reply.send(&Record::Association(row)))
+}
+
+pub fn walk(
+    agent: &Agent,
+    subject: &Subject,
+    filter: &Filter,
+    mut visit: impl FnMut(answers::Association, &Backend) -> Result<()>,
+) -> Result<()> {
     let (maps, is_chosen) = (agent.inspector.maps(), chooser(subject, filter)?);
     let mut vips = BTreeMap::new();
     agent.inspector.associations(|association| {
@@ -26,13 +36,14 @@ pub fn list(agent: &Agent, subject: &Subject, filter: &Filter, reply: &mut Reply
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(new) => *new.insert(vip(maps, pool, value.frontend())?),
         };
-        reply.send(&Record::Association(answers::Association {
+        let row = answers::Association {
             client: client.into(),
             backend: backend.name.clone(),
             vip,
             idle_seconds: maps.host.tick().saturating_sub(value.tick()),
             established: value.established(),
-        }))
+        };
+        visit(row, backend)
     })
 }
 

@@ -15,7 +15,9 @@ const BUFFER: usize = 1 << 16;
 
 /// Prints the answer. Blocks.
 pub fn ask(pin_dir: &Path, request: &Request, format: Format) -> Result<()> {
-    let mut answer = BufReader::with_capacity(BUFFER, open(pin_dir, &request.encode())?);
+    let upload = request.verb.upload()?;
+    let send = |mut agent: UnixStream| drop(upload.map(|mut upload| io::copy(&mut upload, &mut agent)));
+    let mut answer = BufReader::with_capacity(BUFFER, open(pin_dir, &request.encode(), send)?);
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "localhost".into());
     let mut printer = Printer::new(request.verb.clone(), format, [], io::stdout().lock());
     let mut line = String::new();
@@ -31,24 +33,35 @@ pub fn ask(pin_dir: &Path, request: &Request, format: Format) -> Result<()> {
     printer.finish()
 }
 
-/// Passes a request on, and its answer back, both unread. Blocks.
+/// Passes a request and the input on, and the answer back, all unread. Blocks.
 pub fn relay(pin_dir: &Path, request: &str) -> Result<()> {
-    // A closed input is the only sign that a container's runtime gives of a caller that has gone.
-    std::thread::spawn(|| {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        std::process::exit(1);
-    });
-    let mut answer = BufReader::with_capacity(BUFFER, open(pin_dir, request)?);
-    io::copy(&mut answer, &mut io::stdout().lock())?;
-    Ok(())
+    let send = |mut agent: UnixStream| {
+        // A closed input is the only sign that a container's runtime gives of a caller that has gone.
+        if io::copy(&mut io::stdin(), &mut agent).is_ok() {
+            std::process::exit(1);
+        }
+    };
+    let mut answer = BufReader::with_capacity(BUFFER, open(pin_dir, request, send)?);
+    match io::copy(&mut answer, &mut io::stdout().lock()) {
+        // An agent that has answered hangs up, even on input that it has not read.
+        Err(error) if error.kind() != ErrorKind::ConnectionReset => Err(error.into()),
+        _ => Ok(()),
+    }
 }
 
-fn open(pin_dir: &Path, request: &str) -> Result<Box<dyn Read>> {
+/// `send` gets a thread for what follows the request.
+fn open(
+    pin_dir: &Path,
+    request: &str,
+    send: impl FnOnce(UnixStream) + Send + 'static,
+) -> Result<Box<dyn Read>> {
     match UnixStream::connect_addr(&socket::address(pin_dir)?) {
         Ok(mut stream) => {
             socket::check_server(&stream)?;
             // An agent that refuses us hangs up at once, and its answer says why.
             let _ = stream.write_all(format!("{request}\n").as_bytes());
+            let input = stream.try_clone()?;
+            std::thread::spawn(|| send(input));
             Ok(Box::new(stream))
         }
         Err(error) if error.kind() != ErrorKind::ConnectionRefused => {

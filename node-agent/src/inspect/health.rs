@@ -1,6 +1,6 @@
 //! What `status` says of health checks.
 
-use ulb_core::desired::{Backend, BackendState, Balancer, Place};
+use ulb_core::desired::{Backend, BackendState, Balancer};
 use ulb_crds::condition::BACKENDS_HEALTHY;
 use ulb_crds::health::{self, ALL_PASS, Candidate};
 use ulb_verbs::answers::{BackendStatus, Condition};
@@ -17,17 +17,9 @@ pub fn of(balancer: &Balancer, backend: &Backend) -> Option<String> {
 
 /// The backends that have failed for so long that the maps no longer have them.
 pub fn removed(balancer: &Balancer) -> impl Iterator<Item = BackendStatus> {
-    balancer.health.removed.iter().map(|backend| BackendStatus {
-        name: backend.name.clone(),
-        address: backend.address,
-        node: if let Place::Node(node) = &backend.place { Some(node.clone()) } else { None },
-        state: "removed".into(),
-        health: of(balancer, backend),
-        share: 0.0,
-        associations: 0,
-        packets_to: 0,
-        packets_from: 0,
-    })
+    let removed =
+        |backend| BackendStatus { state: "removed".into(), ..super::status::uncounted(balancer, backend) };
+    balancer.health.removed.iter().map(removed)
 }
 
 /// For a single host, where there is no operator to say so.

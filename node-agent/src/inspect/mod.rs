@@ -6,13 +6,16 @@ mod doctor;
 mod explain;
 mod health;
 mod obstacles;
+mod roles;
 mod server;
 mod socket;
 mod status;
 mod subject;
 mod trace;
+mod transfer;
 
 use std::fmt::Debug;
+use std::io::BufRead;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -57,12 +60,14 @@ impl Agent {
     }
 
     /// Blocks, on a thread that has entered the runtime.
-    fn answer(&self, request: &Request, reply: &mut Reply) -> Result<()> {
+    fn answer(&self, request: &Request, upload: impl BufRead, reply: &mut Reply) -> Result<()> {
         let subject = || Subject::find(self, request);
         match &request.verb {
             Verb::Status(_) => reply.send(&Record::Status(status::of(self, request)?.into())),
             Verb::Associations(verb) => associations::list(self, &subject()?, &verb.filter, reply),
             Verb::Forget(verb) => associations::forget(self, &subject()?, &verb.filter, reply),
+            Verb::Export(verb) => transfer::export(self, &subject()?, &verb.filter, reply),
+            Verb::Import(_) => transfer::import(self, &subject()?, upload, reply),
             Verb::Explain(verb) => reply.send(&Record::Explanation(explain::run(self, &subject()?, verb)?)),
             Verb::Trace(verb) => trace::follow(self, subject()?, verb, reply),
             Verb::Doctor => doctor::examine(Some(self), &self.pin_dir)?

@@ -43,19 +43,22 @@ async fn accept(agent: &Agent) -> io::Result<std::convert::Infallible> {
         let (agent, runtime) = (agent.clone(), Handle::current());
         std::thread::Builder::new().name("inspect".into()).spawn(move || {
             let _entered = runtime.enter();
-            let result =
-                read_request(reply.0.get_ref()).and_then(|request| agent.answer(&request, &mut reply));
+            let result = read_request(reply.0.get_ref())
+                .and_then(|(request, rest)| agent.answer(&request, rest, &mut reply));
             reply.end(result);
         })?;
     }
 }
 
-fn read_request(stream: &UnixStream) -> Result<Request> {
+/// With what follows it.
+fn read_request(stream: &UnixStream) -> Result<(Request, impl BufRead + use<>)> {
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(REQUEST_PATIENCE))?;
-    let mut line = String::new();
-    BufReader::new(stream.take(LONGEST_REQUEST)).read_line(&mut line).context("reading the request")?;
-    Request::decode(&line)
+    let (mut input, mut line) = (BufReader::new(stream.try_clone()?), String::new());
+    input.by_ref().take(LONGEST_REQUEST).read_line(&mut line).context("reading the request")?;
+    // An upload may pause, and the relay ends if its sender goes.
+    stream.set_read_timeout(None)?;
+    Ok((Request::decode(&line)?, input))
 }
 
 pub struct Reply(BufWriter<UnixStream>);

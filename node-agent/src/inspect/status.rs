@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use ulb_core::desired::Place;
+use ulb_core::desired::{Backend, Balancer, Place};
 use ulb_core::programmed::Programmed;
 use ulb_layout::{BackendId, DropReason, PICKS_PER_PAGE, PageKey, PoolId};
-use ulb_verbs::answers::{BackendStatus, Condition, HostStatus, NodeStatus, Uplink};
+use ulb_verbs::answers::{BackendStatus, Condition, HostStatus, NodeStatus, Settings, Uplink};
 use ulb_verbs::wire::Request;
 
 use super::subject::{self, Subject};
-use super::{Agent, health, snake_case};
+use super::{Agent, health, roles, snake_case};
 use crate::dataplane::Maps;
 
 pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
@@ -21,7 +21,11 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
         xdp_mode: uplink.mode.to_string(),
         reason: uplink.reason.clone(),
     });
-    let host = HostStatus { uplinks: uplinks.collect(), ..HostStatus::default() };
+    let host = HostStatus {
+        uplinks: uplinks.collect(),
+        role: snake_case(roles::Role::None),
+        ..HostStatus::default()
+    };
     let mut status = NodeStatus { host, ..NodeStatus::default() };
     let balancer = match subject::named(agent, request) {
         Ok(balancer) => balancer,
@@ -35,6 +39,12 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
     status.balancer = subject::full_name(&balancer);
     status.addresses = balancer.vips.iter().map(|vip| vip.address).collect();
     status.ports = balancer.ports.iter().map(ToString::to_string).collect();
+    status.settings = Settings {
+        affinity: format!("{:?}", balancer.affinity),
+        idle_timeout_seconds: balancer.idle_timeout.map(|timeout| timeout.as_secs()),
+        association_limit: balancer.limits.associations,
+        new_clients_per_second_limit: balancer.limits.new_clients_per_second,
+    };
     status.host.ingress = balancer.vips.iter().any(|vip| vip.ingress);
     status.host.problem = problem(&programmed, &balancer.uid);
     status.host.programmed = status.host.problem.is_none();
@@ -62,7 +72,10 @@ fn add_counts(agent: &Agent, subject: &Subject, status: &mut NodeStatus) -> Resu
         associations[usize::from(association.value.backend())] += 1;
         Ok(())
     })?;
+    status.host.role = snake_case(roles::role(maps, &subject.placed)?);
+    status.host.announces = roles::announced(maps, &subject.placed)?;
     for pool in &subject.placed.pools {
+        status.host.evicted += agent.inspector.evicted(pool.id)?;
         let drops = maps.pool_counters(pool.id)?.drops;
         for reason in DropReason::ALL.into_iter().filter(|reason| drops[*reason as usize] > 0) {
             *status.host.drops.entry(reason.name().into()).or_default() += drops[reason as usize];
@@ -72,21 +85,33 @@ fn add_counts(agent: &Agent, subject: &Subject, status: &mut NodeStatus) -> Resu
             let backend = &subject.placed.balancer.backends[placed.index];
             let counters = maps.backend_counters(placed.id)?;
             status.backends.push(BackendStatus {
-                name: backend.name.clone(),
-                address: backend.address,
-                node: if let Place::Node(node) = &backend.place { Some(node.clone()) } else { None },
-                state: snake_case(backend.state),
-                health: health::of(&subject.placed.balancer, backend),
                 share: shares.get(&placed.id).copied().unwrap_or(0.0),
                 associations: associations[usize::from(placed.id)],
                 packets_to: counters.packets_to,
                 packets_from: counters.packets_from,
+                ..uncounted(&subject.placed.balancer, backend)
             });
         }
     }
     status.backends.extend(health::removed(&subject.placed.balancer));
     status.host.associations = status.backends.iter().map(|backend| backend.associations).sum();
     Ok(())
+}
+
+pub fn uncounted(balancer: &Balancer, backend: &Backend) -> BackendStatus {
+    BackendStatus {
+        name: backend.name.clone(),
+        address: backend.address,
+        node: if let Place::Node(node) = &backend.place { Some(node.clone()) } else { None },
+        state: snake_case(backend.state),
+        health: health::of(balancer, backend),
+        weight: backend.weight,
+        server_id: backend.server_id,
+        share: 0.0,
+        associations: 0,
+        packets_to: 0,
+        packets_from: 0,
+    }
 }
 
 /// Each backend's part of the sequence that the programs pick from.

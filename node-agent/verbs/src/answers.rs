@@ -15,10 +15,25 @@ pub struct NodeStatus {
     pub addresses: Vec<IpAddr>,
     /// Such as `53` or `10000-20000`.
     pub ports: Vec<String>,
+    pub settings: Settings,
     /// Only a single host has these. On a cluster they are the operator's.
     pub conditions: Vec<Condition>,
     pub host: HostStatus,
     pub backends: Vec<BackendStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Settings {
+    /// As the resource's `affinity.by`.
+    pub affinity: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_timeout_seconds: Option<u64>,
+    /// For each node and family, as is the next.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub association_limit: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub new_clients_per_second_limit: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,8 +54,13 @@ pub struct HostStatus {
     pub problem: Option<String>,
     /// Whether it takes clients' packets.
     pub ingress: bool,
+    /// `home` if it makes associations, `standby` if it has copies of them, else `none`.
+    pub role: String,
+    /// The addresses for which it answers ARP and NDP.
+    pub announces: Vec<IpAddr>,
     pub uplinks: Vec<Uplink>,
     pub associations: u64,
+    pub evicted: u64,
     /// By reason, where there are any.
     pub drops: BTreeMap<String, u64>,
 }
@@ -67,6 +87,9 @@ pub struct BackendStatus {
     /// `passing` or `failing`, where the balancer has a health check.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<String>,
+    pub weight: u16,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server_id: Option<u64>,
     /// Its part of its family's new clients, from 0 to 1.
     pub share: f64,
     pub associations: u64,
@@ -96,6 +119,15 @@ pub struct Explanation {
     /// The backend's address and port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<SocketAddr>,
+    /// What chose the backend: `connection_id`, `association` or `pick`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub decided_by: Option<String>,
+    /// The one in the packet's connection id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server_id: Option<u64>,
+    /// The node that the packet is passed on to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub home: Option<String>,
     /// A sentence for each step.
     pub why: Vec<String>,
 }
@@ -115,7 +147,7 @@ pub struct Event {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Outcome {
-    /// Such as `forwarded`, `delivered`, `handed_off`, `replied`, `untouched` or `dropped`.
+    /// Such as `forwarded`, `delivered`, `handed_off`, `passed_on`, `replied`, `untouched` or `dropped`.
     pub decision: String,
     /// Why it is dropped, as in the metrics.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -127,6 +159,17 @@ pub struct Outcome {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Forgotten {
     pub forgotten: u64,
+}
+
+/// What became of a file's entries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Imported {
+    /// Those that were there already count too.
+    pub imported: u64,
+    pub has_another_backend: u64,
+    pub unknown_backend: u64,
+    pub no_room: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

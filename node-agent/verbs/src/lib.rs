@@ -6,13 +6,15 @@
 pub mod answers;
 pub mod archive;
 mod filter;
+mod hex;
 mod print;
 mod verb;
 pub mod wire;
 
 pub use filter::{Clients, Filter};
+pub use hex::Hex;
 pub use print::{Format, Printer};
-pub use verb::{Associations, Explain, Forget, Status, Trace, Verb};
+pub use verb::{Associations, Explain, Forget, Import, Status, Trace, Verb};
 
 /// How a client of the verbs ends. A reader that has had enough, as `head` does, is no failure.
 pub fn ignoring_closed_output(result: anyhow::Result<()>) -> anyhow::Result<()> {

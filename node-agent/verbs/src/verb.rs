@@ -2,11 +2,13 @@
 //! would forget too much.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Subcommand, value_parser};
 use serde::{Deserialize, Serialize};
 
-use crate::Filter;
+use crate::archive::Upload;
+use crate::{Filter, Hex};
 
 #[derive(Clone, Debug, PartialEq, Subcommand, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -21,6 +23,10 @@ pub enum Verb {
     Trace(Trace),
     /// Drop associations, so that their clients get a new pick.
     Forget(Forget),
+    /// Print associations as a file for `import`.
+    Export(Associations),
+    /// Add the associations in a file that `export` wrote. A client that has a backend keeps it.
+    Import(Import),
     /// Check what ulb needs of a host, and name the remedy for each fault.
     Doctor,
 }
@@ -32,9 +38,16 @@ impl Verb {
             | Self::Associations(Associations { name, .. })
             | Self::Explain(Explain { name, .. })
             | Self::Trace(Trace { name, .. })
+            | Self::Export(Associations { name, .. })
+            | Self::Import(Import { name, .. })
             | Self::Forget(Forget { name, .. }) => name.as_deref(),
             Self::Doctor => None,
         }
+    }
+
+    /// What follows the request on its way to each agent.
+    pub fn upload(&self) -> anyhow::Result<Option<Upload>> {
+        if let Self::Import(import) = self { Upload::of(&import.filename).map(Some) } else { Ok(None) }
     }
 
     pub fn is_about_a_balancer(&self) -> bool {
@@ -61,7 +74,7 @@ pub struct Associations {
 }
 
 #[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Explain {
     #[arg(help = NAME)]
     pub name: Option<String>,
@@ -71,6 +84,12 @@ pub struct Explain {
     /// Where it is sent. [default: the VIP and port that the client last used, or else the first]
     #[arg(long, value_name = "VIP:PORT", value_parser = endpoint)]
     pub to: Option<SocketAddr>,
+    /// Its UDP payload, or the start of it, for a balancer that reads connection ids.
+    #[arg(long, value_name = "HEX")]
+    pub payload: Option<Hex>,
+    /// Its connection id alone.
+    #[arg(long, value_name = "HEX", conflicts_with = "payload")]
+    pub connection_id: Option<Hex>,
 }
 
 #[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
@@ -99,6 +118,17 @@ pub struct Forget {
     pub name: Option<String>,
     #[command(flatten)]
     pub filter: Filter,
+}
+
+#[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Import {
+    #[arg(help = NAME)]
+    pub name: Option<String>,
+    /// The file, or - for standard input.
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    #[serde(skip)]
+    pub filename: PathBuf,
 }
 
 fn endpoint(text: &str) -> Result<SocketAddr, &'static str> {

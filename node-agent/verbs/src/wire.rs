@@ -1,10 +1,12 @@
-//! The exchange with an agent: one line of JSON to it, and a line for each record back.
+//! The exchange with an agent: one line of JSON to it, and a line for each record back. An import's
+//! file follows its request.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::Verb;
-use crate::answers::{Association, Event, Explanation, Finding, Forgotten, NodeStatus};
+use crate::answers::{Association, Event, Explanation, Finding, Forgotten, Imported, NodeStatus};
+use crate::archive::Entry;
 
 /// An agent answers in the version that it is asked in, or refuses.
 pub const VERSION: u32 = 1;
@@ -51,6 +53,10 @@ pub enum Record {
     Tracing,
     Event(Event),
     Forgotten(Forgotten),
+    /// This node has every association, and so takes part in an export or an import.
+    HasAll,
+    Entry(Entry),
+    Imported(Imported),
     Finding(Finding),
     /// Ends an answer that failed.
     Error(String),

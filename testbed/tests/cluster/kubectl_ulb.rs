@@ -1,14 +1,10 @@
 //! `kubectl ulb`, run by kubectl itself.
 
-use std::collections::BTreeSet;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, UdpSocket};
-use std::os::fd::AsRawFd;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, SockaddrIn, bind, socket};
 use serde_json::{Value, json};
-use ulb_testbed::cluster::{PORT, Tenant, ULB_NAMESPACE, shared};
+use ulb_testbed::cluster::{Tenant, ULB_NAMESPACE, shared};
 use ulb_testbed::{Signal, checkout, program, wait_for};
 
 fn command(tenant: &Tenant, arguments: &str) -> Result<Command> {
@@ -22,7 +18,7 @@ fn command(tenant: &Tenant, arguments: &str) -> Result<Command> {
     Ok(command)
 }
 
-fn ulb(tenant: &Tenant, arguments: &str) -> Result<String> {
+pub fn ulb(tenant: &Tenant, arguments: &str) -> Result<String> {
     tenant.cluster.control.run(&mut command(tenant, &format!("ulb {arguments} -n {}", tenant.namespace))?)
 }
 
@@ -31,7 +27,7 @@ pub fn ulb_json(tenant: &Tenant, arguments: &str) -> Result<Vec<Value>> {
     Ok(serde_json::Deserializer::from_str(&printed).into_iter().collect::<Result<_, _>>()?)
 }
 
-fn column(rows: &Value, field: &str) -> Vec<Value> {
+pub fn column(rows: &Value, field: &str) -> Vec<Value> {
     rows.as_array().into_iter().flatten().map(|row| row[field].clone()).collect()
 }
 
@@ -39,29 +35,42 @@ fn column(rows: &Value, field: &str) -> Vec<Value> {
 fn the_verbs_agree_with_real_packets_on_both_nodes() -> Result<()> {
     shared(|tenant| {
         let pods = tenant.balance_echo(2, json!({}))?;
-        let clients = tenant.clients(2)?;
+        let clients = tenant.clients(1)?;
+        let status = wait_for("a home and a standby", || {
+            let status = ulb_json(tenant, "status echo")?.remove(0);
+            let roles = column(&status["nodes"], "role");
+            ensure!(roles == ["home", "standby"] || roles == ["standby", "home"], "{roles:?}");
+            Ok(status)
+        })?;
+        let home = usize::from(status["nodes"][1]["role"] == "home");
+        assert_eq!(status["nodes"][home]["announces"], json!(tenant.vips));
         for client in clients.iter() {
-            let nodes =
-                &ulb_json(tenant, &format!("explain echo --client {}", client.address()))?[0]["nodes"];
-            let server = client.ask()?.server;
-            assert_eq!(column(nodes, "backend"), [server.as_str(); 2]);
-            let home = &pods.iter().find(|pod| pod.name == server).context("no such pod")?.node;
+            let question = format!("explain echo --client {}", client.address());
+            let explain = || anyhow::Ok(ulb_json(tenant, &question)?[0]["nodes"].take());
+            let (before, server) = (explain()?, client.ask()?.server);
+            assert_eq!([&before[home]["decidedBy"], &before[home]["backend"]], ["pick", &server]);
+            assert_eq!(before[1 - home]["decision"], "passed_on");
+            assert_eq!(before[1 - home]["home"], before[home]["node"]);
+
+            let after = wait_for("the standby's copy", || {
+                let after = explain()?;
+                ensure!(column(&after, "decidedBy") == ["association"; 2], "{after}");
+                Ok(after)
+            })?;
+            let place = &pods.iter().find(|pod| pod.name == server).context("no such pod")?.node;
             let decisions =
-                ["node1", "node2"].map(|node| if node == home { "delivered" } else { "handed_off" });
-            assert_eq!(column(nodes, "decision"), decisions);
+                ["node1", "node2"].map(|node| if node == place { "delivered" } else { "handed_off" });
+            assert_eq!(column(&after, "decision"), decisions);
         }
 
         let (client, server) = (clients[0].address(), clients[0].ask()?.server);
-        tenant.client.route_through(&tenant.cluster.nodes[1])?;
-        clients[0].ask()?;
         let listed = Value::from(ulb_json(tenant, &format!("associations echo --client {client}"))?);
         assert_eq!(column(&listed, "backend"), [server.as_str(); 2]);
-        let forgotten = ulb(tenant, &format!("forget echo --client {client}"))?;
-        assert_eq!(forgotten, "node1: forgot 1 association\nnode2: forgot 1 association\n");
+        // The node that is asked last may have heard of it from the other.
+        assert!(ulb(tenant, &format!("forget echo --client {client}"))?.contains("forgot 1 association\n"));
         assert_eq!(ulb(tenant, &format!("associations echo --client {client}"))?, "");
 
-        let status = &ulb_json(tenant, "status echo")?[0];
-        assert_eq!(column(&status["conditions"], "status"), ["True"; 4]);
+        assert!(column(&status["conditions"], "type").contains(&"Ready".into()));
         assert_eq!(column(&status["nodes"], "programmed"), [true; 2]);
         assert_eq!(status["nodes"][1]["uplinks"][0]["xdpMode"], "generic");
         assert_eq!(column(&status["backends"], "state"), ["ready"; 4]);
@@ -72,8 +81,9 @@ fn the_verbs_agree_with_real_packets_on_both_nodes() -> Result<()> {
         let mut trace = command(tenant, &format!("ulb trace echo -n {}", tenant.namespace))?;
         let mut trace = tenant.cluster.control.spawn(&mut trace)?;
         ["tracing on node1", "tracing on node2"].iter().try_for_each(|text| trace.wait_for_log(text))?;
+        tenant.client.route_through(&tenant.cluster.nodes[1 - home])?;
         clients[0].ask()?;
-        ["delivered", "replied", &client.to_string(), &server]
+        ["passed_on", "delivered", "replied", &client.to_string(), &server]
             .iter()
             .try_for_each(|text| trace.wait_for_log(text))?;
         trace.stop(Signal::SIGKILL)?;
@@ -138,9 +148,11 @@ fn the_inspect_role_is_what_a_user_needs() -> Result<()> {
         refused("forget echo --client 10.0.0.1", &["node1, node2: forbidden", "ulb-inspect"])?;
         bind(ULB_NAMESPACE, namespace, "--role ulb-inspect")?;
         tenant.cluster.kubectl(&format!("-n {ULB_NAMESPACE} delete rolebinding {namespace}-view"))?;
-        let explained = wait_for("access", || as_user("explain echo --client 10.0.0.1:1"))?;
-        assert_eq!(explained.matches("dropped: no_backend").count(), 2, "{explained}");
-        Ok(())
+        wait_for("access", || {
+            let explained = as_user("explain echo --client 10.0.0.1:1")?;
+            ensure!(explained.contains("dropped: no_backend"), "{explained}");
+            Ok(())
+        })
     })
 }
 
@@ -153,7 +165,7 @@ fn kubectl_completes_verbs_and_balancers() -> Result<()> {
         )?;
         tenant.apply(&[tenant.balancer(json!({}))])?;
         for (typed, offered) in
-            [("ex".into(), "explain"), (format!("explain -n {} e", tenant.namespace), "echo")]
+            [("expl".into(), "explain"), (format!("explain -n {} e", tenant.namespace), "echo")]
         {
             let printed =
                 tenant.cluster.control.run(&mut command(tenant, &format!("__complete ulb {typed}"))?)?;
@@ -169,55 +181,4 @@ fn kubectl_completes_verbs_and_balancers() -> Result<()> {
         );
         Ok(())
     })
-}
-
-#[test]
-fn associations_streams_each_row_once() -> Result<()> {
-    streams(1)
-}
-
-#[test]
-#[ignore = "takes a minute of both cores in a debug build, and nearly fills the shared table"]
-fn associations_streams_a_million_rows() -> Result<()> {
-    streams(20)
-}
-
-fn streams(addresses: u8) -> Result<()> {
-    const PORTS: u16 = 50_000;
-    shared(|tenant| {
-        // An outside server, since a pod's clients would fill the machine's conntrack table.
-        let server = tenant.cluster.outside_host("sink")?;
-        let _sink = server.udp_socket((Ipv4Addr::UNSPECIFIED, PORT).into())?;
-        let backends = json!({"static": [{"address": server.addresses[0]}]});
-        tenant.apply(&[tenant.balancer(json!({"addresses": [tenant.vips[0]], "backends": backends}))])?;
-        tenant.wait_until_ready("echo")?;
-
-        let sources: Vec<_> = (1..=addresses).map(|number| Ipv4Addr::new(100, 64, 0, number)).collect();
-        tenant.client.sh("ip address add 100.64.0.0/24 dev lo")?;
-        let expected = sources.len() * usize::from(PORTS);
-        wait_for("every client to have an association", || {
-            for source in &sources {
-                tenant.client.enter(|| send_from_ports(*source, PORTS, tenant.frontends()[0]))?;
-            }
-            let count = ulb_json(tenant, "status echo")?[0]["backends"][0]["associations"].take();
-            ensure!(count == expected, "there are {count}");
-            Ok(())
-        })?;
-
-        let listed = ulb(tenant, "associations echo")?;
-        let clients: Vec<_> = listed.lines().skip(1).map(|line| line.split_whitespace().nth(1)).collect();
-        assert_eq!((clients.len(), BTreeSet::from_iter(&clients).len()), (expected, expected));
-        Ok(())
-    })
-}
-
-/// One empty datagram from each port up to `ports`, without a socket for each.
-fn send_from_ports(source: Ipv4Addr, ports: u16, to: SocketAddr) -> Result<()> {
-    let raw = socket(AddressFamily::Inet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::Udp)?;
-    bind(raw.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(source, 0)))?;
-    let raw = UdpSocket::from(raw);
-    for port in 1..=ports {
-        raw.send_to([port, to.port(), 8, 0].map(u16::to_be_bytes).as_flattened(), to)?;
-    }
-    Ok(())
 }

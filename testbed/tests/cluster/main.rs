@@ -16,3 +16,4 @@ mod paths;
 mod recipes;
 mod schema;
 mod spreading;
+mod transfer;

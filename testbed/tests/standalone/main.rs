@@ -26,4 +26,5 @@ mod networks;
 mod recipes;
 mod reloads;
 mod site;
+mod transfer;
 mod verbs;

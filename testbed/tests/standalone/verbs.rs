@@ -13,6 +13,7 @@ in_variants!([v4_native, v6_offload]:
     explain_foretells_each_clients_server,
     explain_and_trace_name_the_reason_that_is_counted,
     forget_drops_just_the_chosen_associations,
+    explain_and_status_know_ids_ranges_weights_and_limits,
 );
 in_variants!([v4_generic]: a_trace_is_rate_limited_and_ends_with_its_reader, only_root_in_the_agents_container_may_ask);
 
@@ -21,7 +22,7 @@ pub fn ask(site: &Site, arguments: &str) -> Result<Vec<Value>> {
     Ok(serde_json::Deserializer::from_str(&printed).into_iter().collect::<Result<_, _>>()?)
 }
 
-fn refusal(site: &Site, arguments: &str) -> Result<String> {
+pub fn refusal(site: &Site, arguments: &str) -> Result<String> {
     Ok(ask(site, arguments).err().with_context(|| format!("`{arguments}` succeeded"))?.to_string())
 }
 
@@ -66,7 +67,7 @@ fn explain_foretells_each_clients_server(site: &Site) -> Result<()> {
             for said in [&before, &after] {
                 assert_eq!([&said["decision"], &said["backend"]], ["forwarded", &server], "{name}: {said}");
             }
-            assert!(after["why"][0].to_string().contains("association with"), "{after}");
+            assert!(after["decidedBy"] == "association", "{after}");
         }
     }
     Ok(())
@@ -93,6 +94,59 @@ fn explain_and_trace_name_the_reason_that_is_counted(site: &Site) -> Result<()> 
         assert!(trace.log().contains(&format!("dropped: {reason}")), "{}", trace.log());
         assert_eq!(ask(site, &format!("status {name}"))?[0]["nodes"][0]["drops"], json!({reason: 1}));
     }
+    Ok(())
+}
+
+fn explain_and_status_know_ids_ranges_weights_and_limits(site: &Site) -> Result<()> {
+    let [a, b] = ["a", "b"].map(|name| site.addresses(name, ""));
+    let fields = json!({
+        "algorithm": "RoundRobin",
+        "ports": [{"port": PORT - 3, "endPort": PORT + 3}],
+        "backends": {"static": [{"address": a, "weight": 3, "serverId": 1}, {"address": b, "serverId": 2}]},
+        "connectionId": {"dtls": {"length": 4, "serverIdLength": 1}},
+        "limits": {"perNode": {"associations": 100, "newClientsPerSecond": 50}},
+    });
+    let balancer = ulb_testbed::cluster::manifests::balancer("dtls", &[site.vip().ip()], fields);
+    let each = manifest(site, "each", 1, json!({"affinity": {"by": "None"}}));
+    fs::write(site.file("ulb.yaml"), format!("{balancer}\n{each}"))?;
+    let _agent = site.start("eth0 -f ulb.yaml")?;
+
+    let client = site.client()?;
+    let question = format!("explain dtls --client {} --to {}", client.address(), site.vip());
+    let explain = |bytes: &str| anyhow::Ok(ask(site, &format!("{question} {bytes}"))?[0]["nodes"][0].take());
+    assert!(explain("")?["why"].to_string().contains("Beyond 50 new clients a second"));
+    assert_eq!(served_by(std::slice::from_ref(&client))?, "a");
+    for (bytes, backend, decider) in [
+        ("--connection-id 02:00:00:00", &b, "connection_id"),
+        ("--payload 3002000000ff", &b, "connection_id"),
+        ("--payload 3009000000ff", &a, "association"),
+        ("--payload 16fefd", &a, "association"),
+    ] {
+        let said = explain(bytes)?;
+        assert_eq!([&said["backend"], &said["decidedBy"]], [backend.as_str(), decider], "{bytes}: {said}");
+        assert!(said["target"].to_string().contains(&format!(":{PORT}")), "{said}");
+    }
+    assert!(refusal(site, &format!("{question} --connection-id 02"))?.contains("have 4 bytes"));
+
+    let mut trace = trace(site, "dtls --count 2")?;
+    client.socket().send(b"\x30\x02\0\0\0\xff")?;
+    assert!(trace.wait()?.success());
+    let log = trace.log();
+    let events: Vec<_> =
+        log.lines().skip(2).map(|line| line.split_whitespace().skip(3).collect::<Vec<_>>()).collect();
+    assert_eq!(events, [["steered_by_id", &b], ["forwarded", &b]]);
+
+    let status = &ask(site, "status dtls")?[0];
+    let [first, node] = [&status["backends"][0], &status["nodes"][0]];
+    assert_eq!(
+        json!([first["weight"], first["serverId"], first["share"], node["role"]]),
+        json!([3, 1, 0.75, "home"])
+    );
+    let text = site.balancer.run(&mut agent("status dtls")?)?;
+    assert!(text.contains("5680-5686") && text.contains("at most 100 associations"), "{text}");
+
+    let said = &ask(site, &format!("explain each --client {}", client.address()))?[0]["nodes"][0];
+    assert!(said["why"][0].to_string().contains("each packet gets its own pick"), "{said}");
     Ok(())
 }
 

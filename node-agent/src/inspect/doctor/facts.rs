@@ -21,6 +21,19 @@ pub struct Facts {
     pub dropping_chains: Result<Vec<String>, String>,
     /// Entries, and the limit. `None` if connections are not tracked.
     pub conntrack: Option<(u64, u64)>,
+    /// Of the two families'. `None` with no agent.
+    pub fullest_table: Option<Table>,
+    /// A balancer whose pods on several nodes answer straight from the VIP.
+    pub direct_replier: Option<String>,
+}
+
+/// Counts of associations.
+#[derive(Clone, Copy)]
+pub struct Table {
+    pub held: u64,
+    /// The sum of the balancers' limits.
+    pub promised: u64,
+    pub capacity: u64,
 }
 
 pub enum AgentState {

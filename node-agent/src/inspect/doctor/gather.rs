@@ -6,13 +6,13 @@ use std::str::FromStr;
 
 use anyhow::Result;
 use tokio::runtime::Handle;
-use ulb_core::desired::{Backend, Place};
+use ulb_core::desired::{Backend, Balancer, Place, ReplyPath};
 use ulb_core::hooks::{self, Needs};
 use ulb_core::network::Network;
 use ulb_core::plan::Family;
 use ulb_core::programmed::Programmed;
 
-use super::facts::{AgentState, Facts, Uplink};
+use super::facts::{AgentState, Facts, Table, Uplink};
 use super::firewall;
 use crate::dataplane::{Hook, is_on_bpffs};
 use crate::inspect::Agent;
@@ -58,7 +58,29 @@ pub fn facts(agent: Option<&Agent>, pin_dir: &Path) -> Result<Facts> {
         forwarding_off: switches.filter(|name| sysctl(&name.replace('.', "/")) == Some(0)).collect(),
         dropping_chains: firewall::dropping_chains(&families).map_err(|error| format!("{error:#}")),
         conntrack: sysctl("net/netfilter/nf_conntrack_count").zip(sysctl("net/netfilter/nf_conntrack_max")),
+        fullest_table: agent.map(fullest_table).transpose()?,
+        direct_replier: balancers()
+            .find(|it| this_node.is_some() && replies_directly(it))
+            .map(|it| full_name(it)),
     })
+}
+
+fn replies_directly(balancer: &Balancer) -> bool {
+    balancer.reply_path == ReplyPath::Direct && balancer.backends.iter().any(|it| it.place != Place::Outside)
+}
+
+fn fullest_table(agent: &Agent) -> Result<Table> {
+    let snapshot = agent.inspector.snapshot.borrow().clone();
+    let capacity = agent.inspector.maps().associations_v4.geometry().capacity().into();
+    let [mut v4, mut v6] = [Table { held: 0, promised: 0, capacity }; 2];
+    for placed in snapshot.placed.values() {
+        for pool in &placed.pools {
+            let table = if pool.family == Family::V4 { &mut v4 } else { &mut v6 };
+            table.held += agent.inspector.count(pool.id)?;
+            table.promised += u64::from(placed.balancer.limits.associations.unwrap_or(0));
+        }
+    }
+    Ok(Table { held: v4.held.max(v6.held), promised: v4.promised.max(v6.promised), capacity })
 }
 
 fn state(agent: &Agent) -> AgentState {

@@ -1,5 +1,6 @@
 //! `doctor`: facts are gathered from the kernel, and then judged.
 
+mod balancers;
 mod facts;
 mod firewall;
 mod gather;
@@ -28,6 +29,7 @@ fn judge(facts: &Facts) -> Vec<Finding> {
     findings.extend(uplinks::all(facts));
     findings
         .extend([routing::forwarding, routing::forward_policy, routing::conntrack].map(|check| check(facts)));
+    findings.extend([balancers::table(facts), balancers::source_check(facts)].into_iter().flatten());
     findings
 }
 

@@ -1,7 +1,7 @@
 use ulb_core::programmed::XdpMode;
 use ulb_verbs::answers::Level::{self, Fault, Warning};
 
-use super::facts::{AgentState, Facts, Uplink};
+use super::facts::{AgentState, Facts, Table, Uplink};
 use super::judge;
 
 fn healthy_node() -> Facts {
@@ -25,6 +25,8 @@ fn healthy_node() -> Facts {
         forwarding_off: Vec::new(),
         dropping_chains: Ok(Vec::new()),
         conntrack: Some((79, 100)),
+        fullest_table: Some(Table { held: 90, promised: 100, capacity: 100 }),
+        direct_replier: None,
     }
 }
 
@@ -91,4 +93,23 @@ fn a_single_host_needs_the_kernels_forwarding_only_toward_a_smaller_mtu() {
     };
     finds(|facts| closed(facts, 1500), &[]);
     finds(|facts| closed(facts, 1400), &[("mtu", Warning), ("ip-forwarding", Warning)]);
+}
+
+#[test]
+fn a_table_that_is_nearly_full_or_promised_twice_is_a_warning() {
+    for (held, promised) in [(91, 0), (0, 101)] {
+        finds(
+            |facts| facts.fullest_table = Some(Table { held, promised, capacity: 100 }),
+            &[("table", Warning)],
+        );
+    }
+}
+
+#[test]
+fn direct_replies_are_a_warning_only_on_a_clouds_network() {
+    let on = |facts: &mut Facts, driver: &str| {
+        (facts.direct_replier, facts.uplinks[0].driver) = (Some("iot/coap".into()), driver.into());
+    };
+    finds(|facts| on(facts, "ena"), &[("source-check", Warning)]);
+    finds(|facts| on(facts, "mlx5_core"), &[]);
 }

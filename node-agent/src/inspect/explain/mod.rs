@@ -1,20 +1,23 @@
 //! `explain`: reads from the maps what the programs would read for a client's packet. It changes nothing.
 
+mod payload;
 mod reasoning;
 #[cfg(test)]
 mod tests;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
 use ulb_core::plan::Family;
+use ulb_layout::table::Key;
 use ulb_layout::{
-    Address, BackendId, Endpoint, Frontend, FrontendId, OwnFlow, PICKS_PER_PAGE, PageKey, Pool, Port, Prefix,
+    Address, BackendId, Endpoint, Frontend, FrontendId, OwnFlow, PICKS_PER_PAGE, PageKey, Pool, Port,
+    PortPrefix, Prefix, connection_id,
 };
 use ulb_verbs::Explain;
 use ulb_verbs::answers::Explanation;
 
-use self::reasoning::{Candidate, Facts, Known};
+use self::reasoning::{Candidate, Facts, Known, Picking};
 use super::{Agent, Subject, associations, status};
 use crate::dataplane::Maps;
 
@@ -25,7 +28,7 @@ pub fn run(agent: &Agent, subject: &Subject, verb: &Explain) -> Result<Explanati
         frontend(maps, subject, to)?.filter(|_| to.is_ipv4() == client.is_ipv4()).with_context(|| {
             format!("the balancer does not serve {client} on {to}: `status` lists its VIPs and ports")
         })?;
-    let facts = gather(agent, subject, client, id, &frontend)?;
+    let facts = gather(agent, subject, verb, (to, id, &frontend))?;
     let mut explanation = reasoning::explain(client, to, &facts);
     let problem = status::problem(&agent.programmed().unwrap_or_default(), &subject.placed.balancer.uid);
     explanation
@@ -35,7 +38,9 @@ pub fn run(agent: &Agent, subject: &Subject, verb: &Explain) -> Result<Explanati
 }
 
 fn frontend(maps: &Maps, subject: &Subject, at: SocketAddr) -> Result<Option<(FrontendId, Frontend)>> {
-    let Some(id) = maps.frontend_index.get(&Endpoint::from(at))? else { return Ok(None) };
+    let in_range = PortPrefix::new(false, at.ip().into(), Port::new(at.port()), u16::BITS);
+    let in_range = maps.port_ranges.get(&in_range)?.map(|found| found.frontend);
+    let Some(id) = maps.frontend_index.get(&Endpoint::from(at))?.or(in_range) else { return Ok(None) };
     let frontend = maps.frontends.get(&id.into())?;
     Ok(frontend.filter(|frontend| subject.pools().contains(&frontend.pool)).map(|frontend| (id, frontend)))
 }
@@ -60,39 +65,64 @@ fn as_keyed(client: SocketAddr, frontend: &Frontend) -> SocketAddr {
 fn gather(
     agent: &Agent,
     subject: &Subject,
-    client: SocketAddr,
-    id: FrontendId,
-    frontend: &Frontend,
+    verb: &Explain,
+    (to, id, frontend): (SocketAddr, FrontendId, &Frontend),
 ) -> Result<Facts> {
-    let (maps, address) = (agent.inspector.maps(), Address::from(client.ip()));
+    let (maps, balancer) = (agent.inspector.maps(), &subject.placed.balancer);
+    let (address, keyed) = (Address::from(verb.client.ip()), as_keyed(verb.client, frontend));
+    let [remote_port, own_port] = [verb.client, to].map(|end| Port::new(end.port()));
     let age = |tick| maps.host.tick().saturating_sub(tick);
     let candidate = |id: BackendId| {
         let entry = maps.backends.get(&id.into())?.filter(|entry| entry.pool == frontend.pool);
         let named = entry.zip(subject.backend(id).cloned());
-        anyhow::Ok(named.map(|(entry, backend)| Candidate::new(backend, &entry, frontend)))
+        anyhow::Ok(
+            named.map(|(entry, backend)| Candidate::new(backend, &entry, entry.port_for(frontend, own_port))),
+        )
     };
-    let association = agent.inspector.association(frontend.pool, as_keyed(client, frontend))?.map(|value| {
+    let association = agent.inspector.association(frontend.pool, keyed)?.map(|value| {
         let backend = candidate(value.backend())?;
         anyhow::Ok(Known { backend, idle: age(value.tick()), established: value.established() })
     });
-    let flow = OwnFlow {
-        remote: address,
-        remote_port: Port::new(client.port()),
-        own_port: frontend.port,
-        frontend: id,
-        reserved: 0,
-    };
+    let flow = OwnFlow { remote: address, remote_port, own_port, frontend: id, reserved: 0 };
     let pool = maps.pools.get(&frontend.pool.into())?.unwrap_or_default();
+    let server_id = payload::server_id(verb, balancer.connection_id)?;
+    let named = server_id.id().map(|id| maps.server_ids.get(&connection_id::key(frontend.pool, id)));
+    let held = agent.inspector.count(frontend.pool)?;
     Ok(Facts {
-        is_ingress: frontend.flags & Frontend::NOT_INGRESS == 0,
-        is_admitted: frontend.flags & Frontend::RESTRICTED == 0
+        is_ingress: !frontend.has(Frontend::NOT_INGRESS),
+        is_admitted: !frontend.has(Frontend::RESTRICTED)
             || maps.ranges.get(&Prefix::host(frontend.pool.into(), address))?.is_some(),
-        answers_own_flow: frontend.flags & Frontend::HOST_ADDRESS != 0
+        answers_own_flow: frontend.has(Frontend::HOST_ADDRESS)
             && maps.own_flows.get(&flow)?.is_some_and(|sent| age(sent) <= OwnFlow::LIFETIME),
+        server_id,
+        named: candidate(named.transpose()?.flatten().unwrap_or(0))?,
         association: association.transpose()?,
-        is_round_robin: pool.round_robin != 0,
-        pick: candidate(pick(maps, &pool, frontend, as_keyed(client, frontend))?)?,
+        other_home: other_home(agent, frontend, keyed)?,
+        picking: match pool.round_robin {
+            _ if frontend.has(Frontend::PER_PACKET) => Picking::PerPacket,
+            0 => Picking::Maglev,
+            _ => Picking::RoundRobin,
+        },
+        pick: candidate(pick(maps, &pool, frontend, keyed)?)?,
+        rate_limit: balancer.limits.new_clients_per_second,
+        reached_limit: balancer.limits.associations.filter(|limit| held >= u64::from(*limit)),
+        replies_via_ingress: frontend.has(Frontend::VIA_INGRESS),
     })
+}
+
+/// The name of the client's home, unless that is this node.
+fn other_home(agent: &Agent, frontend: &Frontend, client: SocketAddr) -> Result<Option<String>> {
+    let Some(homes) = agent.inspector.maps().homes.get(&frontend.pool)? else { return Ok(None) };
+    let key = Key::association(frontend.pool, client.ip().into(), Port::new(client.port()));
+    let home = Some(homes.nodes[homes.place_of(&key)]).filter(|home| *home != Address::default());
+    let desired = agent.desired();
+    let name = |home: IpAddr| {
+        let mut nodes = desired.cluster.iter().flat_map(|cluster| &cluster.nodes);
+        nodes
+            .find(|(_, addresses)| addresses.contains(&home))
+            .map_or(home.to_string(), |(name, _)| name.clone())
+    };
+    Ok(home.map(IpAddr::from).map(name))
 }
 
 /// The backend that the client would get if it were new, or 0.

@@ -1,21 +1,38 @@
-//! The steps of the programs' `client::steer`, and of what follows it, in their order and in words.
+//! The steps of the programs' `ulb_steer`, and of what follows it, in their order and in words.
 
 use std::net::SocketAddr;
 
 use ulb_core::desired::{self, BackendState, Place};
-use ulb_layout::{Backend, Decision, DropReason, Frontend, Port};
+use ulb_layout::{Backend, Decision, DropReason, Port};
 use ulb_verbs::answers::Explanation;
 
+use super::payload::ServerId;
 use crate::inspect::{outcome, snake_case};
 
 pub struct Facts {
     pub is_ingress: bool,
     pub is_admitted: bool,
     pub answers_own_flow: bool,
+    pub server_id: ServerId,
+    /// The backend that has that id.
+    pub named: Option<Candidate>,
     pub association: Option<Known>,
-    pub is_round_robin: bool,
+    pub other_home: Option<String>,
+    pub picking: Picking,
     /// What a new client gets.
     pub pick: Option<Candidate>,
+    /// New clients a second.
+    pub rate_limit: Option<u32>,
+    /// The balancer's limit on associations, if it has that many.
+    pub reached_limit: Option<u32>,
+    pub replies_via_ingress: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Picking {
+    Maglev,
+    RoundRobin,
+    PerPacket,
 }
 
 pub struct Known {
@@ -35,76 +52,139 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub fn new(backend: desired::Backend, entry: &Backend, frontend: &Frontend) -> Self {
+    pub fn new(backend: desired::Backend, entry: &Backend, port: Port) -> Self {
         let is_local = entry.path == Backend::LOCAL;
         Self {
             backend,
             path: entry.path,
-            port: Some(entry.port_for(frontend, frontend.port))
-                .filter(|port| *port != Port::NONE)
-                .map(Port::number),
+            port: (port != Port::NONE).then_some(port.number()),
             has_route: is_local || entry.hop.ifindex != 0,
             is_resolved: is_local || entry.hop.xdp_limit != 0,
         }
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+enum Decider {
+    ConnectionId,
+    Association,
+    Pick,
+}
+
 type Fate = Result<Decision, DropReason>;
+/// The backend, or the fate of a packet that gets none.
+type Steered<'a> = Result<(&'a Candidate, Decider), Fate>;
 
 pub fn explain(client: SocketAddr, to: SocketAddr, facts: &Facts) -> Explanation {
     let mut why = Vec::new();
-    let (fate, chosen) = match steer(facts, &mut why) {
-        Ok(chosen) => (carry(chosen, to, &mut why), Some(chosen)),
-        Err(fate) => (fate, None),
+    let (fate, chosen, decider) = match steer(facts, &mut why) {
+        Ok((chosen, decider)) => (carry(chosen, to, facts, &mut why), Some(chosen), Some(decider)),
+        Err(fate) => (fate, None, None),
     };
     let reached = chosen.filter(|_| fate.is_ok());
-    let target = reached.and_then(|chosen| Some(SocketAddr::new(chosen.backend.address, chosen.port?)));
-    let outcome = outcome(fate, chosen.map(|chosen| chosen.backend.name.clone()));
-    Explanation { client, to, outcome, target, why }
+    Explanation {
+        client,
+        to,
+        outcome: outcome(fate, chosen.map(|chosen| chosen.backend.name.clone())),
+        target: reached.and_then(|chosen| Some(SocketAddr::new(chosen.backend.address, chosen.port?))),
+        decided_by: decider.map(snake_case),
+        server_id: facts.server_id.id(),
+        home: facts.other_home.clone().filter(|_| fate == Ok(Decision::PassedOn)),
+        why,
+    }
 }
 
-/// The backend, or the fate of a packet that gets none.
-fn steer<'a>(facts: &'a Facts, why: &mut Vec<String>) -> Result<&'a Candidate, Fate> {
+fn steer<'a>(facts: &'a Facts, why: &mut Vec<String>) -> Steered<'a> {
     if !facts.is_ingress {
         why.push("This is no ingress node for the address, so the packet goes on to the kernel.".into());
         return Err(Ok(Decision::Untouched));
     }
-    if facts.is_admitted
-        && let Some(Known { backend: Some(chosen), idle, established }) = &facts.association
-    {
-        let (name, state) = (&chosen.backend.name, chosen.backend.state);
-        let kind = if *established { "an established" } else { "an" };
-        why.push(format!("The client has {kind} association with {name}, idle for {idle} s."));
-        if state != BackendState::Ready {
-            why.push(format!("That backend is {}, and keeps its clients for now.", snake_case(state)));
-        }
-        return Ok(chosen);
+    if !facts.is_admitted {
+        leave_own_flow(facts, why)?;
+        why.push("The client is in none of the balancer's sourceRanges.".into());
+        return Err(Err(DropReason::SourceRange));
     }
+    why.extend(connection_id(facts));
+    let association = facts.association.as_ref().filter(|_| facts.picking != Picking::PerPacket);
+    let Some(Known { backend: Some(own), idle, established }) = association else {
+        return place_newcomer(facts, why);
+    };
+    let (name, state) = (&own.backend.name, own.backend.state);
+    let kind = if *established { "an established" } else { "an" };
+    why.push(format!("The client has {kind} association with {name}, idle for {idle} s."));
+    if let Some(named) = &facts.named {
+        why.push("The connection id decides for this packet, and the association stays as it is.".into());
+        return Ok((named, Decider::ConnectionId));
+    }
+    if matches!(state, BackendState::Draining | BackendState::Lingering) {
+        why.push(format!("That backend is {}, and keeps its clients for now.", snake_case(state)));
+    }
+    Ok((own, Decider::Association))
+}
+
+fn leave_own_flow(facts: &Facts, why: &mut Vec<String>) -> Result<(), Fate> {
     if facts.answers_own_flow {
         why.push("The host itself sent to the client from this port, so this counts as the answer.".into());
         return Err(Ok(Decision::Untouched));
     }
-    if !facts.is_admitted {
-        why.push("The client is in none of the balancer's sourceRanges.".into());
-        return Err(Err(DropReason::SourceRange));
+    Ok(())
+}
+
+fn connection_id(facts: &Facts) -> Option<String> {
+    Some(match (facts.server_id, &facts.named) {
+        (ServerId::NotRead, _) => return None,
+        (ServerId::NotGiven, _) => "This is for a packet with no connection id: see --connection-id.".into(),
+        (ServerId::NotFound, _) => "The payload has no connection id of the balancer's format.".into(),
+        (ServerId::Found(id), None) => {
+            format!("Its connection id has the server id {id}, which no backend has.")
+        }
+        (ServerId::Found(id), Some(named)) => {
+            format!("Its connection id has the server id {id}, which is {}.", named.backend.name)
+        }
+    })
+}
+
+fn place_newcomer<'a>(facts: &'a Facts, why: &mut Vec<String>) -> Steered<'a> {
+    leave_own_flow(facts, why)?;
+    if facts.picking != Picking::PerPacket {
+        why.push(match facts.association {
+            Some(_) => "The client's backend is gone.".into(),
+            None => "The client has no association here.".into(),
+        });
+        if let Some(home) = &facts.other_home {
+            why.push(format!("Its home is {home}, which gets the packet and decides."));
+            return Err(Ok(Decision::PassedOn));
+        }
+        why.extend(facts.rate_limit.map(|rate| {
+            format!("Beyond {rate} new clients a second, it would be dropped as new_client_rate.")
+        }));
+        why.extend(facts.reached_limit.map(|limit| {
+            format!("The balancer is at its limit of {limit} associations, so another of its own gives way.")
+        }));
     }
-    why.push(match facts.association {
-        Some(_) => "The client's backend is gone, so it gets a new pick.".into(),
-        None => "The client has no association here, so it gets a pick.".into(),
-    });
+    if let Some(named) = &facts.named {
+        return Ok((named, Decider::ConnectionId));
+    }
     let Some(chosen) = &facts.pick else {
         why.push("No backend of the client's address family takes new clients.".into());
         return Err(Err(DropReason::NoBackend));
     };
     let name = &chosen.backend.name;
-    why.push(match facts.is_round_robin {
-        true => format!("It is the turn of {name}, unless another new client comes first."),
-        false => format!("Maglev's hash of the client picks {name}."),
+    why.push(match facts.picking {
+        Picking::Maglev => format!("Maglev's hash of the client picks {name}."),
+        Picking::RoundRobin => format!("It is the turn of {name}, unless another new client comes first."),
+        Picking::PerPacket => {
+            format!("Affinity is by None, so each packet gets its own pick, such as {name}.")
+        }
     });
-    Ok(chosen)
+    Ok((chosen, Decider::Pick))
 }
 
-fn carry(chosen: &Candidate, to: SocketAddr, why: &mut Vec<String>) -> Fate {
+fn carry(chosen: &Candidate, to: SocketAddr, facts: &Facts, why: &mut Vec<String>) -> Fate {
+    if chosen.path == Backend::ABSENT {
+        why.push("That backend is gone, and holdFor keeps its clients for a pod with its server id.".into());
+        return Err(DropReason::BackendAbsent);
+    }
     let next = match &chosen.backend.place {
         Place::Node(node) => node.clone(),
         Place::Outside => chosen.backend.address.to_string(),
@@ -128,6 +208,11 @@ fn carry(chosen: &Candidate, to: SocketAddr, why: &mut Vec<String>) -> Fate {
         _ => (Decision::HandedOff, format!("It is on {next}, whose firewall must admit the hand-off port.")),
     };
     why.push(how);
+    if decision == Decision::HandedOff && !facts.replies_via_ingress {
+        why.push(format!(
+            "Its answers leave {next} from the VIP. If the network drops that source, set replyPath: ViaIngress."
+        ));
+    }
     if !chosen.is_resolved {
         why.push(format!(
             "The next hop to {next} is unresolved: the packet is lost if that does not answer."

@@ -3,7 +3,8 @@
 use ulb_core::desired::{self, BackendState, Place};
 use ulb_layout::Backend;
 
-use super::reasoning::{Candidate, Facts, Known, explain};
+use super::payload::ServerId;
+use super::reasoning::{Candidate, Facts, Known, Picking, explain};
 
 fn pod(name: &str) -> Candidate {
     let backend = desired::Backend {
@@ -26,7 +27,7 @@ fn known(backend: Option<Candidate>) -> Option<Known> {
 #[test]
 fn each_fact_decides_in_the_programs_order() {
     type Change = fn(&mut Facts);
-    let cases: [(Change, &str); 9] = [
+    let cases: [(Change, &str); 17] = [
         (|_| {}, "handed_off old"),
         (|facts| facts.is_ingress = false, "untouched"),
         (|facts| facts.is_admitted = false, "dropped source_range"),
@@ -42,6 +43,23 @@ fn each_fact_decides_in_the_programs_order() {
             |facts| facts.association = known(Some(Candidate { has_route: false, ..pod("old") })),
             "dropped no_route old",
         ),
+        (|facts| facts.other_home = Some("node3".into()), "handed_off old"),
+        (|facts| (facts.other_home, facts.association) = (Some("node3".into()), None), "passed_on"),
+        (
+            |facts| (facts.other_home, facts.picking) = (Some("node3".into()), Picking::PerPacket),
+            "handed_off new",
+        ),
+        (|facts| facts.named = Some(pod("named")), "handed_off named"),
+        (
+            |facts| (facts.named, facts.association, facts.pick) = (Some(pod("named")), None, None),
+            "handed_off named",
+        ),
+        (|facts| (facts.named, facts.is_admitted) = (Some(pod("named")), false), "dropped source_range"),
+        (|facts| facts.server_id = ServerId::Found(9), "handed_off old"),
+        (
+            |facts| facts.association = known(Some(Candidate { path: Backend::ABSENT, ..pod("old") })),
+            "dropped backend_absent old",
+        ),
     ];
     for (change, expected) in cases {
         let mut facts = Facts {
@@ -49,7 +67,13 @@ fn each_fact_decides_in_the_programs_order() {
             is_admitted: true,
             answers_own_flow: false,
             association: known(Some(pod("old"))),
-            is_round_robin: false,
+            server_id: ServerId::NotRead,
+            named: None,
+            other_home: None,
+            picking: Picking::Maglev,
+            rate_limit: None,
+            reached_limit: None,
+            replies_via_ingress: false,
             pick: Some(pod("new")),
         };
         change(&mut facts);

@@ -5,6 +5,7 @@
 
 #[cfg(test)]
 mod tests;
+mod upload;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::{Deserialize, Serialize};
 
+pub use self::upload::Upload;
 use crate::print::text::plain;
 
 const FORMAT: &str = "ulb-associations";
@@ -69,7 +71,16 @@ fn write_line(out: &mut impl Write, line: &impl Serialize) -> io::Result<()> {
 /// It takes UTF-16 and CRLF too, which is what PowerShell's `>` writes.
 pub fn read(input: impl Read) -> impl Iterator<Item = Result<Entry>> {
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
-    let mut reader = Some(Reader { input: BufReader::new(text), line: 0, is_inside: false, is_whole: false });
+    entries(BufReader::new(text), false)
+}
+
+/// The entries of an [`Upload`]. It reads nothing past the last line, so the input may stay open.
+pub fn read_upload(input: impl BufRead) -> impl Iterator<Item = Result<Entry>> {
+    entries(input, true)
+}
+
+fn entries(input: impl BufRead, only_one: bool) -> impl Iterator<Item = Result<Entry>> {
+    let mut reader = Some(Reader { input, only_one, line: 0, is_inside: false, is_whole: false });
     std::iter::from_fn(move || {
         let next = reader.as_mut()?.next_entry().transpose();
         reader.take_if(|_| !matches!(next, Some(Ok(_))));
@@ -79,6 +90,7 @@ pub fn read(input: impl Read) -> impl Iterator<Item = Result<Entry>> {
 
 struct Reader<R> {
     input: R,
+    only_one: bool,
     line: u64,
     /// Between a first and a last line.
     is_inside: bool,
@@ -92,6 +104,9 @@ impl<R: BufRead> Reader<R> {
             self.line += 1;
             if let Some(entry) = self.take_line(&bytes).with_context(|| format!("line {}", self.line))? {
                 return Ok(Some(entry));
+            }
+            if self.only_one && self.is_whole {
+                break;
             }
             bytes.clear();
         }

@@ -8,16 +8,18 @@ mod status;
 mod tests;
 pub(crate) mod text;
 
+use std::collections::HashSet;
 use std::io::{self, BufWriter, Write};
+use std::net::SocketAddr;
 
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use self::rows::Row;
 use self::status::Merged;
-use crate::Verb;
-use crate::answers::{Condition, Explanation, Finding, Forgotten, Level, NodeStatus};
+use crate::answers::{Condition, Explanation, Finding, Forgotten, Imported, Level, NodeStatus};
 use crate::wire::Record;
+use crate::{Verb, archive};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -49,6 +51,11 @@ pub struct Printer<W: Write> {
     explanations: Vec<FromNode<Explanation>>,
     forgotten: Vec<FromNode<Forgotten>>,
     findings: Vec<FromNode<Finding>>,
+    /// Whether some node takes part in the export or the import.
+    has_all: bool,
+    /// Several nodes send each association, and the first is written.
+    exported: HashSet<SocketAddr>,
+    imported: Vec<FromNode<Imported>>,
 }
 
 impl<W: Write> Printer<W> {
@@ -65,6 +72,9 @@ impl<W: Write> Printer<W> {
             explanations: Vec::new(),
             forgotten: Vec::new(),
             findings: Vec::new(),
+            has_all: false,
+            exported: HashSet::new(),
+            imported: Vec::new(),
         }
     }
 
@@ -81,6 +91,17 @@ impl<W: Write> Printer<W> {
             Record::Explanation(said) => self.explanations.push(FromNode { node, said }),
             Record::Forgotten(said) => self.forgotten.push(FromNode { node, said }),
             Record::Finding(said) => self.findings.push(FromNode { node, said }),
+            Record::HasAll => {
+                if !std::mem::replace(&mut self.has_all, true) && matches!(self.verb, Verb::Export(_)) {
+                    archive::write_start(&mut self.out)?;
+                }
+            }
+            Record::Entry(entry) => {
+                if self.exported.insert(entry.client) {
+                    archive::write_entry(&mut self.out, &entry)?;
+                }
+            }
+            Record::Imported(said) => self.imported.push(FromNode { node, said }),
             Record::Tracing => eprintln!("tracing on {node}"),
             Record::Error(_) | Record::End => bail!("{node} went on after the end of its answer"),
         }
@@ -97,7 +118,7 @@ impl<W: Write> Printer<W> {
         Ok(self.out.flush()?)
     }
 
-    /// Fails, after printing, if `doctor` found a fault.
+    /// Fails, after printing, if `doctor` found a fault, or if an import knew none of its backends.
     pub fn finish(mut self) -> Result<()> {
         let faults = self.findings.iter().filter(|finding| finding.said.level == Level::Fault).count();
         match self.verb {
@@ -114,6 +135,19 @@ impl<W: Write> Printer<W> {
                 let nodes = by_node(&mut self.forgotten);
                 let forgotten = nodes.iter().map(|node| node.said.forgotten).sum();
                 self.report(&reports::Forgetting { forgotten, nodes }, reports::forgetting)?;
+            }
+            Verb::Export(_) | Verb::Import(_) if !self.has_all => {
+                bail!("no node that answered has the associations: `status` shows the home and its standbys")
+            }
+            Verb::Export(_) => archive::write_end(&mut self.out)?,
+            Verb::Import(_) => {
+                let report = reports::Importing { nodes: by_node(&mut self.imported) };
+                self.report(&report, reports::importing)?;
+                self.flush()?;
+                ensure!(
+                    !report.knew_no_backend(),
+                    "nothing was imported: the balancer has none of the file's backends, or not yet"
+                );
             }
             Verb::Doctor => {
                 let findings = by_node(&mut self.findings);

@@ -1,9 +1,9 @@
-//! The answers to `explain`, `forget` and `doctor`.
+//! The answers to `explain`, `forget`, `import` and `doctor`.
 
 use serde::Serialize;
 
 use super::{FromNode, text};
-use crate::answers::{Explanation, Finding, Forgotten, Level};
+use crate::answers::{Explanation, Finding, Forgotten, Imported, Level};
 
 #[derive(Serialize)]
 pub struct Explanations {
@@ -17,6 +17,7 @@ pub fn explanations(report: &Explanations) -> String {
         if let (Some(backend), Some(target)) = (&said.outcome.backend, said.target) {
             lines += &format!(" to {backend} at {target}");
         }
+        lines.extend(said.home.iter().map(|home| format!(" to {home}")));
         said.why.iter().fold(lines + "\n", |lines, step| lines + "  " + &text::plain(step) + "\n")
     };
     report.nodes.iter().map(paragraph).collect::<Vec<_>>().join("\n")
@@ -31,6 +32,33 @@ pub struct Forgetting {
 pub fn forgetting(report: &Forgetting) -> String {
     let line = |FromNode { node, said }: &FromNode<Forgotten>| {
         format!("{node}: forgot {}\n", text::counted(said.forgotten, "association"))
+    };
+    report.nodes.iter().map(line).collect()
+}
+
+#[derive(Serialize)]
+pub struct Importing {
+    pub nodes: Vec<FromNode<Imported>>,
+}
+
+impl Importing {
+    pub fn knew_no_backend(&self) -> bool {
+        self.nodes.iter().any(|FromNode { said, .. }| {
+            said.unknown_backend > 0 && said.imported + said.has_another_backend + said.no_room == 0
+        })
+    }
+}
+
+pub fn importing(report: &Importing) -> String {
+    let line = |FromNode { node, said }: &FromNode<Imported>| {
+        let left_out = [
+            (said.has_another_backend, "whose client has another backend"),
+            (said.unknown_backend, "whose backend the balancer lacks"),
+            (said.no_room, "that found no room"),
+        ];
+        let left_out = left_out.into_iter().filter(|(count, _)| *count > 0);
+        let left_out: String = left_out.map(|(count, why)| format!(", left out {count} {why}")).collect();
+        format!("{node}: imported {}{left_out}\n", text::counted(said.imported, "association"))
     };
     report.nodes.iter().map(line).collect()
 }

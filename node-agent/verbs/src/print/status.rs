@@ -6,13 +6,14 @@ use std::net::IpAddr;
 use serde::Serialize;
 
 use super::{FromNode, text};
-use crate::answers::{BackendStatus, Condition, HostStatus, NodeStatus};
+use crate::answers::{BackendStatus, Condition, HostStatus, NodeStatus, Settings};
 
 #[derive(Default, Serialize)]
 pub struct Merged {
     balancer: String,
     addresses: Vec<IpAddr>,
     ports: Vec<String>,
+    settings: Settings,
     conditions: Vec<Condition>,
     nodes: Vec<FromNode<HostStatus>>,
     backends: Vec<BackendStatus>,
@@ -23,7 +24,9 @@ impl Merged {
         let mut merged = Self { conditions, ..Self::default() };
         let mut backends = BTreeMap::new();
         for FromNode { node, said } in statuses {
-            merged.balancer = said.balancer;
+            if !said.balancer.is_empty() {
+                (merged.balancer, merged.settings) = (said.balancer, said.settings);
+            }
             merged.addresses.extend(said.addresses);
             merged.ports.extend(said.ports);
             merged.conditions.extend(said.conditions);
@@ -43,7 +46,8 @@ impl Merged {
 }
 
 fn add(known: &mut BackendStatus, other: &BackendStatus) {
-    known.associations += other.associations;
+    // Nodes have copies of the same ones.
+    known.associations = known.associations.max(other.associations);
     known.packets_to += other.packets_to;
     known.packets_from += other.packets_from;
     add_view(&mut known.state, &other.state);
@@ -61,10 +65,11 @@ fn add_view(views: &mut String, other: &str) {
 
 pub fn text(status: &Merged) -> String {
     let summary = format!(
-        "Balancer:   {}\nAddresses:  {}\nPorts:      {}\n",
+        "Balancer:   {}\nAddresses:  {}\nPorts:      {}\nAffinity:   {}\n",
         status.balancer,
         text::list(&status.addresses),
-        text::list(&status.ports)
+        text::list(&status.ports),
+        affinity(&status.settings),
     );
     let conditions = status.conditions.iter().map(|condition| {
         [&condition.kind, &condition.status, &condition.reason, &condition.message].map(String::clone)
@@ -73,25 +78,47 @@ pub fn text(status: &Merged) -> String {
         if status.addresses.is_empty() { String::new() } else { summary },
         text::table(["CONDITION", "STATUS", "REASON", "MESSAGE"], conditions),
         text::table(
-            ["NODE", "PROGRAMMED", "INGRESS", "XDP", "ASSOCIATIONS", "DROPS"],
+            ["NODE", "PROGRAMMED", "INGRESS", "ROLE", "XDP", "ASSOCIATIONS", "EVICTED", "DROPS"],
             status.nodes.iter().map(node_row),
         ) + &status.nodes.iter().filter_map(problem).collect::<String>(),
         text::table(
-            ["BACKEND", "ADDRESS", "NODE", "STATE", "SHARE", "ASSOCIATIONS", "PACKETS TO", "PACKETS FROM"],
+            [
+                "BACKEND",
+                "ADDRESS",
+                "NODE",
+                "ID",
+                "STATE",
+                "WEIGHT",
+                "SHARE",
+                "ASSOCIATIONS",
+                "PACKETS TO",
+                "PACKETS FROM",
+            ],
             status.backends.iter().map(backend_row),
         ),
     ];
     sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
-fn node_row(FromNode { node, said }: &FromNode<HostStatus>) -> [String; 6] {
+fn affinity(settings: &Settings) -> String {
+    let bounds = [
+        settings.idle_timeout_seconds.map(|seconds| format!("until idle for {seconds} s")),
+        settings.association_limit.map(|limit| format!("at most {limit} associations")),
+        settings.new_clients_per_second_limit.map(|limit| format!("at most {limit} new clients a second")),
+    ];
+    text::list(std::iter::once(format!("by {}", settings.affinity)).chain(bounds.into_iter().flatten()))
+}
+
+fn node_row(FromNode { node, said }: &FromNode<HostStatus>) -> [String; 8] {
     let drops = text::list(said.drops.iter().map(|(reason, count)| format!("{reason}={count}")));
     [
         node.clone(),
         text::yes_or_no(said.programmed).into(),
         text::yes_or_no(said.ingress).into(),
+        said.role.clone() + if said.announces.is_empty() { "" } else { ", announcing" },
         text::list(said.uplinks.iter().map(|uplink| format!("{}={}", uplink.name, uplink.xdp_mode))),
         said.associations.to_string(),
+        said.evicted.to_string(),
         if drops.is_empty() { "0".into() } else { drops },
     ]
 }
@@ -100,15 +127,17 @@ fn problem(FromNode { node, said }: &FromNode<HostStatus>) -> Option<String> {
     Some(format!("{node}: {}\n", text::plain(said.problem.as_ref()?)))
 }
 
-fn backend_row(backend: &BackendStatus) -> [String; 8] {
+fn backend_row(backend: &BackendStatus) -> [String; 10] {
     [
         backend.name.clone(),
         backend.address.to_string(),
         backend.node.clone().unwrap_or_else(|| "-".into()),
+        backend.server_id.map_or_else(|| "-".into(), |id| id.to_string()),
         backend
             .health
             .as_ref()
             .map_or(backend.state.clone(), |health| format!("{}, {health}", backend.state)),
+        backend.weight.to_string(),
         format!("{:.1}%", 100.0 * backend.share),
         backend.associations.to_string(),
         backend.packets_to.to_string(),

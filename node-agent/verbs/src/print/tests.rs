@@ -11,6 +11,8 @@ fn status(state: &str, problem: Option<&str>) -> Record {
         address: [10, 0, 0, 1].into(),
         node: None,
         state: state.into(),
+        weight: 1,
+        server_id: None,
         share: 1.0,
         associations: 2,
         packets_to: 5,
@@ -30,10 +32,10 @@ fn printed_status(format: Format) -> String {
 }
 
 #[test]
-fn a_status_sums_the_nodes_counts_and_shows_where_they_disagree() {
+fn a_status_sums_the_nodes_packets_counts_copies_once_and_shows_where_they_disagree() {
     let merged: Value = serde_json::from_str(&printed_status(Format::Json)).unwrap();
     let backend = json!({"name": "echo-1", "address": "10.0.0.1", "state": "ready/draining", "share": 1.0,
-        "associations": 4, "packetsTo": 10, "packetsFrom": 6});
+        "weight": 1, "associations": 2, "packetsTo": 10, "packetsFrom": 6});
     assert_eq!(merged["backends"], json!([backend]));
     assert_eq!([&merged["nodes"][0]["node"], &merged["nodes"][1]["node"]], ["a", "b"]);
     assert_eq!(serde_saphyr::from_str::<Value>(&printed_status(Format::Yaml)).unwrap(), merged);
@@ -56,4 +58,21 @@ fn a_row_is_written_before_the_answer_ends() {
     let printed = String::from_utf8_lossy(printer.out.get_ref());
     let cells: Vec<_> = printed.lines().nth(1).unwrap().split_whitespace().collect();
     assert_eq!(cells, ["node1", "10.0.0.1:53", "-", "1h2m", "yes", "echo-1"]);
+}
+
+#[test]
+fn an_export_has_each_client_once_and_needs_a_node_that_has_them_all() {
+    let verb = Verb::Export(Associations { name: None, filter: Filter::default() });
+    let client = "10.0.0.1:53".parse().unwrap();
+    let entry = archive::Entry { client, backend: "a".into(), vip: None, idle_seconds: 0, established: true };
+    let mut out = Vec::new();
+    assert!(Printer::new(verb.clone(), Format::Text, ["a"], &mut out).finish().is_err());
+
+    let mut printer = Printer::new(verb, Format::Text, ["a", "b"], &mut out);
+    for node in ["a", "b"] {
+        printer.add(node, Record::HasAll).unwrap();
+        printer.add(node, Record::Entry(entry.clone())).unwrap();
+    }
+    printer.finish().unwrap();
+    assert_eq!(archive::read(&out[..]).collect::<Result<Vec<_>>>().unwrap(), [entry]);
 }

@@ -1,0 +1,41 @@
+//! Whether what the balancers ask for suits this host and its network.
+
+use ulb_verbs::answers::Finding;
+
+use super::Check;
+use super::facts::Facts;
+
+/// Those of AWS, Google Cloud and Azure, whose networks by default tie each address to one machine.
+const CLOUD_DRIVERS: [&str; 4] = ["ena", "gve", "hv_netvsc", "mana"];
+
+pub fn table(facts: &Facts) -> Option<Finding> {
+    let (check, table) = (Check("table"), facts.fullest_table?);
+    let (held, promised, capacity) = (table.held, table.promised, table.capacity);
+    let remedy = "raise agent.maxAssociations, or --max-associations; no client moves when you do";
+    Some(if promised > capacity {
+        check.warning(
+            format!("the balancers' limits add up to {promised}, and there is room for {capacity}"),
+            remedy,
+        )
+    } else if held * 10 > capacity * 9 {
+        check.warning(format!("{held} of {capacity} in use: past that, the longest idle are evicted"), remedy)
+    } else {
+        check.ok(format!("{held} of {capacity} associations in use"))
+    })
+}
+
+/// The loss happens beyond the node, so it can be suspected but not seen.
+pub fn source_check(facts: &Facts) -> Option<Finding> {
+    let (check, balancer) = (Check("source-check"), facts.direct_replier.as_ref()?);
+    let symptom = format!(
+        "{balancer} answers from its VIP on each pod's node: if only clients of pods on the ingress node \
+         hear back, the network drops that"
+    );
+    Some(match facts.uplinks.iter().find(|uplink| CLOUD_DRIVERS.contains(&uplink.driver.as_str())) {
+        Some(cloud) => check.warning(
+            format!("{} ({}) is on a cloud's network, and {symptom}", cloud.name, cloud.driver),
+            "set its replyPath to ViaIngress, or turn off the machines' source check",
+        ),
+        None => check.ok(symptom + "; then set replyPath: ViaIngress"),
+    })
+}

@@ -1,0 +1,41 @@
+//! This node's part in a balancer, as the maps have it.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use ulb_core::plan::Placed;
+use ulb_layout::{Address, Homes, Vip};
+
+use crate::dataplane::Maps;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Makes associations.
+    Home,
+    /// Has a copy of each.
+    Standby,
+    /// Has none, and passes clients' packets on.
+    None,
+}
+
+pub fn role(maps: &Maps, placed: &Placed) -> Result<Role> {
+    let Some(pool) = placed.pools.first() else { return Ok(Role::None) };
+    let Some(homes) = maps.homes.get(&pool.id)? else { return Ok(Role::Home) };
+    let mut places = homes.nodes.iter().zip(homes.seeds);
+    Ok(match places.any(|(node, seed)| seed != 0 && *node == Address::default()) {
+        true => Role::Home,
+        false if homes.flags & Homes::HAS_COPIES != 0 => Role::Standby,
+        false => Role::None,
+    })
+}
+
+/// The addresses for which the programs answer ARP and NDP.
+pub fn announced(maps: &Maps, placed: &Placed) -> Result<Vec<IpAddr>> {
+    let mut announced = Vec::new();
+    for address in placed.balancer.vips.iter().map(|vip| vip.address) {
+        announced.extend(
+            maps.vips.get(&address.into())?.filter(|it| it.flags & Vip::ANNOUNCED != 0).and(Some(address)),
+        );
+    }
+    Ok(announced)
+}
