@@ -35,11 +35,21 @@ groups:
             {{ $value | humanizePercentage }} of its capacity. Beyond that, the longest idle clients
             may lose their backend. Raise agent.maxAssociations.
 
+      - alert: UlbNearAssociationLimit
+        expr: max by (namespace, balancer, family) (ulb_associations / ulb_association_limit) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A balancer is near its limit on associations.
+          description: >-
+            It has {{ $value | humanizePercentage }} of its limits.perNode.associations in {{ $labels.family }}.
+            Beyond that, its longest idle clients may lose their backend.
+
       - alert: UlbDroppingPackets
-        # Turning away strangers is what sourceRanges is for.
+        # Turning away strangers is what sourceRanges is for, and any public address gets scanned.
         expr: >-
           sum by (namespace, balancer, reason)
-          (rate(ulb_dropped_packets_total{reason!="source_range"}[5m])) > 1
+          (rate(ulb_dropped_packets_total{reason!~"source_range|unclaimed"}[5m])) > 1
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -70,3 +80,23 @@ groups:
           description: >-
             It is not programmed on {{ $value }} of the nodes.
             See `kubectl ulb status -n {{ $labels.namespace }} {{ $labels.balancer }}`.
+
+      - alert: UlbSeveralAnnouncers
+        expr: sum by (namespace, balancer) (ulb_announcing) > 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Several nodes answer for one balancer's addresses.
+          description: >-
+            {{ $value }} nodes announce it, so they can't reach each other.
+            Check that firewalls admit the hand-off port in TCP too.
+
+      - alert: UlbPeersOutOfStep
+        expr: sum by (instance, node) (ulb_peers{state!="in_step"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A node gets no copies of some other nodes' associations.
+          description: >-
+            {{ or $labels.node $labels.instance }} is not in step with {{ $value }} of its peers, so a failover
+            may move clients. See ulb_peer_refusals_total, and whether every node is up.

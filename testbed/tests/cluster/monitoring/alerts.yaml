@@ -62,6 +62,7 @@ tests:
     input_series:
       - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="no_route"}', values: 0+120x20}
       - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="source_range"}', values: 0+9000x20}
+      - {series: 'ulb_dropped_packets_total{reason="unclaimed"}', values: 0+9000x20}
       - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="malformed"}', values: 0+30x20}
       - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="no_backend"}', values: 0x12 9000x7}
       - {series: 'ulb_dropped_packets_total{reason="hand_off_bad_tag"}', values: 0+180x20}
@@ -108,3 +109,27 @@ tests:
         exp_samples:
           - {labels: '{alertname="UlbBalancerNotProgrammed", balancer="x"}', value: 1}
           - {labels: '{alertname="UlbBalancerNotProgrammed", balancer="y"}', value: 1}
+
+  - name: a limit that is nearly reached, a lasting split and a lasting lag, but not a failover
+    interval: 1m
+    input_series:
+      - {series: 'ulb_associations{balancer="tight", node="n1"}', values: 95x20}
+      - {series: 'ulb_association_limit{balancer="tight", node="n1"}', values: 100x20}
+      - {series: 'ulb_associations{balancer="roomy", node="n1"}', values: 50x20}
+      - {series: 'ulb_associations{balancer="roomy", node="n2"}', values: 50x20}
+      - {series: 'ulb_association_limit{balancer="roomy", node="n1"}', values: 100x20}
+      - {series: 'ulb_association_limit{balancer="roomy", node="n2"}', values: 100x20}
+      - {series: 'ulb_announcing{balancer="split", node="n1"}', values: 1x20}
+      - {series: 'ulb_announcing{balancer="split", node="n2"}', values: 1x20}
+      - {series: 'ulb_announcing{balancer="moves", node="n1"}', values: 1x11 0x8}
+      - {series: 'ulb_announcing{balancer="moves", node="n2"}', values: 0x10 1x9}
+      - {series: 'ulb_peers{node="lonely", state="missing"}', values: 2x20}
+      - {series: 'ulb_peers{node="n1", state="in_step"}', values: 2x20}
+      - {series: 'ulb_peers{node="n1", state="catching_up"}', values: 0x9 1x10}
+    promql_expr_test:
+      - eval_time: 11m
+        expr: count by (alertname, balancer, node) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="UlbNearAssociationLimit", balancer="tight"}', value: 1}
+          - {labels: '{alertname="UlbSeveralAnnouncers", balancer="split"}', value: 1}
+          - {labels: '{alertname="UlbPeersOutOfStep", node="lonely"}', value: 1}

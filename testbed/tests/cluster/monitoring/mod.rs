@@ -40,7 +40,8 @@ fn prometheus_counts_the_packets_sent_and_answers_each_query_of_the_dashboard() 
         // Each payload is one digit.
         let bytes = 30 * (20 + 8 + 1) + 30 * (40 + 8 + 1);
         prometheus.wait_for(&sum("ulb_balancer_bytes_total", "direction='to_backend'"), bytes)?;
-        prometheus.wait_for(&sum("ulb_associations", ""), 20)?;
+        // The home has them, and so has its standby.
+        prometheus.wait_for(&sum("ulb_associations", ""), 2 * 20)?;
         prometheus.wait_for(&sum("ulb_dropped_packets_total", ""), 6)?;
 
         for query in dashboard_queries(tenant)? {
