@@ -45,7 +45,8 @@ pub async fn run(node: Arc<Node>, mut election: Election, inputs: Inputs, output
         let now = Instant::now();
         let latest = desired.borrow_and_update().clone().unwrap_or_default();
         let is_new = !Arc::ptr_eq(&wanted, &latest);
-        let reconfigured = is_new && concerns_homes(&std::mem::replace(&mut wanted, latest), &wanted);
+        let before = std::mem::replace(&mut wanted, latest);
+        let reconfigured = is_new && concerns_homes(&before, &wanted);
         if reconfigured {
             election.configure(&wanted);
             replace_if_changed(&outputs.clusters, wanted.cluster.clone().context("there is no cluster")?);
