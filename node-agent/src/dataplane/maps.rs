@@ -21,6 +21,7 @@ pub struct Maps {
     pub tables: Tables,
     pub swept: SweptCounts,
     pub turns: Map<u32, u64>,
+    admissions: Map<u32, u64>,
     pub picks: Map<PageKey, Page>,
     pub frontend_index: Map<Endpoint, FrontendId>,
     pub senders: Map<Endpoint, Sender>,
@@ -52,6 +53,7 @@ impl Maps {
             tables: Tables::open(folder)?,
             swept: SweptCounts::open(&Map::open(folder, "SWEPT")?)?,
             turns: Map::open(folder, "TURNS")?,
+            admissions: Map::open(folder, "ADMISSIONS")?,
             picks: Map::open(folder, "PICKS")?,
             frontend_index: Map::open(folder, "FRONTEND_INDEX")?,
             senders: Map::open(folder, "SENDERS")?,
@@ -74,7 +76,7 @@ impl Maps {
             pools: self.pools.length(),
             frontends: self.frontends.length(),
             backends: self.backends.length(),
-            senders: self.senders.length() / super::sizes::OLD_AND_NEW,
+            senders: self.senders.length() / super::sizes::OLD_AND_NEW - self.backends.length(),
         }
     }
 
@@ -82,6 +84,7 @@ impl Maps {
         match write {
             Write::ResetPoolCounters(id) => {
                 self.turns.put(&u32::from(*id), &0)?;
+                self.admissions.put(&u32::from(*id), &0)?;
                 self.swept.reset(*id);
                 put_entry(&self.pool_counters, *id, None)
             }

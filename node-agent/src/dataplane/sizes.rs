@@ -33,7 +33,7 @@ impl Sizes {
             associations_v4: associations,
             associations_v6: associations,
             reply_records: associations,
-            config: Capacity { pools: 2 * 4096 + 1, frontends: 1 << 16, backends: 1 << 16, senders: 1 << 17 },
+            config: Capacity { pools: 2 * 4096 + 1, frontends: 1 << 16, backends: 1 << 16, senders: 3 << 16 },
             has_peers: true,
         }
     }
@@ -48,7 +48,7 @@ impl Sizes {
             associations_v4: if vip.is_ipv4() { associations } else { 1 },
             associations_v6: if vip.is_ipv6() { associations } else { 1 },
             reply_records: associations.min(8192),
-            config: Capacity { pools: 8, frontends: 256, backends: 3072, senders: 1 << 14 },
+            config: Capacity { pools: 8, frontends: 256, backends: 3072, senders: 13 << 10 },
             has_peers: false,
         }
     }
@@ -70,7 +70,7 @@ impl Sizes {
             ("BACKEND_COUNTERS", backends),
             ("TARGETS", with_peers(OLD_AND_NEW * backends)),
             ("SERVER_IDS", OLD_AND_NEW * backends),
-            ("SENDERS", OLD_AND_NEW * senders),
+            ("SENDERS", OLD_AND_NEW * (senders + backends)),
             ("POOLS", pools),
             ("POOL_COUNTERS", pools),
             ("TURNS", pools),

@@ -18,9 +18,9 @@ pub enum PacketLevel {
     Critical,
     /// Those that could not be forwarded
     Error,
-    /// Malformed and expired ones
+    /// Malformed, expired and too big ones, and new clients past the limit
     Warning,
-    /// Those from the wrong server, or from outside the source ranges
+    /// Those from the wrong server or from outside the source ranges, and those that nothing takes
     Info,
     /// Every rewrite
     Debug,
@@ -33,8 +33,10 @@ impl PacketLevel {
         match outcome {
             Ok(Decision::Untouched) => Self::Trace,
             Ok(_) => Self::Debug,
-            Err(DropReason::WrongBackend | DropReason::SourceRange) => Self::Info,
-            Err(DropReason::Malformed | DropReason::Expired) => Self::Warning,
+            Err(DropReason::WrongBackend | DropReason::SourceRange | DropReason::Unclaimed) => Self::Info,
+            Err(
+                DropReason::Malformed | DropReason::Expired | DropReason::TooBig | DropReason::NewClientRate,
+            ) => Self::Warning,
             Err(_) => Self::Error,
         }
     }
@@ -71,6 +73,7 @@ impl PacketLog {
         let what = match outcome {
             Ok(Decision::Untouched) => "untouched".to_owned(),
             Ok(Decision::Replied) => "sent on from the VIP".to_owned(),
+            Ok(Decision::SteeredById) => "steered by its connection id".to_owned(),
             Ok(_) => match self.inspector.maps().backends.get(&event.backend.into()) {
                 Ok(Some(backend)) if backend.pool != 0 => {
                     format!("sent on to {}", IpAddr::from(backend.address))

@@ -80,19 +80,18 @@ fn with_wrong_lengths(datagram: &Datagram, family: Family) -> Vec<Vec<u8>> {
 }
 
 #[test]
-fn lengths_that_contradict_each_other_are_dropped_and_make_no_association() {
+fn lengths_that_contradict_each_other_make_no_association() {
     in_each_mode(|rig, family| {
         let server = family.server(0);
         rig.program(&[Balancer {
             server_initiated: vec!["0.0.0.0/0".parse().unwrap(), "::/0".parse().unwrap()],
             ..family.balancer(std::slice::from_ref(&server))
         }]);
-        for datagram in
-            [Datagram::new(family.client(1), family.vip(0)), Datagram::new(socket(&server), family.client(1))]
-        {
-            for frame in with_wrong_lengths(&datagram, family) {
-                assert_eq!(rig.arrive(&frame).dropped_for, Some(DropReason::Malformed), "{frame:02x?}");
-            }
+        for frame in with_wrong_lengths(&Datagram::new(family.client(1), family.vip(0)), family) {
+            assert_eq!(rig.arrive(&frame).dropped_for, Some(DropReason::Malformed), "{frame:02x?}");
+        }
+        for frame in with_wrong_lengths(&Datagram::new(socket(&server), family.client(1)), family) {
+            assert!(rig.arrive(&frame).left_alone(&frame), "{frame:02x?}");
         }
         assert_eq!(rig.associations(), []);
     });

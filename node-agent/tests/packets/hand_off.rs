@@ -80,6 +80,10 @@ fn what_is_too_big_once_wrapped_goes_by_tc_with_the_same_name_and_tag() {
         let wrapped = wrap(rig, &Datagram { payload: vec![1; fitting], ..sent.clone() });
         let big = Datagram { payload: vec![1; fitting + 1], ..sent };
         let outcome = rig.arrive(&big.frame());
+        if outer == Family::V6 {
+            // The kernel would not fragment it, so its sender is told.
+            return assert_eq!(outcome.fate(), Fate::Dropped(DropReason::TooBig));
+        }
         assert_eq!((outcome.by_xdp, outcome.fate()), (false, Fate::HandedOff(big.after_a_hop())));
         assert_eq!(outcome.frame[..12], wrapped.payload[BACKEND_NAME..][..12]);
         assert_eq!(rig.backend_counters(&rig.family.remote_pod(0)).packets_to, 2);
@@ -161,7 +165,7 @@ fn a_hand_off_of_another_format_or_cut_short_or_for_no_pod_here_is_dropped() {
         let (mut later_format, mut cut) = (hand_off.clone(), hand_off.clone());
         later_format.payload[BACKEND_NAME] += 4;
         cut.payload.pop();
-        assert_eq!(rig.send(&later_format), Fate::Dropped(DropReason::HandOffUnknownTarget));
+        assert_eq!(rig.send(&later_format), Fate::Passed(later_format), "the VXLAN device's hook judges it");
         assert_eq!(rig.send(&cut), Fate::Dropped(DropReason::Malformed));
         // A new pod at the same address; the pod, but on another node; no balancer.
         let family = rig.family;

@@ -7,6 +7,8 @@ mod connection_ids;
 mod drops;
 mod hand_off;
 mod headers;
+mod homes;
+mod limits;
 mod model;
 mod paths;
 mod sweeps;

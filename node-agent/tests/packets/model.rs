@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ulb_core::desired::{Affinity, Backend, BackendState, Balancer, Place};
+use ulb_core::desired::{Affinity, Backend, BackendState, Balancer};
 use ulb_layout::DropReason;
 
 use crate::rig::scene::{self, PORT, SECOND_PORT};
@@ -73,8 +73,8 @@ struct Model {
     backends: BTreeMap<usize, Backend>,
     started: usize,
     turns: usize,
-    /// To a backend's identity.
-    associations: BTreeMap<SocketAddr, String>,
+    /// To a backend's identity, and the VIP and port last used.
+    associations: BTreeMap<SocketAddr, (String, SocketAddr)>,
     /// From a backend's identity, its port and a client, to the VIP and port.
     reply_records: BTreeMap<(String, usize, SocketAddr), SocketAddr>,
 }
@@ -90,7 +90,7 @@ impl Model {
     }
 
     fn associated(&self, client: SocketAddr) -> Option<Backend> {
-        let identity = self.associations.get(&self.key(client))?;
+        let (identity, _) = self.associations.get(&self.key(client))?;
         self.backends.values().find(|backend| backend.identity == *identity).cloned()
     }
 
@@ -110,7 +110,7 @@ impl Model {
         let Some(backend) = self.associated(sent.from).or_else(|| self.pick()) else {
             return Fate::Dropped(DropReason::NoBackend);
         };
-        self.associations.insert(self.key(sent.from), backend.identity.clone());
+        self.associations.insert(self.key(sent.from), (backend.identity.clone(), sent.to));
         self.reply_records.insert((backend.identity.clone(), port, sent.from), sent.to);
         Fate::reaching(&backend, port, sent)
     }
@@ -120,10 +120,12 @@ impl Model {
         if let Some(vip) = self.reply_records.get(&(backend.identity.clone(), port, answer.to)) {
             return Fate::leaving_from(*vip, answer);
         }
-        match self.associated(answer.to).filter(|_| backend.place == Place::Outside) {
+        match self.associated(answer.to) {
             None => Fate::Passed(answer.clone()),
             Some(owner) if owner == *backend => {
-                Fate::leaving_from((self.family.vip(0).ip(), PORTS[port]).into(), answer)
+                let (_, last) = self.associations[&self.key(answer.to)];
+                let first = (self.family.vip(0).ip(), PORTS[port]).into();
+                Fate::leaving_from(if last.port() == PORTS[port] { last } else { first }, answer)
             }
             Some(_) => Fate::Dropped(DropReason::WrongBackend),
         }

@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use ulb_core::desired::Balancer;
 use ulb_layout::Uplink;
 
+use ulb_layout::DropReason;
+
 use crate::rig::scene::{
     self, MTU, POD_LINK, PORT, SECOND_PORT, SECOND_UPLINK, UPLINK, link_mac, neighbour_mac, socket,
 };
@@ -88,18 +90,18 @@ fn tc_sends_the_first_packet_to_an_unresolved_server_and_it_counts_as_one() {
 }
 
 #[test]
-fn what_exceeds_the_mtu_is_rewritten_and_left_for_the_kernel_to_fragment() {
+fn what_exceeds_the_mtu_and_may_not_be_fragmented_is_refused() {
     in_each_mode(|rig, family| {
         let server = family.server(0);
         rig.serve(std::slice::from_ref(&server));
         let big = |from, to| Datagram {
             payload: vec![7; MTU - family.header_length() + 1],
-            dont_fragment: false,
+            dont_fragment: true,
             ..Datagram::new(from, to)
         };
         let (sent, answer) = (big(family.client(1), family.vip(0)), big(socket(&server), family.client(1)));
-        assert_eq!(rig.send(&sent), Fate::Passed(sent.with_destination(socket(&server))));
-        assert_eq!(rig.send(&answer), Fate::Passed(answer.with_source(family.vip(0))));
+        assert_eq!(rig.send(&sent), Fate::Dropped(DropReason::TooBig));
+        assert_eq!(rig.send(&answer), Fate::Dropped(DropReason::TooBig));
     });
 }
 
@@ -213,7 +215,7 @@ fn other_traffic_passes_every_hook_untouched() {
         for (what, frame) in frames {
             assert!(rig.arrive(&frame).left_alone(&frame), "{what}");
             assert!(rig.run_tc(&rig.programs().reply, POD_LINK, &frame).left_alone(&frame), "{what}");
-            assert!(rig.run_tc(&rig.programs().uplink_out, UPLINK, &frame).left_alone(&frame), "{what}");
+            assert!(rig.depart(0, &frame).left_alone(&frame), "{what}");
         }
         assert_eq!(rig.associations(), []);
     });

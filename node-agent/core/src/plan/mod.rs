@@ -106,23 +106,13 @@ impl Planner {
     pub fn plan(&mut self, desired: &Desired, network: &Arc<Network>, device: Option<HandOffDevice>) -> Plan {
         let mut plan = Plan::default();
         self.remove_unwanted(desired, &mut plan.writes);
-        let inputs = Inputs {
-            network: Arc::clone(network),
-            cluster: desired.cluster.clone(),
-            roles: Arc::clone(&desired.roles),
-            shared_senders: draft::shared_senders(self.wanted(desired).map(Arc::as_ref)),
-        };
-        let settled = self.last.as_ref().is_some_and(|last| {
-            Arc::ptr_eq(&last.network, network)
-                && last.cluster == inputs.cluster
-                && last.roles == inputs.roles
-                && last.shared_senders == inputs.shared_senders
-        });
-        if !settled {
-            self.needs.clear();
+        let shared_senders = self.shared_senders(desired);
+        let mut settled = self.place_all(desired, network, shared_senders.clone(), &mut plan);
+        // What only a config that has just been replaced needed can go now.
+        let now_shared = self.shared_senders(desired);
+        if now_shared != shared_senders {
+            settled &= self.place_all(desired, network, now_shared, &mut plan);
         }
-
-        self.place_changed(desired, &inputs, settled, &mut plan);
         let indexes = indexes::of(&self.pools.images, &self.indexes);
         self.indexes.writes_to(&indexes, &mut plan.writes);
         self.indexes = indexes;
@@ -134,8 +124,37 @@ impl Planner {
         self.describe_vips(desired, network, &mut plan);
         self.describe_routes(network, settled, &mut plan);
         plan.writes.sort_by_key(Write::phase);
-        self.last = Some(inputs);
         plan
+    }
+
+    /// Of the wanted configs, and of those in the maps, which run on if their successors are refused.
+    fn shared_senders(&self, desired: &Desired) -> BTreeSet<IpAddr> {
+        let placed = draft::shared_senders(self.placed.values().map(|placed| placed.balancer.as_ref()));
+        &placed | &draft::shared_senders(self.wanted(desired).map(Arc::as_ref))
+    }
+
+    /// Returns whether nothing changed but balancers.
+    fn place_all(
+        &mut self,
+        desired: &Desired,
+        network: &Arc<Network>,
+        shared_senders: BTreeSet<IpAddr>,
+        plan: &mut Plan,
+    ) -> bool {
+        let (cluster, roles) = (desired.cluster.clone(), Arc::clone(&desired.roles));
+        let inputs = Inputs { network: Arc::clone(network), cluster, roles, shared_senders };
+        let settled = self.last.as_ref().is_some_and(|last| {
+            Arc::ptr_eq(&last.network, network)
+                && last.cluster == inputs.cluster
+                && last.roles == inputs.roles
+                && last.shared_senders == inputs.shared_senders
+        });
+        if !settled {
+            self.needs.clear();
+        }
+        self.place_changed(desired, &inputs, settled, plan);
+        self.last = Some(inputs);
+        settled
     }
 
     /// What the maps hold for each pool.

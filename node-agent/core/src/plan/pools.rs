@@ -32,10 +32,10 @@ fn frontend_key(frontend: &Frontend) -> Endpoint {
     Endpoint::new(frontend.address, frontend.port)
 }
 
-/// At most how many entries of `SENDERS` these take.
+/// At most how many entries of `SENDERS` their ports take.
 fn senders<'a>(backends: impl Iterator<Item = &'a Backend>) -> usize {
     let near = backends.filter(|backend| matches!(backend.path, Backend::LOCAL | Backend::OUTSIDE));
-    near.map(|backend| 1 + backend.ports.iter().filter(|port| port.number() != 0).count()).sum()
+    near.flat_map(|backend| backend.ports).filter(|port| port.number() != 0).count()
 }
 
 impl Pools {

@@ -56,8 +56,8 @@ fn a_backends_place_gives_its_path_hop_indexes_and_hooks() {
     assert_eq!((outside.hop.ifindex, outside.hop.macs, outside.hop.xdp_limit), (UPLINK, macs(1), 1500));
     let senders: Vec<_> =
         maps.indexes.senders.keys().map(|sender| SocketAddr::from(*sender).to_string()).collect();
-    assert_eq!(senders, ["10.1.0.1:7000", "192.0.2.1:7000"]);
-    assert_eq!(maps.indexes.targets.values().map(|id| &maps.backends[id]).collect::<Vec<_>>(), [local]);
+    assert_eq!(senders, ["10.1.0.1:0", "10.1.0.1:7000", "192.0.2.1:0", "192.0.2.1:7000"]);
+    assert_eq!(maps.indexes.targets.len(), 3, "a hand-off may name any of them");
 }
 
 #[test]
@@ -120,7 +120,10 @@ fn a_new_pod_can_answer_before_it_can_be_picked_and_no_other_entry_is_written() 
         agent.plan(&desired(&[&echo(&[local_pod("10.1.0.1"), local_pod("10.1.0.2")]), &other])).writes;
     writes.retain(|write| !matches!(write, Write::ResetBackendCounters(_)));
     use Write::{Backend, Page, Pool, Sender, Target};
-    assert!(matches!(writes[..], [Backend(..), Sender(..), Target(..), Page(..), Pool(..)]), "{writes:?}");
+    assert!(
+        matches!(writes[..], [Backend(..), Sender(..), Sender(..), Target(..), Page(..), Pool(..)]),
+        "{writes:?}"
+    );
 }
 
 #[test]

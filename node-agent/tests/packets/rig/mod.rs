@@ -13,7 +13,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use aya::maps::{Array, MapData};
 use ulb_agent::dataplane::{self, Dataplane, Maps, Programs, Sizes};
-use ulb_core::desired::{Backend, Balancer, Cluster};
+use ulb_core::desired::{Backend, Balancer, Cluster, Desired, Roles};
 use ulb_core::image::Write;
 use ulb_core::plan::{HandOffDevice, Planner};
 use ulb_layout::table::{Key, Value};
@@ -62,6 +62,7 @@ pub struct Rig<'a> {
     pub mode: Mode,
     /// For the next call of [`Self::program`].
     pub cluster: Cluster,
+    pub roles: Roles,
     loaded: &'a mut Loaded,
     planner: Planner,
 }
@@ -83,7 +84,14 @@ pub fn test_in(family: Family, mode: Mode, test: impl FnOnce(&mut Rig, Family)) 
     let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
     println!("{family:?}, {mode:?}");
     let planner = planner_from(&loaded.dataplane.maps);
-    let mut rig = Rig { family, mode, cluster: scene::cluster(&[family]), loaded: &mut loaded, planner };
+    let mut rig = Rig {
+        family,
+        mode,
+        cluster: scene::cluster(&[family]),
+        roles: Roles::default(),
+        loaded: &mut loaded,
+        planner,
+    };
     rig.wipe();
     test(&mut rig, family);
 }
@@ -101,13 +109,18 @@ impl Rig<'_> {
         &self.loaded.dataplane.programs
     }
 
+    pub fn dataplane(&self) -> &Dataplane {
+        &self.loaded.dataplane
+    }
+
     /// One balancer, as the scene has it, with these backends.
     pub fn serve(&mut self, backends: &[Backend]) {
         self.program(&[self.family.balancer(backends)]);
     }
 
     pub fn program(&mut self, balancers: &[Balancer]) {
-        let desired = scene::desired(balancers, Some(self.cluster.clone()));
+        let roles = Arc::new(self.roles.clone());
+        let desired = Desired { roles, ..scene::desired(balancers, Some(self.cluster.clone())) };
         let device = HandOffDevice { ifindex: 99, port: HAND_OFF_PORT };
         let plan = self.planner.plan(&desired, &Arc::new(scene::network()), Some(device));
         assert_eq!(plan.refused, BTreeMap::new());
@@ -185,6 +198,7 @@ impl Rig<'_> {
         self.restart_planner();
         self.maps().write(&Write::ResetPoolCounters(0)).unwrap();
         self.set_locks(false);
+        self.maps().host.set_shielded([].into_iter());
         self.maps().host.set_tick(FIRST_TICK);
         self.set_uplinks([if self.mode == Mode::Xdp { Uplink::NATIVE } else { Uplink::NO_XDP }; 2]);
     }

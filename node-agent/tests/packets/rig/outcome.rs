@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use ulb_agent::dataplane::Program;
 use ulb_core::desired::{Backend, Place};
+use ulb_layout::hand_off::Purpose;
 use ulb_layout::{DropReason, hand_off};
 
 use super::scene::{HAND_OFF_PORT, POD_LINK, UPLINK};
@@ -27,6 +28,8 @@ pub enum Fate {
     Sent(Datagram),
     /// To another node, with this inside.
     HandedOff(Datagram),
+    /// To another node, for something other than delivery.
+    PassedOn(Purpose, Datagram),
     /// To the kernel's stack.
     Passed(Datagram),
     Dropped(DropReason),
@@ -60,11 +63,13 @@ impl Outcome {
             Fate::Passed(datagram)
         } else if self.by_xdp && datagram.to.port() == HAND_OFF_PORT {
             Fate::HandedOff(Datagram::parse(&datagram.payload[hand_off::VXLAN_HEADER..]))
-        } else if self.frame[0] == hand_off::VERSION {
-            // The VXLAN device is yet to wrap it.
-            Fate::HandedOff(datagram)
         } else {
-            Fate::Sent(datagram)
+            // The VXLAN device is yet to wrap it.
+            match Purpose::of(self.frame[0].into()) {
+                Some(Purpose::Deliver) => Fate::HandedOff(datagram),
+                Some(purpose) => Fate::PassedOn(purpose, datagram),
+                None => Fate::Sent(datagram),
+            }
         }
     }
 
@@ -103,7 +108,7 @@ impl Rig<'_> {
     /// The host sends the datagram out of the uplink.
     #[track_caller]
     pub fn leave(&self, datagram: &Datagram) -> Fate {
-        self.run_tc(&self.programs().uplink_out, UPLINK, &datagram.frame()).fate()
+        self.depart(0, &datagram.frame()).fate()
     }
 
     #[track_caller]
@@ -114,7 +119,7 @@ impl Rig<'_> {
                 Mode::TcOnly => (Verdict::Pass, frame.to_vec()),
             };
             match verdict {
-                Verdict::Pass => (false, test_run::tc(&self.programs().uplink_in, UPLINK, &frame)),
+                Verdict::Pass => (false, test_run::tc(&self.programs().uplink_in, [UPLINK; 2], &frame)),
                 _ => (true, (verdict, frame)),
             }
         })
@@ -122,7 +127,13 @@ impl Rig<'_> {
 
     #[track_caller]
     pub fn run_tc(&self, program: &Program, ifindex: u32, frame: &[u8]) -> Outcome {
-        self.counted(|| (false, test_run::tc(program, ifindex, frame)))
+        self.counted(|| (false, test_run::tc(program, [ifindex; 2], frame)))
+    }
+
+    /// The frame leaves by the uplink. `arrived_on` is 0 if the host made it.
+    #[track_caller]
+    pub fn depart(&self, arrived_on: u32, frame: &[u8]) -> Outcome {
+        self.counted(|| (false, test_run::tc(&self.programs().uplink_out, [arrived_on, UPLINK], frame)))
     }
 
     #[track_caller]
@@ -133,9 +144,13 @@ impl Rig<'_> {
         let rise = |reason: DropReason| (after[reason as usize] - before[reason as usize]) as usize;
         let counted: Vec<_> =
             DropReason::ALL.into_iter().flat_map(|reason| vec![reason; rise(reason)]).collect();
+        // An ICMP error takes the place of the packet that it is about.
+        let is_refused =
+            verdict == Verdict::Redirect && matches!(counted[..], [DropReason::Expired | DropReason::TooBig]);
+        let is_dropped = verdict == Verdict::Drop;
         assert_eq!(
             counted.len(),
-            usize::from(verdict == Verdict::Drop),
+            usize::from(is_dropped || is_refused),
             "{verdict:?} was counted as {counted:?}"
         );
         Outcome { verdict, by_xdp, frame, dropped_for: counted.first().copied() }

@@ -48,10 +48,11 @@ pub fn xdp(program: impl AsFd, ifindex: u32, frame: &[u8]) -> (Verdict, Vec<u8>)
     (verdict, output)
 }
 
-pub fn tc(program: impl AsFd, ifindex: u32, frame: &[u8]) -> (Verdict, Vec<u8>) {
+/// `arrived_on` is 0 for a packet that the host made.
+pub fn tc(program: impl AsFd, [arrived_on, ifindex]: [u32; 2], frame: &[u8]) -> (Verdict, Vec<u8>) {
     // `__sk_buff`, up to ingress_ifindex and ifindex.
     let mut context = [0; 11];
-    context[9..].fill(ifindex);
+    (context[9], context[10]) = (arrived_on, ifindex);
     let (result, output) = run(program.as_fd(), &context, frame);
     let verdict = match result {
         // Not TC_ACT_OK, which would hide the packet from other owners' hooks.

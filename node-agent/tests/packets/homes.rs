@@ -1,0 +1,160 @@
+//! What the programs do on a node that is, or is not, a client's home.
+
+use std::sync::Arc;
+
+use ulb_core::desired::{Backend, Balancer, Homes, ReplyPath};
+use ulb_layout::hand_off::Purpose;
+use ulb_layout::table::{Key, Value};
+use ulb_layout::{DropReason, Endpoint, Record};
+
+use crate::rig::scene::{POD_LINK, socket};
+use crate::rig::{Datagram, FIRST_TICK, Fate, Rig, in_each_mode, with_xdp};
+
+fn set_homes(rig: &mut Rig, nodes: &[&str], has_copies: bool) {
+    let homes = Homes {
+        nodes: nodes.iter().map(|node| (*node).into()).collect(),
+        announcing: nodes.len() == 1,
+        has_copies,
+    };
+    rig.roles.homes.insert("echo".into(), Arc::new(homes));
+}
+
+fn speaking_first(rig: &Rig, backends: &[Backend]) -> Balancer {
+    let everyone = ["0.0.0.0/0", "::/0"].map(|range| range.parse().unwrap());
+    Balancer { server_initiated: everyone.into(), ..rig.family.balancer(backends) }
+}
+
+#[test]
+fn a_node_that_is_no_home_passes_a_miss_on_and_follows_a_copy() {
+    in_each_mode(|rig, family| {
+        let servers = [family.server(0), family.server(1)];
+        set_homes(rig, &["other"], true);
+        rig.serve(&servers);
+        let sent = Datagram::new(family.client(1), family.vip(0));
+        assert_eq!(rig.send(&sent), Fate::PassedOn(Purpose::FromClient, sent.clone()));
+        assert_eq!(rig.associations(), []);
+
+        let (client, backend) = (Endpoint::from(sent.from), rig.backend_id(&servers[1]));
+        let pool = rig.maps().backends.get(&backend.into()).unwrap().unwrap().pool;
+        let key = Key::association(pool, client.address, client.port());
+        rig.dataplane()
+            .merger()
+            .unwrap()
+            .merge(&mut [Record::new(key, Value::new(backend, 0, FIRST_TICK, true), 0)])
+            .unwrap();
+        assert_eq!(rig.send(&sent), Fate::reaching(&servers[1], 0, &sent));
+    });
+}
+
+#[test]
+fn two_homes_each_take_about_half_of_the_clients() {
+    with_xdp(|rig, family| {
+        set_homes(rig, &["this", "other"], true);
+        rig.serve(&[family.server(0)]);
+        let is_passed_on = |number: &u16| {
+            matches!(rig.send(&Datagram::new(family.client(*number), family.vip(0))), Fate::PassedOn(..))
+        };
+        let passed_on = (0..400).filter(is_passed_on).count();
+        assert!((160..240).contains(&passed_on), "{passed_on} of 400");
+        assert_eq!(rig.associations().len(), 400 - passed_on);
+    });
+}
+
+#[test]
+fn a_backends_packet_to_a_stranger_goes_by_the_home_only_if_the_home_may_know_better() {
+    in_each_mode(|rig, family| {
+        let pod = [family.local_pod(0)];
+        let first = Datagram::new(socket(&pod[0]), family.client(1));
+        let asking = Fate::PassedOn(Purpose::FromBackend, first.with_source(family.vip(0)));
+        for (has_copies, balancer, fate) in [
+            (true, family.balancer(&pod), Fate::Passed(first.clone())),
+            (false, family.balancer(&pod), asking.clone()),
+            (true, speaking_first(rig, &pod), asking),
+        ] {
+            set_homes(rig, &["other"], has_copies);
+            rig.program(&[balancer]);
+            assert_eq!(rig.answer(&pod[0], &first), fate);
+        }
+        assert_eq!(rig.associations(), []);
+    });
+}
+
+#[test]
+fn at_the_home_the_first_of_two_pods_wins_and_gets_the_answer() {
+    in_each_mode(|rig, family| {
+        let pods = [family.local_pod(0), family.local_pod(1)];
+        rig.program(&[speaking_first(rig, &pods)]);
+        let [loser, winner] = pods.each_ref().map(|pod| Datagram::new(socket(pod), family.client(1)));
+        assert_eq!(rig.answer(&pods[1], &winner), Fate::leaving_from(family.vip(0), &winner));
+        assert_eq!(rig.answer(&pods[0], &loser), Fate::Dropped(DropReason::WrongBackend));
+        assert_eq!(rig.backend_of(family.client(1)), socket(&pods[1]));
+    });
+}
+
+#[test]
+fn a_pod_never_speaks_first_to_a_node_or_a_pod() {
+    with_xdp(|rig, family| {
+        let pod = [family.local_pod(0)];
+        rig.cluster.inside = vec![family.remote_pod(0).address.into()];
+        rig.program(&[speaking_first(rig, &pod)]);
+        for inside in [family.this_node(), family.other_node(), family.remote_pod(0).address] {
+            let sent = Datagram::new(socket(&pod[0]), (inside, 40000).into());
+            assert_eq!(rig.answer(&pod[0], &sent), Fate::Passed(sent));
+        }
+    });
+}
+
+#[test]
+fn a_client_that_reached_the_pod_another_way_is_answered_that_way_until_it_uses_the_vip() {
+    with_xdp(|rig, family| {
+        let pod = [family.local_pod(0)];
+        rig.program(&[speaking_first(rig, &pod)]);
+        let answer = Datagram::new(socket(&pod[0]), family.client(1));
+        let direct = Datagram::new(answer.to, answer.from).frame_on(POD_LINK);
+        for tick in [FIRST_TICK, FIRST_TICK + 10] {
+            rig.maps().host.set_tick(tick);
+            assert!(rig.run_tc(&rig.programs().to_pod, POD_LINK, &direct).left_alone(&direct));
+            assert_eq!(rig.answer(&pod[0], &answer), Fate::Passed(answer.clone()));
+
+            // ulb's own delivery passes the same hook.
+            rig.backend_of(answer.to);
+            rig.run_tc(&rig.programs().to_pod, POD_LINK, &direct);
+            assert_eq!(rig.answer(&pod[0], &answer), Fate::leaving_from(family.vip(0), &answer));
+        }
+    });
+}
+
+#[test]
+fn via_ingress_sends_a_reply_to_the_announcing_node() {
+    in_each_mode(|rig, family| {
+        let pod = [family.local_pod(0)];
+        let balancer = [Balancer { reply_path: ReplyPath::ViaIngress, ..family.balancer(&pod) }];
+        let answer = Datagram::new(socket(&pod[0]), family.client(1));
+        set_homes(rig, &["this"], true);
+        rig.program(&balancer);
+        rig.backend_of(answer.to);
+        assert_eq!(rig.answer(&pod[0], &answer), Fate::leaving_from(family.vip(0), &answer));
+
+        set_homes(rig, &["other"], true);
+        rig.program(&balancer);
+        let relayed = answer.with_source(family.vip(0)).after_a_hop();
+        assert_eq!(rig.answer(&pod[0], &answer), Fate::PassedOn(Purpose::Reply, relayed));
+    });
+}
+
+#[test]
+fn a_client_is_reported_when_new_when_established_and_then_once_a_period() {
+    with_xdp(|rig, family| {
+        rig.serve(&[family.server(0)]);
+        rig.maps().host.start_reporting();
+        let mut ring = rig.dataplane().changes_ring().unwrap();
+        while ring.pop().is_some() {}
+        for tick in [FIRST_TICK].into_iter().chain(FIRST_TICK..=FIRST_TICK + 3 * 64) {
+            rig.maps().host.set_tick(tick);
+            rig.backend_of(family.client(1));
+        }
+        let established: Vec<_> =
+            std::iter::from_fn(|| ring.pop()).map(|report| report.value.established()).collect();
+        assert_eq!(established, [false, true, true, true, true]);
+    });
+}
