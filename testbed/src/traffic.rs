@@ -1,5 +1,6 @@
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::ops::Range;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
@@ -7,10 +8,22 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 
-use crate::{Answer, Client, Clients, wait_for, wait_for_within};
+use crate::{Answer, Client, Clients, Host, wait_for, wait_for_within};
 
 /// How long the last datagrams may take to be answered before they count as lost.
 const DRAIN: Duration = Duration::from_secs(3);
+
+impl Host {
+    /// Sends one datagram from each of these ports of `source`.
+    pub fn flood(&self, source: IpAddr, ports: Range<u16>, target: SocketAddr) -> Result<()> {
+        self.enter(|| {
+            ports.into_iter().try_for_each(|port| {
+                UdpSocket::bind((source, port))?.send_to(b"once", target)?;
+                Ok(())
+            })
+        })
+    }
+}
 
 /// Clients that keep sending in the background, until this is stopped or dropped.
 pub struct Traffic {

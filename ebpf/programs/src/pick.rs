@@ -13,6 +13,7 @@ const SECOND: u64 = 1_000_000_000;
 pub fn for_client(id: PoolId, pool: &Pool, client: &Key<3>) -> BackendId {
     let (address, port) = client.client();
     let turn = match pool.round_robin {
+        _ if pool.picks == 0 => None,
         0 => Some(pool.hashed_pick(address, port).into()),
         _ => word(&maps::TURNS, id).map(|turns| turns.add(1)),
     };

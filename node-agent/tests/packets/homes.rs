@@ -146,15 +146,12 @@ fn via_ingress_sends_a_reply_to_the_announcing_node() {
 fn a_client_is_reported_when_new_when_established_and_then_once_a_period() {
     with_xdp(|rig, family| {
         rig.serve(&[family.server(0)]);
-        rig.maps().host.start_reporting();
-        let mut ring = rig.dataplane().changes_ring().unwrap();
-        while ring.pop().is_some() {}
+        rig.changes();
         for tick in [FIRST_TICK].into_iter().chain(FIRST_TICK..=FIRST_TICK + 3 * 64) {
             rig.maps().host.set_tick(tick);
             rig.backend_of(family.client(1));
         }
-        let established: Vec<_> =
-            std::iter::from_fn(|| ring.pop()).map(|report| report.value.established()).collect();
+        let established: Vec<_> = rig.changes().iter().map(|report| report.value.established()).collect();
         assert_eq!(established, [false, true, true, true, true]);
     });
 }

@@ -4,6 +4,7 @@ mod grants;
 mod leadership;
 mod mending;
 mod release;
+mod resizing;
 
 use std::time::Duration;
 

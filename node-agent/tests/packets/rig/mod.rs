@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use aya::maps::{Array, MapData};
-use ulb_agent::dataplane::{self, Dataplane, Maps, Programs, Sizes};
+use ulb_agent::dataplane::{self, ChangesRing, Dataplane, Maps, Programs, Sizes};
 use ulb_core::desired::{Backend, Balancer, Cluster, Desired, Roles};
 use ulb_core::image::Write;
 use ulb_core::plan::{HandOffDevice, Planner};
@@ -47,6 +47,7 @@ pub enum Mode {
 struct Loaded {
     namespace: Namespace,
     dataplane: Dataplane,
+    changes: ChangesRing,
     host: Array<MapData, [u8; size_of::<Host>()]>,
 }
 
@@ -54,7 +55,12 @@ static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(|| {
     let namespace = Namespace::make();
     let dataplane = Dataplane::open(Path::new(PINS), &sizes(128)).expect("loading the programs");
     let host = MapData::from_pin(format!("{PINS}/v{}/maps/HOST", ulb_layout::VERSION)).unwrap();
-    Mutex::new(Loaded { namespace, dataplane, host: aya::maps::Map::Array(host).try_into().unwrap() })
+    Mutex::new(Loaded {
+        namespace,
+        changes: dataplane.changes_ring().unwrap(),
+        dataplane,
+        host: aya::maps::Map::Array(host).try_into().unwrap(),
+    })
 });
 
 pub struct Rig<'a> {
@@ -111,6 +117,12 @@ impl Rig<'_> {
 
     pub fn dataplane(&self) -> &Dataplane {
         &self.loaded.dataplane
+    }
+
+    /// What the programs have reported since the last call.
+    pub fn changes(&mut self) -> Vec<ulb_layout::Record> {
+        self.maps().host.start_reporting();
+        std::iter::from_fn(|| self.loaded.changes.pop()).collect()
     }
 
     /// One balancer, as the scene has it, with these backends.
