@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use quinn::{Endpoint, EndpointConfig, RecvStream, SendStream, TokioRuntime};
+use quinn::{Endpoint, EndpointConfig, RecvStream, SendStream, TokioRuntime, TransportConfig};
 use tokio::time::timeout;
 
 pub use self::server::serve;
@@ -80,9 +80,12 @@ struct Transfer {
 impl Transfer {
     async fn open(client: &Host, source: IpAddr, vip: SocketAddr) -> Result<Self> {
         let socket = client.udp_socket((source, 0).into())?;
+        let (mut config, mut transport) = (tls::client()?, TransportConfig::default());
+        // Without checksum offload, Linux's NAT gives a segmented send wrong checksums.
+        transport.enable_segmentation_offload(false);
+        config.transport_config(transport.into());
         let endpoint = Endpoint::new(EndpointConfig::default(), None, socket, Arc::new(TokioRuntime))?;
-        let (send, receive) =
-            endpoint.connect_with(tls::client()?, vip, "server.test")?.await?.open_bi().await?;
+        let (send, receive) = endpoint.connect_with(config, vip, "server.test")?.await?.open_bi().await?;
         Ok(Self { endpoint, send, receive, chunks: 0 })
     }
 
