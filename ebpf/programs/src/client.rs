@@ -47,6 +47,14 @@ pub fn associate(frontend: &Frontend, client: &Endpoint, value: Value, flags: u1
 }
 
 /// Decides on a packet to the job's frontend.
+#[inline(always)]
+pub fn steer(job: &mut Job) -> Step {
+    match ulb_steer(job) {
+        Step::Undecided => ulb_place_newcomer(job),
+        step => step,
+    }
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn ulb_steer(job: &mut Job) -> Step {
@@ -76,7 +84,7 @@ pub extern "C" fn ulb_steer(job: &mut Job) -> Step {
         follow(host, job, frontend, value);
         return Step::Carry;
     }
-    ulb_place_newcomer(job)
+    Step::Undecided
 }
 
 #[inline(always)]

@@ -60,4 +60,6 @@ pub enum Step {
     AskHome,
     /// Its TTL has run out, and the sender should be told.
     Expire,
+    /// For the next function to say. Called from the first, the two would not fit the stack.
+    Undecided,
 }

@@ -97,8 +97,9 @@ pub fn longest_match<K, V, const N: usize>(trie: &'static Trie<V, N>, prefix: &K
     trie.get(unsafe { &*(&raw const *prefix).cast::<TrieKey<_>>() })
 }
 
+/// The key is copied to the stack: before Linux 6.2, none may lie in a global function's argument.
 #[inline(always)]
-pub fn get<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static V> {
+pub fn get<K: Copy, V>(map: &'static HashMap<K, V>, &key: &K) -> Option<&'static V> {
     // SAFETY: a removed entry stays readable until this program ends. The kernel may reuse it for
     // another meanwhile, so callers check the ids that they find.
     unsafe { map.get(key) }

@@ -2,7 +2,8 @@
 
 use ulb_layout::table::Value;
 use ulb_layout::{
-    BackendCounters, BackendId, Decision, DropReason, FrontendId, PoolCounters, PoolId, Record, TraceEvent,
+    BackendCounters, BackendId, Decision, DropReason, Endpoint, FrontendId, PoolCounters, PoolId, Record,
+    TraceEvent,
 };
 
 use crate::job::{Flow, Job, Step};
@@ -95,8 +96,12 @@ pub extern "C" fn ulb_trace(flow: &mut Flow, code: u32, frontend: FrontendId, ba
     }
     host.trace_budget().add(-1_i64 as u64);
     let Some(mut entry) = maps::TRACE.reserve::<TraceEvent>(0) else { return 0 };
-    let Flow { source, destination } = *flow;
-    entry.write(TraceEvent { source, destination, pool, frontend, backend, code: code as u16 });
+    // A copy of the flow would take room on the stack, so its ends go straight in.
+    let (nobody, code) = (Endpoint::default(), code as u16);
+    let event =
+        entry.write(TraceEvent { source: nobody, destination: nobody, pool, frontend, backend, code });
+    event.source = flow.source;
+    event.destination = flow.destination;
     entry.submit(0);
     1
 }

@@ -15,6 +15,14 @@ use crate::{client, frontend, home, observe};
 const LONGEST_DELIVERY: u32 = 3;
 
 /// `path` is the kind of backend that may send on this hook.
+#[inline(always)]
+pub fn judge(job: &mut Job, path: u8) -> Step {
+    match ulb_judge_reply(job, path) {
+        Step::Undecided => ulb_judge_by_association(job),
+        step => step,
+    }
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn ulb_judge_reply(job: &mut Job, path: u8) -> Step {
@@ -44,7 +52,7 @@ pub extern "C" fn ulb_judge_reply(job: &mut Job, path: u8) -> Step {
     if path == Backend::LOCAL && is_inside(job.flow.destination.address) {
         return Step::LeaveAlone;
     }
-    ulb_judge_by_association(job)
+    Step::Undecided
 }
 
 /// For a packet with no reply record. The job has its backend, and the frontend that it leaves

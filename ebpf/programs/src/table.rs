@@ -219,7 +219,7 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
     }
 
     /// The least worth among the key's slots, above four bits for the place of the first that has it.
-    #[inline(never)]
+    #[inline(always)]
     fn least_worth(host: Host, hash: u64, newcomer: PoolId) -> i64 {
         let mut least = i64::MAX >> 1;
         for candidate in 0..CANDIDATES {

@@ -62,7 +62,7 @@ fn announcing_mac(skb: Skb, host: Host, address: &Address) -> Option<u64> {
 fn yield_to(skb: Skb, host: Host, address: &Address, mac: u64) -> Option<i32> {
     if announcing_mac(skb, host, address)? != mac {
         // SAFETY: a map's value, and any tick will do.
-        unsafe { (*maps::VIPS.get_ptr_mut(address)?).yielded_at = host.tick };
+        unsafe { (*maps::VIPS.get_ptr_mut(*address)?).yielded_at = host.tick };
     }
     None
 }
@@ -92,8 +92,13 @@ pub fn arp(skb: Skb, host: Host) -> Option<i32> {
     (!skb.store(0, request)).then_some(DROP)
 }
 
+#[inline(never)]
+pub fn query(skb: Skb, host: Host, work: &mut Work) -> i32 {
+    answer(skb, host, work).unwrap_or(super::NEXT)
+}
+
 #[inline(always)]
-pub fn query(skb: Skb, host: Host, work: &mut Work) -> Option<i32> {
+fn answer(skb: Skb, host: Host, work: &mut Work) -> Option<i32> {
     let buffer = Buffer::get()?;
     let length = (work.length + ETHERNET as u32).wrapping_sub(work.headers.transport);
     let mut macs = [0_u32; 3];

@@ -3,10 +3,10 @@
 
 use aya_ebpf::bindings::__sk_buff;
 use ulb_layout::hand_off::Purpose;
-use ulb_layout::{Address, Backend, Decision, DropReason, Endpoint, Frontend, Port};
+use ulb_layout::{Address, Backend, Decision, DropReason, Frontend, Port};
 
 use super::headers::with_packet;
-use super::rewrite::ulb_rewrite;
+use super::rewrite::change_end;
 use super::skb::Mark;
 use super::work::{Action, Hook, Kind, Work};
 use super::{DROP, NEXT, Skb, fragments, icmp};
@@ -20,16 +20,18 @@ use crate::{client, observe, reply};
 /// IPv6, UDP, VXLAN and Ethernet headers. The kernel fragments only IPv4 hand-offs.
 const OVERHEAD_V6: u32 = 70;
 
-/// Why a packet goes no further as it is.
-enum Failure {
-    Drop(DropReason),
-    TooBig { mtu: u32 },
+/// Why a packet goes no further as it is. In an enum, a field would be left undefined, and the verifier
+/// refuses a program that so much as moves such a value.
+struct Failure {
+    reason: DropReason,
+    /// For [`DropReason::TooBig`], and else 0.
+    mtu: u32,
 }
 
 impl From<DropReason> for Failure {
     #[inline(always)]
     fn from(reason: DropReason) -> Self {
-        Self::Drop(reason)
+        Self { reason, mtu: 0 }
     }
 }
 
@@ -53,12 +55,14 @@ pub extern "C" fn ulb_carry_out(context: *mut __sk_buff, work: &mut Work) -> i32
         return DROP;
     };
     (work.job.frontend, work.job.backend) = (frontend.id, backend.id);
-    let (reason, mtu) = match (Carrier { skb: Skb(context), host, work, frontend, backend }).carry() {
+    let Failure { reason, mtu } = match (Carrier { skb: Skb(context), host, work, frontend, backend }).carry()
+    {
         Ok(verdict) => return verdict,
-        Err(Failure::Drop(reason)) => (reason, 0),
-        Err(Failure::TooBig { mtu }) if fragments::ulb_split(context, work, mtu) != 0 => return DROP,
-        Err(Failure::TooBig { mtu }) => (DropReason::TooBig, mtu),
+        Err(failure) => failure,
     };
+    if reason == DropReason::TooBig && fragments::ulb_split(context, work, mtu) != 0 {
+        return DROP;
+    }
     observe::drop(&mut work.job, reason);
     if matches!(reason, DropReason::Expired | DropReason::TooBig) {
         icmp::ulb_refuse(context, work, mtu)
@@ -133,7 +137,7 @@ impl Carrier<'_> {
         let mut route = Route::new(self.frontend.address, self.frontend.port, client, from, length);
         match route.resolve(self.skb.context(), client.address) {
             Way::None => return Err(DropReason::NoRoute.into()),
-            Way::TooBig => return Err(Failure::TooBig { mtu: route.length.into() }),
+            Way::TooBig => return Err(Failure { reason: DropReason::TooBig, mtu: route.length.into() }),
             Way::Ready | Way::Unresolved => {}
         }
         self.address_from_vip(Decision::Replied, 1)?;
@@ -187,7 +191,11 @@ impl Carrier<'_> {
 
     #[inline(always)]
     fn check_size(&self, mtu: u32) -> Result<(), Failure> {
-        if self.work.wire_length(self.skb) > mtu { Err(Failure::TooBig { mtu }) } else { Ok(()) }
+        if self.work.wire_length(self.skb) > mtu {
+            Err(Failure { reason: DropReason::TooBig, mtu })
+        } else {
+            Ok(())
+        }
     }
 
     #[inline(always)]
@@ -217,7 +225,7 @@ impl Carrier<'_> {
 
     #[inline(always)]
     fn rewrite(&mut self, end: End, address: Address, port: Port, hops: u32) -> Result<(), DropReason> {
-        let done = ulb_rewrite(self.skb.0, self.work, end, &mut Endpoint::new(address, port), hops) != 0;
+        let done = change_end(self.skb, self.work, end, address, port, hops);
         if done { Ok(()) } else { Err(DropReason::KernelError) }
     }
 

@@ -25,7 +25,7 @@ pub fn on_uplink(skb: Skb, host: Host, work: &mut Work) {
         work.job.frontend = frontend.id;
         ulb_order_for_client(skb.0, work);
     } else if host.has(ulb_layout::Host::OUTSIDE_SERVERS) {
-        let step = reply::ulb_judge_reply(&mut work.job, Backend::OUTSIDE);
+        let step = reply::judge(&mut work.job, Backend::OUTSIDE);
         ulb_order_for_backend(work, step, 0);
     }
     if work.order.action != Action::LeaveAlone || work.kind != Kind::Udp {
@@ -49,7 +49,7 @@ fn is_local_backend(host: Host, end: &Endpoint) -> bool {
 
 #[inline(always)]
 pub fn from_local_backend(work: &mut Work) {
-    let step = reply::ulb_judge_reply(&mut work.job, Backend::LOCAL);
+    let step = reply::judge(&mut work.job, Backend::LOCAL);
     if step != Step::LeaveAlone {
         ulb_order_for_backend(work, step, 0);
     }
@@ -73,7 +73,7 @@ pub extern "C" fn ulb_order_for_client(skb: *mut __sk_buff, work: &mut Work) -> 
             work.job.payload_length = length;
         }
     }
-    let step = client::ulb_steer(&mut work.job);
+    let step = client::steer(&mut work.job);
     work.give(action(step, Action::ToBackend, Action::PassOnFromClient));
     0
 }
@@ -98,7 +98,7 @@ pub extern "C" fn ulb_order_for_backend(work: &mut Work, step: Step, relayed: u3
 #[inline(always)]
 fn action(step: Step, carry: Action, ask_home: Action) -> Action {
     match step {
-        Step::LeaveAlone => Action::LeaveAlone,
+        Step::LeaveAlone | Step::Undecided => Action::LeaveAlone,
         Step::Drop => Action::Drop,
         Step::Expire => Action::Expire,
         Step::Carry => carry,

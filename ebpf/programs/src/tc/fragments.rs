@@ -47,7 +47,7 @@ struct Piece {
 #[inline(always)]
 fn state_of(datagram: &Datagram) -> Option<&'static State> {
     // SAFETY: at worst the entry was just reused, and a piece follows another datagram's order.
-    unsafe { DATAGRAMS.get(datagram) }.filter(|state| nanoseconds() - state.since < LIFETIME)
+    unsafe { DATAGRAMS.get(*datagram) }.filter(|state| nanoseconds() - state.since < LIFETIME)
 }
 
 /// Whether the datagram may be ulb's, as far as its addresses tell.
@@ -76,10 +76,10 @@ pub extern "C" fn ulb_recall(skb: *mut __sk_buff, work: &mut Work) -> u32 {
         return 0;
     }
     // SAFETY: only whether there is an entry matters.
-    let flags = if unsafe { DATAGRAMS.get(&work.datagram) }.is_some() { 0 } else { BPF_NOEXIST };
+    let flags = if unsafe { DATAGRAMS.get(work.datagram) }.is_some() { 0 } else { BPF_NOEXIST };
     let waiting = State { order: Order::default(), since: nanoseconds(), waiting: 1 };
     // If that fails, another CPU has just seen the first fragment.
-    if DATAGRAMS.insert(&work.datagram, &waiting, flags.into()).is_err()
+    if DATAGRAMS.insert(work.datagram, &waiting, flags.into()).is_err()
         && let Some(state) = state_of(&work.datagram)
     {
         work.order = state.order;
@@ -124,7 +124,7 @@ pub extern "C" fn ulb_remember(context: *mut __sk_buff, work: &mut Work) -> u32 
 fn keep_order(work: &Work) {
     // The map evicts to make room.
     let _ =
-        DATAGRAMS.insert(&work.datagram, &State { order: work.order, since: nanoseconds(), waiting: 0 }, 0);
+        DATAGRAMS.insert(work.datagram, &State { order: work.order, since: nanoseconds(), waiting: 0 }, 0);
 }
 
 #[unsafe(no_mangle)]

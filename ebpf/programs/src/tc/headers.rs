@@ -73,9 +73,10 @@ impl Headers {
     }
 
     /// Of the whole copy, in one's complement.
-    #[inline(always)]
+    #[inline(never)]
     pub fn sum(&self) -> u64 {
-        self.bytes.iter().map(|word| u64::from(*word)).sum()
+        // SAFETY: a reference. With plain loads, the compiler would pass all the words as arguments.
+        self.bytes.iter().map(|word| u64::from(unsafe { core::ptr::read_volatile(word) })).sum()
     }
 
     #[inline(always)]

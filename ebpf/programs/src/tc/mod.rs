@@ -36,7 +36,7 @@ pub fn uplink_in(skb: Skb) -> Option<i32> {
     let work = Work::read(skb, Hook::UplinkIn)?;
     match work.kind {
         Kind::Other => None,
-        Kind::Query => announce::query(skb, host, work),
+        Kind::Query => Some(announce::query(skb, host, work)),
         _ if !skb.is_for_this_host() && mark != Mark::DECIDED => None,
         _ => Some(handle(skb, work, mark, |work| decide::on_uplink(skb, host, work))),
     }

@@ -1,7 +1,7 @@
 //! Changing one end of a packet's flow, with every checksum kept right.
 
 use aya_ebpf::bindings::__sk_buff;
-use ulb_layout::{Endpoint, Port};
+use ulb_layout::{Address, Endpoint, Port};
 
 use super::Skb;
 use super::headers::with_packet;
@@ -10,30 +10,39 @@ use crate::checksum::{fold, minus};
 use crate::opaque::given;
 use crate::packet::{End, Packet, UDP, V4};
 
-/// Also takes `hops` off the TTL, and keeps the job's flow in step. Returns 0 if the kernel refuses.
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn ulb_rewrite(
-    skb: *mut __sk_buff,
-    work: &mut Work,
-    end: End,
-    to: &mut Endpoint,
-    hops: u32,
-) -> u32 {
-    let (Some(work), Some(to), skb) = (given(work), given(to), Skb(skb)) else { return 0 };
-    let to = Endpoint::new(to.address, if work.kind == Kind::Piece { Port::NONE } else { to.port() });
-    // Each end has its own copy of the code, so that all offsets are constants.
+/// Also takes `hops` off the TTL, and keeps the job's flow in step. Returns whether the kernel let it.
+///
+/// Each end has its own copy of the code, so that all offsets are constants.
+#[inline(always)]
+pub fn change_end(skb: Skb, work: &mut Work, end: End, address: Address, port: Port, hops: u32) -> bool {
+    let to = Endpoint::new(address, if work.kind == Kind::Piece { Port::NONE } else { port });
     let done = match end {
         End::Source => {
             work.job.flow.source = to;
-            with_packet!(work.headers, |packet| rewrite(skb, work, packet, End::Source, &to, hops as u8))
+            ulb_rewrite_source(skb.0, work, hops)
         }
         End::Destination => {
             work.job.flow.destination = to;
-            with_packet!(work.headers, |packet| rewrite(skb, work, packet, End::Destination, &to, hops as u8))
+            ulb_rewrite_destination(skb.0, work, hops)
         }
     };
-    done.into()
+    done != 0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_rewrite_source(skb: *mut __sk_buff, work: &mut Work, hops: u32) -> u32 {
+    let (Some(work), skb) = (given(work), Skb(skb)) else { return 0 };
+    let to = work.job.flow.source;
+    with_packet!(work.headers, |packet| rewrite(skb, work, packet, End::Source, &to, hops as u8)).into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_rewrite_destination(skb: *mut __sk_buff, work: &mut Work, hops: u32) -> u32 {
+    let (Some(work), skb) = (given(work), Skb(skb)) else { return 0 };
+    let to = work.job.flow.destination;
+    with_packet!(work.headers, |packet| rewrite(skb, work, packet, End::Destination, &to, hops as u8)).into()
 }
 
 #[inline(always)]

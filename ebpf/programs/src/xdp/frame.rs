@@ -3,6 +3,8 @@
 use aya_ebpf::bindings::{xdp_action, xdp_md};
 use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::XdpContext;
 use ulb_layout::connection_id::PEEK;
 
@@ -10,6 +12,10 @@ use crate::job::Job;
 use crate::maps::Host;
 use crate::opaque::{opaque, opaque_wide};
 use crate::packet::{ETHERNET, Packet};
+
+/// Not on the stack, of which a whole chain of calls gets 512 bytes on most kernels.
+#[map]
+static JOB: PerCpuArray<Job> = PerCpuArray::with_max_entries(1, 0);
 
 #[derive(Clone, Copy)]
 pub struct Frame(*mut xdp_md);
@@ -50,15 +56,18 @@ impl Frame {
 
     /// For the packet in the Ethernet frame that starts at `offset`.
     #[inline(always)]
-    pub fn job<const F: usize>(self, packet: Packet<F>, offset: usize) -> Job {
+    pub fn job<const F: usize>(self, packet: Packet<F>, offset: usize) -> Option<&'static mut Job> {
+        // SAFETY: this CPU's own. No other program runs on it meanwhile, and a packet has one job.
+        let job = unsafe { &mut *JOB.get_ptr_mut(0)? };
         // SAFETY: the kernel's context for this run.
         let whole = || unsafe { helpers::bpf_xdp_get_buff_len(self.0) } as u32 - (offset + ETHERNET) as u32;
         let sound =
             (packet.fits(self.received(packet)) || packet.fits(whole())) && packet.has_right_checksum();
-        let mut job = Job { flow: packet.flow(), ..Job::default() };
+        job.flow = packet.flow();
+        (job.payload_length, job.flags, job.frontend, job.backend) = (0, 0, 0, 0);
         job.flag(Job::MALFORMED, !sound);
         job.flag(Job::EXPIRED, packet.is_expired());
-        job
+        Some(job)
     }
 
     /// Gives the job the start of the payload.

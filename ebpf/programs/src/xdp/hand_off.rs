@@ -116,8 +116,8 @@ fn unwrap<const O: usize, const F: usize>(frame: Frame, host: Host) -> Option<u3
         return None;
     }
     let (ethernet, outer) = frame.headers::<O>(0)?;
-    let mut job = frame.job(packet, overhead::<O>());
-    if ulb_open(&mut envelope, &mut job, &mut outer.address(End::Source)) != Step::Carry {
+    let job = frame.job(packet, overhead::<O>())?;
+    if ulb_open(&mut envelope, job, &mut outer.address(End::Source)) != Step::Carry {
         return Some(XDP_DROP);
     }
     let (frontend, backend) = (maps::frontend(job.frontend)?, Entry::at(&maps::BACKENDS, job.backend)?);

@@ -77,11 +77,12 @@ fn steer<const F: usize>(frame: Frame, host: Host, frontend: FrontendId) -> u32 
     let (Some((ethernet, packet)), Some(frontend)) = (frame.headers::<F>(0), maps::frontend(frontend)) else {
         return XDP_PASS;
     };
-    let mut job = Job { frontend: frontend.id, ..frame.job(packet, 0) };
+    let Some(job) = frame.job(packet, 0) else { return XDP_PASS };
+    job.frontend = frontend.id;
     if frontend.has(Frontend::CONNECTION_ID) {
-        frame.peek(packet, &mut job);
+        frame.peek(packet, job);
     }
-    match (client::ulb_steer(&mut job), maps::backend_of(frontend.pool, job.backend)) {
+    match (client::steer(job), maps::backend_of(frontend.pool, job.backend)) {
         (Step::Carry, Some(backend)) => to_backend(frame, host, (ethernet, packet), frontend, backend)
             .unwrap_or_else(|| {
                 if frontend.has(Frontend::PER_PACKET) {
@@ -145,7 +146,7 @@ fn rewrite_for<const F: usize>(
     let ends = (|| packet.endpoint(End::Source), packet.port(End::Destination));
     match client::prepare_delivery(host, ends, frontend, backend) {
         Ok(port) => {
-            observe::trace(host, decision, || packet.flow(), frontend.id, backend.id);
+            trace(host, decision, packet, frontend.id, backend.id);
             packet.rewrite(End::Destination, backend.address, port, hops);
             true
         }
@@ -158,17 +159,23 @@ fn rewrite_for<const F: usize>(
 
 #[inline(never)]
 fn from_outside_server<const F: usize>(frame: Frame, host: Host) -> u32 {
-    let Some((ethernet, packet)) = frame.headers::<F>(0) else { return XDP_PASS };
+    let Some((_, packet)) = frame.headers::<F>(0) else { return XDP_PASS };
     if !host.has(ulb_layout::Host::OUTSIDE_SERVERS) {
         return XDP_PASS;
     }
-    let mut job = frame.job(packet, 0);
-    let frontend = match reply::ulb_judge_reply(&mut job, Backend::OUTSIDE) {
-        Step::Carry => maps::frontend(job.frontend),
-        Step::Drop => return XDP_DROP,
-        _ => None,
-    };
-    let Some(frontend) = frontend.filter(|frontend| !frontend.has(Frontend::VIA_INGRESS)) else {
+    let Some(job) = frame.job(packet, 0) else { return XDP_PASS };
+    match reply::judge(job, Backend::OUTSIDE) {
+        Step::Carry => to_client::<F>(frame, host, job),
+        Step::Drop => XDP_DROP,
+        _ => XDP_PASS,
+    }
+}
+
+#[inline(never)]
+fn to_client<const F: usize>(frame: Frame, host: Host, job: &mut Job) -> u32 {
+    let Some((ethernet, packet)) = frame.headers::<F>(0) else { return XDP_PASS };
+    let Some(frontend) = maps::frontend(job.frontend).filter(|frontend| !frontend.has(Frontend::VIA_INGRESS))
+    else {
         return XDP_PASS;
     };
     let port = frontend.port_for(job.flow.source.port());
@@ -181,10 +188,24 @@ fn from_outside_server<const F: usize>(frame: Frame, host: Host) -> u32 {
         return XDP_PASS;
     }
     observe::carried(Decision::Replied, job.backend, 1, packet.length());
-    observe::trace(host, Decision::Replied, || job.flow, job.frontend, job.backend);
+    if host.trace_mask & Decision::Replied.bit() != 0 {
+        observe::ulb_trace(&mut job.flow, Decision::Replied.code(), job.frontend, job.backend);
+    }
     packet.rewrite(End::Source, frontend.address, port, 1);
     ethernet.set_macs(&route.macs());
     frame.leave_by(route.ifindex)
+}
+
+#[inline(always)]
+fn trace<const F: usize>(host: Host, decision: Decision, packet: Packet<F>, frontend: u16, backend: u16) {
+    /// Apart, so that its copy of the flow is not in each caller's frame.
+    #[inline(never)]
+    fn record<const F: usize>(packet: Packet<F>, code: u32, frontend: u16, backend: u16) -> u32 {
+        observe::ulb_trace(&mut packet.flow(), code, frontend, backend)
+    }
+    if host.trace_mask & decision.bit() != 0 {
+        record(packet, decision.code(), frontend, backend);
+    }
 }
 
 #[inline(never)]
