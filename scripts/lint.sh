@@ -29,6 +29,9 @@ else
     check cargo clippy --workspace --all-targets --locked -- -D warnings
 fi
 check deploy/generate.sh --check
+# The agent's build script has just made the object.
+check python3 scripts/check_bpf_stack.py "${LLVM_PREFIX:-/usr/lib/llvm-22}/bin/llvm-objdump" \
+    ebpf/programs/target/bpfel-unknown-none/release/ulb-programs
 
 if ((${#failed[@]})); then
     printf 'lint: FAILED: %s\n' "${failed[@]}" >&2

@@ -10,7 +10,7 @@ use aya_ebpf::helpers;
 use ulb_layout::{Address, Port};
 
 use crate::checksum::fold;
-use crate::opaque::{join, opaque, split};
+use crate::opaque::{join, opaque_wide, split};
 use crate::packet::{ETHERNET, End};
 
 const PACKET_HOST: u32 = 0;
@@ -304,6 +304,6 @@ impl Skb {
 /// In a form whose bounds the verifier can follow.
 #[inline(always)]
 fn within<const N: usize>(length: u32) -> Option<usize> {
-    let last = opaque(length.wrapping_sub(1)) as usize;
+    let last = opaque_wide(u64::from(length).wrapping_sub(1)) as usize;
     (last < N).then(|| last + 1)
 }
