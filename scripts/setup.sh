@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what ulb's builds and tests need, and nothing that is already there.
 #
-#   scripts/setup.sh [compiler] [build] [test] [hosts] [cluster] [helm] [lint] [monitoring] [protocols] [kernels] [fuzz] [bench]
+#   scripts/setup.sh [clippy] [build] [test] [hosts] [cluster] [helm] [lint] [monitoring] [protocols] [kernels] [fuzz] [bench]
 #
 # System packages come from apt, which takes root on Debian; elsewhere they are only named.
 # All else goes into .tools/.
@@ -111,19 +111,24 @@ bpf_linker() {
     [[ -d $prefix ]] || has apt-get || say "if LLVM $LLVM is not in $prefix, set LLVM_PREFIX"
     system "llvm-$LLVM-dev:$prefix/include/llvm-c"
     say "building bpf-linker $BPF_LINKER (about a minute)"
-    PATH=$prefix/bin:$PATH LLVM_PREFIX=$prefix RUSTC_WORKSPACE_WRAPPER='' cargo install --quiet --force --root "$tools" \
-        bpf-linker --version "$BPF_LINKER" --locked --no-default-features --features "llvm-$LLVM"
+    PATH=$prefix/bin:$PATH LLVM_PREFIX=$prefix RUSTC_WORKSPACE_WRAPPER='' \
+        cargo install --quiet --force --root "$tools" bpf-linker --version "$BPF_LINKER" \
+        --locked --no-default-features --features "llvm-$LLVM"
 }
 
-group_compiler() {
+compiler() {
     has cargo || die "Rust is missing: install it with rustup, from https://rustup.rs"
     system build-essential:cc
+}
+
+group_clippy() {
+    compiler
     { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 ||
-        rustup component add rustfmt clippy || say "the lints need Rust's rustfmt and clippy components"
+        rustup component add rustfmt clippy || die "install Rust's rustfmt and clippy components"
 }
 
 group_build() {
-    group_compiler
+    compiler
     rust_src
     bpf_linker
 }
@@ -144,7 +149,7 @@ group_cluster() {
 }
 
 group_lint() {
-    group_compiler
+    group_clippy
     group_helm
     system shellcheck:shellcheck
     rattler # mypy reads its types
