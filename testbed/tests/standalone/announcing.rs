@@ -16,7 +16,8 @@ fn an_address_is_announced_when_taken_and_answered_for_until_cleanup(site: &Site
     let mut running = site.start(&format!("eth0 -vs {vip} -rs {} -p {PORT}", site.addresses("a", "")))?;
     wait_for("the gateway to hear of the address", || {
         ensure!(site.outside.mac_of(vip)? == mac, "{}", running.log());
-        Ok(ensure!(is_in_group()? == site.variant.ipv6, "{}", running.log()))
+        ensure!(is_in_group()? == site.variant.ipv6, "{}", running.log());
+        Ok(())
     })?;
 
     running.stop(Signal::SIGKILL)?;

@@ -1,19 +1,24 @@
 //! Agents that end, a control plane that is out of reach, and nodes that leave in good order.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use ulb_testbed::cluster::{Layout, OPERATORS, PORT, Tenant, ULB_NAMESPACE, alone};
 use ulb_testbed::{Client, Signal, checkout, wait_for};
 
 use super::{NODES, announced_echo, finish, keep_sending, round_robin, undisturbed, wait_until_heard_of};
 
+/// What befalls the announcer, given by its index.
+type Event = fn(&Tenant, usize) -> Result<()>;
+
 #[test]
-fn an_announcer_that_is_killed_drained_shut_down_or_cut_off_from_the_api_loses_nothing() -> Result<()> {
+fn an_announcer_that_is_killed_stalled_drained_shut_down_or_cut_off_from_the_api_loses_nothing() -> Result<()>
+{
     alone(&Layout::THREE_NODES, |tenant| {
         announced_echo(tenant, json!({}))?;
         let mut traffic = keep_sending(tenant.clients(7)?)?;
-        let events: [(_, fn(&Tenant, usize) -> _); _] = [
+        let events: [(_, Event); _] = [
             ("a kill", kill),
+            ("a stall", stall),
             ("a drain", drain),
             ("a shutdown", shut_down),
             ("an outage of the API", lose_the_api),
@@ -70,6 +75,29 @@ fn kill(tenant: &Tenant, announcer: usize) -> Result<()> {
     let later = newcomers.iter().rev().map(|client| Ok(client.ask()?.server)).collect::<Result<Vec<_>>>()?;
     ensure!(later.iter().rev().eq(&servers), "clients that came while the agent was down have moved");
     Ok(())
+}
+
+/// The others take it for dead, though its kernel runs. That must fall silent by itself.
+fn stall(tenant: &Tenant, announcer: usize) -> Result<()> {
+    let (cluster, agent) = (&tenant.cluster, tenant.cluster.agent_on(announcer)?);
+    let macs = cluster.nodes.iter().map(|node| node.interface("eth0").mac()).collect::<Result<Vec<_>>>()?;
+    cluster.nodes[announcer].signal(&agent, Signal::SIGSTOP)?;
+    let successor = wait_for("another node to announce", || {
+        let mac = tenant.client.mac_of(tenant.vips[0])?;
+        (0..NODES).find(|node| macs[*node] == mac && *node != announcer).context("none has")
+    })?;
+    wait_until_heard_of(tenant, successor)?;
+    // With the successor out of earshot, any answer would be the stalled node's.
+    let prober = cluster.outside_host("prober")?;
+    prober.find_vips_on_link()?;
+    let others = (0..NODES).filter(|node| *node != announcer).map(|node| &cluster.nodes[node].port);
+    let deafness = cluster.partition(&[&prober.port], &others.collect::<Vec<_>>())?;
+    tenant.clients_on(&prober, 1)?.answered()?;
+    ensure!(tenant.vips.iter().all(|vip| prober.mac_of(*vip).is_err()), "the stalled node still answers");
+    drop(deafness);
+
+    cluster.nodes[announcer].signal(&agent, Signal::SIGCONT)?;
+    wait_until_heard_of(tenant, cluster.wait_for_announcer(&tenant.namespace, |_| true)?)
 }
 
 fn drain(tenant: &Tenant, announcer: usize) -> Result<()> {

@@ -27,7 +27,8 @@ fn a_rotation_loses_nothing_and_a_node_with_a_wrong_key_is_refused_and_counted()
         ))?;
         wait_for("the rotation to end", || {
             let keys = cluster.get(KEY_SECRET)?["data"].take();
-            Ok(ensure!(keys["current"] != old && keys["other"].is_null()))
+            ensure!(keys["current"] != old && keys["other"].is_null());
+            Ok(())
         })?;
         cluster.wait_until_in_step(NODES)?;
         let traffic = finish(traffic, "a rotation", undisturbed)?;
@@ -49,7 +50,8 @@ fn a_rotation_loses_nothing_and_a_node_with_a_wrong_key_is_refused_and_counted()
                 nodes[0].metric("ulb_peers", &[r#"state="missing""#])? == 2.0,
                 "some agent is still heard"
             );
-            Ok(ensure!(bad_tags()? > bad_tags_before, "no hand-off is refused"))
+            ensure!(bad_tags()? > bad_tags_before, "no hand-off is refused");
+            Ok(())
         })?;
         let (known, there) = (associations(tenant, 1)?, associations(tenant, 0)?);
         tenant.clients(3)?.answered()?;

@@ -44,8 +44,10 @@ fn an_announcer_whose_uplink_loses_its_link_resigns_though_it_reaches_the_cluste
         cluster.make_announcer(&tenant.namespace, 0)?;
         let connect = |vip| Clients::connect(&tenant.client, (vip, PORT).into(), 6);
         wait_for("both pods to be picked", || {
-            vips.into_iter()
-                .try_for_each(|vip| Ok(ensure!(Clients::shares(&connect(vip)?.servers()?).len() == 2)))
+            vips.into_iter().try_for_each(|vip| {
+                ensure!(Clients::shares(&connect(vip)?.servers()?).len() == 2);
+                Ok(())
+            })
         })?;
         let traffic = keep_sending(connect(vips[0])?.into_iter().chain(connect(vips[1])?).collect())?;
 
@@ -88,7 +90,8 @@ fn after_a_partition_there_is_one_announcer_and_one_backend_for_each_client() ->
             tenant.client.route_through(&cluster.nodes[node])?;
             wait_for("a side to know the clients", || {
                 disputed.iter().try_for_each(|client| client.ask_once(Default::default()).map(drop))?;
-                Ok(ensure!(associations(tenant, node)? >= before + disputed.len() as f64))
+                ensure!(associations(tenant, node)? >= before + disputed.len() as f64);
+                Ok(())
             })?;
             disputed.reverse();
         }
@@ -115,7 +118,8 @@ fn under_ecmp_a_client_keeps_its_backend_on_every_node_until_one_node_forgets_it
         assert_eq!(Clients::shares(&servers_through_every_node(tenant, &clients)?).len(), NODES);
         wait_for("every node to have copies", || {
             let counts = (0..NODES).map(|node| associations(tenant, node)).collect::<Result<Vec<_>>>()?;
-            Ok(ensure!(counts.iter().all(|count| *count == counts[0] && *count >= 20.0), "{counts:?}"))
+            ensure!(counts.iter().all(|count| *count == counts[0] && *count >= 20.0), "{counts:?}");
+            Ok(())
         })?;
 
         let (agent, namespace) = (cluster.agent_on(0)?.name, &tenant.namespace);
@@ -123,10 +127,10 @@ fn under_ecmp_a_client_keeps_its_backend_on_every_node_until_one_node_forgets_it
         cluster.kubectl(&format!("exec --namespace {ULB_NAMESPACE} {agent} -- {forget}"))?;
         wait_for("every node to forget the IPv4 clients", || {
             let labels = [&format!("namespace={namespace:?}"), r#"family="ipv4""#];
-            cluster
-                .nodes
-                .iter()
-                .try_for_each(|node| Ok(ensure!(node.metric("ulb_associations", &labels)? == 0.0)))
+            cluster.nodes.iter().try_for_each(|node| {
+                ensure!(node.metric("ulb_associations", &labels)? == 0.0);
+                Ok(())
+            })
         })
     })
 }
