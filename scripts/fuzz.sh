@@ -13,7 +13,7 @@ cp "$target/debug/examples/fuzz" "$target/fuzz/fuzzer"
 for parser in "$@"; do
     corpus=$target/fuzz/$parser
     mkdir -p "$corpus"
-    seeds=node-agent/examples/fuzz/seeds/$parser
+    seeds=node-agent/fuzz/seeds/$parser
     [[ ! -d $seeds ]] || cp "$seeds"/* "$corpus/"
     [[ $parser != manifests ]] || cp deploy/examples/*.yaml "$corpus/"
     if ! ULB_FUZZ=$parser RUST_LIB_BACKTRACE=0 "$target/fuzz/fuzzer" -max_total_time="${FUZZ_SECONDS:-60}" \

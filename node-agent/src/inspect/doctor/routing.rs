@@ -1,5 +1,4 @@
-//! The kernel's own forwarding, which a packet for a pod goes through. One for an outside server
-//! does so only if it is too big for the way there.
+//! The kernel's own forwarding, which a packet for a pod goes through. One for an outside server does not.
 
 use ulb_verbs::answers::Finding;
 
@@ -12,15 +11,10 @@ pub fn forwarding(facts: &Facts) -> Finding {
         return check.ok("on");
     }
     let remedy = format!("`sysctl -w {}=1`", facts.forwarding_off.join("=1 "));
-    let widest = facts.uplinks.iter().map(|uplink| uplink.mtu).max();
-    match (facts.delivers, &facts.narrowest) {
-        (Some(true), _) => check.fault("off, so no packet reaches a pod on this node", remedy),
-        (None, _) => check.warning("off: pods need it, and outside servers do not", remedy),
-        (Some(false), Some((mtu, backend))) if Some(*mtu) < widest => check.warning(
-            format!("off, so a packet of over {mtu} bytes for {backend} is lost in silence"),
-            remedy,
-        ),
-        (Some(false), _) => check.ok("off, and outside servers do not need it"),
+    match facts.delivers {
+        Some(true) => check.fault("off, so no packet reaches a pod on this node", remedy),
+        None => check.warning("off: pods need it, and outside servers do not", remedy),
+        Some(false) => check.ok("off, and outside servers do not need it"),
     }
 }
 

@@ -82,7 +82,7 @@ fn jumbo_frames_are_named_where_the_driver_refuses_native_xdp() {
 }
 
 #[test]
-fn a_single_host_needs_the_kernels_forwarding_only_toward_a_smaller_mtu() {
+fn a_single_host_needs_nothing_of_the_kernels_forwarding() {
     let closed = |facts: &mut Facts, mtu| {
         facts.delivers = Some(false);
         facts.narrowest = Some((mtu, "10.0.0.4".into()));
@@ -92,7 +92,7 @@ fn a_single_host_needs_the_kernels_forwarding_only_toward_a_smaller_mtu() {
         facts.uplinks[0].has_default_route = false;
     };
     finds(|facts| closed(facts, 1500), &[]);
-    finds(|facts| closed(facts, 1400), &[("mtu", Warning), ("ip-forwarding", Warning)]);
+    finds(|facts| closed(facts, 1400), &[("mtu", Warning)]);
 }
 
 #[test]

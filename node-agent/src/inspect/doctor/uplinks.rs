@@ -59,7 +59,7 @@ fn mtu(uplink: &Uplink, facts: &Facts) -> Finding {
     let is_native = matches!(uplink.mode, Some((XdpMode::Native, _)));
     match &facts.narrowest {
         Some((narrowest, backend)) if narrowest < mtu => check.warning(
-            format!("{name} has MTU {mtu}, but the way to {backend} has {narrowest}: a longer datagram can't pass whole"),
+            format!("{name} has MTU {mtu}, but the way to {backend} has {narrowest}: a longer packet is fragmented, or its sender is told"),
             format!("raise the backends' MTU, or keep clients' IP packets within {narrowest} bytes"),
         ),
         _ if *mtu > ONE_PAGE_MTU && !is_native && uplink.driver != "veth" => check.warning(

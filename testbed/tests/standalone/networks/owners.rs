@@ -124,6 +124,10 @@ fn anothers_xdp_program_is_left_alone_and_tc_does_the_work() -> Result<()> {
 #[test]
 fn a_driver_that_refuses_native_xdp_is_quoted() -> Result<()> {
     let stand = Stand::with_uplink(|stand| {
+        // Its driver has XDP, and a reason of its own against it.
+        stand
+            .balancer
+            .sh("ip link add narrow up numrxqueues 1 numtxqueues 1 type veth peer name wide numtxqueues 4")?;
         stand.plug(&stand.balancer, "cable")?;
         stand.balancer.sh("ip link add link cable name eth0 up type macvlan")?;
         Ok("eth0")
@@ -135,9 +139,6 @@ fn a_driver_that_refuses_native_xdp_is_quoted() -> Result<()> {
     stand.check(&[BY_FRAMES])?;
     drop(running);
 
-    // Here the driver has XDP, and a reason of its own.
-    stand.balancer.sh("ip link add narrow up numrxqueues 1 numtxqueues 1 type veth \
-                           peer name wide numrxqueues 4 numtxqueues 4; ip link set wide up")?;
     let mut refused = stand.spawn("narrow --xdp-mode native")?;
     ensure!(!refused.wait()?.success());
     refused.log().find("number of rx queues").with_context(|| refused.log()).map(drop)
