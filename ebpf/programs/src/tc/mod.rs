@@ -61,8 +61,8 @@ pub fn uplink_out(skb: Skb) -> Option<i32> {
     }
     host.uplink(skb.arrived_on())?;
     let vip = maps::get(&maps::VIPS, &work.datagram.destination)?;
-    let turns_back = vip.flags & Vip::WOULD_LOOP != 0 && skb.arrived_on() == skb.ifindex();
-    if !turns_back && vip.flags & Vip::ANNOUNCED == 0 {
+    let comes_back = vip.flags & Vip::ANNOUNCED != 0 || skb.arrived_on() == skb.ifindex();
+    if !comes_back || vip.flags & Vip::WOULD_LOOP == 0 {
         return None;
     }
     // A copy of a piece is held, and may yet be delivered.

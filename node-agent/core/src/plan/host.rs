@@ -9,7 +9,7 @@ use ulb_layout::{Address, HandOffSettings, Homes, Hop, Peer, Port, Prefix, Vip};
 use super::HandOffDevice;
 use super::draft::{Family, prefix};
 use crate::desired::{self, Cluster};
-use crate::network::{Mac, Network, NextHop};
+use crate::network::{Mac, Network, NextHop, Route};
 use crate::portable::seed_of;
 
 pub(super) fn hop(next: Option<NextHop>, network: &Network) -> Hop {
@@ -54,8 +54,19 @@ pub(super) fn vip(address: IpAddr, announced: bool, network: &Network) -> Vip {
         return Vip::default();
     }
     let on_link = network.on_link(address);
-    let flags = flags([(announced, Vip::ANNOUNCED), (on_link.is_none(), Vip::WOULD_LOOP)]);
+    let would_loop = (announced || on_link.is_none()) && !is_routed_onward(address, network);
+    let flags = flags([(announced, Vip::ANNOUNCED), (would_loop, Vip::WOULD_LOOP)]);
     Vip { ifindex: on_link.unwrap_or(0), flags, yielded_at: 0 }
+}
+
+/// Whether a route for just this address leads to a host that shares it. One through a default gateway
+/// is rather what the router has learnt from the other nodes.
+fn is_routed_onward(address: IpAddr, network: &Network) -> bool {
+    let Some(Some(Route { gateway: Some(next), .. })) = network.routes.get(&address.into()) else {
+        return false;
+    };
+    let mut defaults = network.routes.iter().filter(|(prefix, _)| prefix.prefix_len() == 0);
+    defaults.all(|(_, route)| route.is_none_or(|route| route.gateway != Some(*next)))
 }
 
 pub(super) fn cluster_ranges(cluster: Option<&Cluster>) -> BTreeSet<Prefix> {
