@@ -43,7 +43,7 @@ data:
   settings.yaml: |
     version: 1
     reservedRanges: []
-    reservedNodePorts: ["68","546","4789","6081","8472","30000-32767","32768-60999","4799-4800"]
+    reservedNodePorts: ["68","546","4789","6081","8472","30000-32767","32768-60999","4799"]
     agentDaemonSet:
       metadata:
         name: ulb-agent
@@ -1167,7 +1167,7 @@ spec:
         app.kubernetes.io/component: operator
       annotations:
         # The operator reads its settings once.
-        ulb.dev/settings-checksum: "98d27b8056e7cff4217282d480293ec160d15f315cff1ddfa7f3b296caef0c2e"
+        ulb.dev/settings-checksum: "25a5d77c00e03c08bd67297ae5b7145d172b6aaf3ff4ffe9df8cfa0e1bf6771c"
     spec:
       serviceAccountName: ulb-operator
       terminationGracePeriodSeconds: 10

@@ -32,7 +32,7 @@ reserved:
   # Ranges that may hold no VIP, beside the nodes' podCIDRs and the Service ranges, which the operator
   # finds itself. List the pod ranges of a CNI with its own address management here.
   ranges: []
-  # UDP ports that no balancer may take on a node's own address, beside agent.handOffPort and the next.
+  # UDP ports that no balancer may take on a node's own address, beside agent.handOffPort.
   nodePorts:
     - 68            # DHCP
     - 546           # DHCPv6

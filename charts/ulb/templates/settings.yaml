@@ -4,8 +4,7 @@ version: 1
 grants: {{- toYaml . | nindent 2 }}
 {{- end }}
 reservedRanges: {{ .Values.reserved.ranges | default list | toJson }}
-{{- $own := printf "%d-%d" (int .Values.agent.handOffPort) (add1 .Values.agent.handOffPort) }}
-{{- $ports := append (.Values.reserved.nodePorts | default list) $own | toStrings }}
+{{- $ports := append (.Values.reserved.nodePorts | default list) .Values.agent.handOffPort | toStrings }}
 {{- range $ports }}
 {{- $ends := splitList "-" . }}
 {{- if or (gt (atoi (first $ends)) (atoi (last $ends))) (gt (atoi (last $ends)) 65535) }}

@@ -3,7 +3,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use ulb_crds::{UdpBalancerStatus, condition};
 
-use super::status::{NOT_ACCEPTED, PENDING};
+use super::status::{NOT_ACCEPTED, NOT_ANNOUNCED, PENDING};
 
 /// Each new fault, once, and becoming Ready.
 pub fn newsworthy<'a>(old: &UdpBalancerStatus, new: &'a UdpBalancerStatus) -> Vec<&'a Condition> {
@@ -18,7 +18,9 @@ pub fn newsworthy<'a>(old: &UdpBalancerStatus, new: &'a UdpBalancerStatus) -> Ve
         // Programmed's message changes with each node that reports.
         let same_message =
             now.type_ == condition::PROGRAMMED || before.is_some_and(|b| b.message == now.message);
-        !(repeats_another || [PENDING, NOT_ACCEPTED].contains(&&*now.reason) || (same_reason && same_message))
+        !(repeats_another
+            || [PENDING, NOT_ACCEPTED, NOT_ANNOUNCED].contains(&&*now.reason)
+            || (same_reason && same_message))
     };
     new.conditions.iter().filter(is_news).collect()
 }

@@ -18,6 +18,7 @@ use super::{Fault, some_of};
 use crate::world::{Balancer, World};
 
 pub const PENDING: &str = "Pending";
+pub const NOT_ANNOUNCED: &str = "NotAnnounced";
 pub const NOT_ACCEPTED: &str = "NotAccepted";
 
 pub struct Statuses<'a> {
@@ -68,7 +69,8 @@ impl<'a> Statuses<'a> {
             .or_else(|| running?.address_fault.clone())
             .or_else(|| census.fault.clone().filter(|_| !census.serves))
             .or_else(|| unprogrammed.clone())
-            .or_else(|| self.check_ingress(config?).err());
+            .or_else(|| self.check_ingress(config?).err())
+            .or_else(|| (config?.needs_announcer() && announcer.is_none()).then(unannounced));
 
         let conditions = [
             (condition::ACCEPTED, refusal, "The spec is valid, allowed, and in no conflict."),
@@ -185,4 +187,10 @@ impl<'a> Statuses<'a> {
             last_transition_time: unchanged.map_or(Time(self.now), |old| old.last_transition_time.clone()),
         }
     }
+}
+
+fn unannounced() -> Fault {
+    let message = "No node answers ARP or NDP for the addresses yet. If this lasts, check that an ingress node has a \
+                   route to them on an uplink with a link, or set spec.announce.mode to None and route them yourself.";
+    Fault::new(NOT_ANNOUNCED, message)
 }

@@ -82,10 +82,10 @@ fn a_withdrawn_grant_stops_a_running_balancer() {
 fn a_range_on_a_nodes_address_must_miss_each_of_the_clusters_ports() {
     let mut scene = Scene::new();
     let range = |first, last| with(spec("10.0.0.1", 0), json!({"ports": [{"port": first, "endPort": last}]}));
-    scene.apply("a/b", range(4801, 6080));
+    scene.apply("a/b", range(4800, 6080));
     scene.assert_true("a/b", ACCEPTED);
     for (first, last, hit) in
-        [(4800, 6080, 4800), (4801, 6081, 6081), (20000, 65535, 30000), (40000, 40001, 40000)]
+        [(4799, 6080, 4799), (4800, 6081, 6081), (20000, 65535, 30000), (40000, 40001, 40000)]
     {
         scene.apply("a/b", range(first, last));
         scene.assert_false("a/b", ACCEPTED, "ReservedPort", &format!("port {hit}."));

@@ -143,12 +143,14 @@ impl Scene {
         self.put(Update::Pods, &format!("{OWN_NAMESPACE}/ulb-{component}-{node}"), pod);
     }
 
-    /// A node reports that it has programmed the plan, but for what `change` does to the report.
+    /// A node reports that it has programmed the plan, and `node1` that it announces all of it, but for
+    /// what `change` does to the report.
     pub fn report(&mut self, node: &str, change: impl FnOnce(&mut NodeReport)) {
         let programmed =
             self.decide().configs().map(|config| (config.vni, config.revision.clone())).collect();
         let mut body =
             NodeReport { version: report::VERSION, node: node.into(), programmed, ..Default::default() };
+        body.announcing.extend(body.programmed.keys().filter(|_| node == "node1"));
         change(&mut body);
         let lease = json!({"metadata": {"annotations": {report::ANNOTATION: json!(body).to_string()}}});
         self.put(Update::Reports, &format!("{OWN_NAMESPACE}/{}", report::lease_name(node)), lease);

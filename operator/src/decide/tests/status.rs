@@ -115,4 +115,16 @@ fn the_announcing_node_is_the_ready_one_that_said_so_last() {
     scene.report("node2", |report| report.announcing.clear());
     scene.put(Update::Nodes, "node1", unready(node(1)));
     assert_eq!(scene.status("a/b").announcing_node, None);
+    scene.assert_false("a/b", READY, "NotAnnounced", "announce.mode");
+}
+
+#[test]
+fn a_balancer_with_nothing_to_announce_is_ready_without_an_announcer() {
+    for fields in [json!({"announce": {"mode": "None"}}), json!({"addresses": ["10.0.0.1"]})] {
+        let mut scene = scene();
+        scene.apply("a/b", with(spec("203.0.113.1", 53), fields));
+        scene.program();
+        scene.report("node1", |report| report.announcing.clear());
+        scene.assert_true("a/b", READY);
+    }
 }

@@ -4,7 +4,7 @@ mod hold_for;
 mod life_cycle;
 mod speaking_first;
 
-use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, UdpSocket};
+use std::net::{Ipv6Addr, TcpListener, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -12,7 +12,6 @@ use ulb_testbed::cluster::{Outside, PORT, Pod, Tenant, manifests};
 use ulb_testbed::{Clients, EchoServer, wait_for};
 
 const PROBE_PORT: u16 = 8080;
-const AGENT_HTTP_PORT: u16 = 9478;
 
 /// A pod whose sockets are the test's, so that the test decides when it speaks, and when it fails.
 struct Puppet {
@@ -100,15 +99,8 @@ fn clients_through_each_node(tenant: &Tenant) -> Result<(Vec<Outside>, Clients)>
 
 /// Each node's sum of the balancer's series that have this name and this label.
 fn metric(tenant: &Tenant, name: &str, label: &str) -> Result<Vec<f64>> {
-    let parts = [&format!("{name}{{"), &format!("\"{}\"", tenant.namespace), label];
-    let nodes = tenant.cluster.nodes.iter();
-    nodes
-        .map(|node| {
-            let (_, text) = node.http_get((Ipv4Addr::LOCALHOST, AGENT_HTTP_PORT).into(), "/metrics")?;
-            let series = text.lines().filter(|line| parts.iter().all(|part| line.contains(part)));
-            series.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
-        })
-        .collect()
+    let namespace = format!("\"{}\"", tenant.namespace);
+    tenant.cluster.nodes.iter().map(|node| node.metric(name, &[&namespace, label])).collect()
 }
 
 fn drops(tenant: &Tenant, reason: &str) -> Result<f64> {

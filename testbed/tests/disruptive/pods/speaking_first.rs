@@ -77,7 +77,7 @@ fn after_long_silence(tenant: &Tenant, puppets: &[Puppet], frontends: [SocketAdd
     for node in &tenant.cluster.nodes {
         assert_ne!(node.map_entries("REPLY_RECORDS")?, 0);
         node.wipe_array("REPLY_RECORDS")?;
-        node.sh("conntrack --flush")?;
+        node.sh("for family in ipv4 ipv6; do conntrack --delete --family $family --proto udp; done")?;
     }
     for (server, client) in &sleepers {
         let puppet = puppets.iter().find(|puppet| puppet.pod.name == *server).context("an unknown pod")?;
