@@ -116,6 +116,11 @@ pub struct Hop {
     pub xdp_limit: u16,
 }
 
+impl Hop {
+    /// In place of the MTU toward a local pod: the interface is a bridge, and any port may be the pod's.
+    pub const BRIDGE: u16 = 1;
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Backend {
@@ -147,6 +152,12 @@ impl Backend {
     #[inline(always)]
     pub const fn has_host_address(&self) -> bool {
         self.hop.ifindex == 0
+    }
+
+    /// Of a local one: whether what a pod sent by this interface can be its own.
+    #[inline(always)]
+    pub const fn may_be_behind(&self, ifindex: u32) -> bool {
+        self.hop.ifindex == ifindex || self.hop.mtu == Hop::BRIDGE
     }
 
     /// Its port for a packet to `port` of the frontend, or [`Port::NONE`].

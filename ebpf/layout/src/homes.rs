@@ -39,7 +39,7 @@ impl Homes {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Vip {
-    /// The interface that routes to it. If that is no uplink, every uplink announces it.
+    /// The interface on whose link it lies. If there is none, or that is no uplink, every uplink announces it.
     pub ifindex: u32,
     pub flags: u32,
     /// The tick at which another host last announced it. This host is silent during that tick,
@@ -63,4 +63,7 @@ pub struct Arrivals {
     pub handed_at: u32,
     /// When one last came straight from the network.
     pub seen_at: u32,
+    /// When one was last passed on, which only an ingress node does.
+    pub passed_on_at: u32,
+    pub reserved: u32,
 }

@@ -68,7 +68,7 @@ pub extern "C" fn ulb_steer(job: &mut Job) -> Step {
             let is_own = own_flow::is_answer(host, &job.flow, frontend);
             return if is_own { Step::LeaveAlone } else { observe::drop(job, DropReason::SourceRange) };
         }
-        home::note_arrival(host, frontend, None);
+        home::note_arrival(host, frontend, home::Arrival::FromNetwork);
     }
     if job.is(Job::MALFORMED) {
         return observe::drop(job, DropReason::Malformed);

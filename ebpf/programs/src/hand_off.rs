@@ -93,8 +93,10 @@ pub extern "C" fn ulb_open(envelope: &mut Envelope, job: &mut Job, node: &mut Ad
         return Step::Drop;
     }
     let Some(frontend) = frontend else { return observe::drop(job, DropReason::HandOffUnknownTarget) };
-    if envelope.is_from_client() {
-        home::note_arrival(host, frontend, Some(*node));
+    match purpose {
+        Purpose::FromClient => home::note_arrival(host, frontend, home::Arrival::PassedOn(*node)),
+        Purpose::Deliver => home::note_arrival(host, frontend, home::Arrival::HandedOff(*node)),
+        _ => {}
     }
     if matches!(purpose, Purpose::FromClient | Purpose::Reply) {
         return Step::Carry;

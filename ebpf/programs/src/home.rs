@@ -22,9 +22,18 @@ pub extern "C" fn ulb_find_home(client: &mut Key<3>, home: &mut Address) -> u32 
     homes.flags | if *home == Address::default() { 0 } else { ELSEWHERE }
 }
 
-/// A client's packet came by a hand-off from this node, or straight from the network.
+/// How a client's packet came to this node.
+#[derive(Clone, Copy)]
+pub enum Arrival {
+    FromNetwork,
+    /// By the node where it arrived.
+    PassedOn(Address),
+    /// By the node where it arrived, or by its home.
+    HandedOff(Address),
+}
+
 #[inline(always)]
-pub fn note_arrival(host: Host, frontend: Entry<Frontend>, from: Option<Address>) {
+pub fn note_arrival(host: Host, frontend: Entry<Frontend>, arrival: Arrival) {
     if !frontend.has(Frontend::VIA_INGRESS) {
         return;
     }
@@ -32,11 +41,17 @@ pub fn note_arrival(host: Host, frontend: Entry<Frontend>, from: Option<Address>
     // SAFETY: a map's value. Two CPUs can leave halves of two addresses, which name no node, and
     // the next tick mends that.
     let arrivals = unsafe { &mut *arrivals };
-    match from {
-        Some(node) if arrivals.handed_at != host.tick => {
+    match arrival {
+        Arrival::PassedOn(node) if arrivals.passed_on_at != host.tick => {
+            (arrivals.node, arrivals.handed_at, arrivals.passed_on_at) = (node, host.tick, host.tick)
+        }
+        // Else two homes could each take the other for the ingress node.
+        Arrival::HandedOff(node)
+            if arrivals.handed_at != host.tick && host.tick > arrivals.passed_on_at + ARRIVALS_SLACK =>
+        {
             (arrivals.node, arrivals.handed_at) = (node, host.tick)
         }
-        None if arrivals.seen_at != host.tick => arrivals.seen_at = host.tick,
+        Arrival::FromNetwork if arrivals.seen_at != host.tick => arrivals.seen_at = host.tick,
         _ => {}
     }
 }

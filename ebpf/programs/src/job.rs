@@ -36,6 +36,8 @@ impl Job {
     pub const AGAIN: u32 = 1 << 3;
     /// Another node passed it on, so this one is its home.
     pub const AT_HOME: u32 = 1 << 4;
+    /// Its frontend is a reply record's.
+    pub const RECORDED: u32 = 1 << 5;
 
     #[inline(always)]
     pub fn is(&self, flags: u32) -> bool {

@@ -91,7 +91,6 @@ static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 
 /// The verifier refuses a program that can reach this.
 #[panic_handler]
-#[expect(clippy::empty_loop, reason = "never runs")]
 fn panic(_: &core::panic::PanicInfo) -> ! {
     loop {}
 }

@@ -13,11 +13,14 @@ use crate::{client, frontend, home, observe};
 
 /// In ticks: how long a delivery can wait for a pod's MAC address.
 const LONGEST_DELIVERY: u32 = 3;
+/// In ticks: how long the home's word holds that a flow is none of ulb's business.
+const RETURN_LIFETIME: u32 = 2;
 
-/// `path` is the kind of backend that may send on this hook.
+/// `path` is the kind of backend that may send on this hook, and `from_pod` the interface by which
+/// a pod sent the packet, or 0.
 #[inline(always)]
-pub fn judge(job: &mut Job, path: u8) -> Step {
-    match ulb_judge_reply(job, path) {
+pub fn judge(job: &mut Job, path: u8, from_pod: u32) -> Step {
+    match ulb_judge_reply(job, path, from_pod) {
         Step::Undecided => ulb_judge_by_association(job),
         step => step,
     }
@@ -25,14 +28,14 @@ pub fn judge(job: &mut Job, path: u8) -> Step {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn ulb_judge_reply(job: &mut Job, path: u8) -> Step {
+pub extern "C" fn ulb_judge_reply(job: &mut Job, path: u8, from_pod: u32) -> Step {
     let (Some(job), Some(host)) = (given(job), Host::get()) else { return Step::LeaveAlone };
     let sender = frontend::sender(host, &job.flow.source);
     if sender.backend == 0 {
         return Step::LeaveAlone;
     }
-    let Some(backend) =
-        answering(&job.flow.source, sender.frontend, sender.backend).filter(|it| it.path == path)
+    let Some(backend) = answering(&job.flow.source, sender.frontend, sender.backend)
+        .filter(|it| it.path == path && (from_pod == 0 || it.may_be_behind(from_pod)))
     else {
         return Step::LeaveAlone;
     };
@@ -42,10 +45,17 @@ pub extern "C" fn ulb_judge_reply(job: &mut Job, path: u8) -> Step {
         let record = record_of(&job.flow);
         if answering(&job.flow.source, record.frontend(), record.backend()).is_some() {
             (job.frontend, job.backend) = (record.frontend(), record.backend());
-            return carry(job);
+            job.flags |= Job::RECORDED;
+            return if may_have_outlived_its_association(host, job, record) {
+                Step::Undecided
+            } else {
+                carry(job)
+            };
         }
         if is_direct(host, record, backend.id) {
-            leave_direct(host, &job.flow, backend.id);
+            if host.tick.wrapping_sub(record.tick()) < OwnFlow::LIFETIME - RETURN_LIFETIME {
+                leave_direct(&job.flow, backend.id, host.tick);
+            }
             return Step::LeaveAlone;
         }
     }
@@ -55,7 +65,27 @@ pub extern "C" fn ulb_judge_reply(job: &mut Job, path: u8) -> Step {
     Step::Undecided
 }
 
-/// For a packet with no reply record. The job has its backend, and the frontend that it leaves
+/// Then the backend would be speaking first, which takes a new association. A period is at most a
+/// quarter of the idle timeout.
+#[inline(always)]
+fn may_have_outlived_its_association(host: Host, job: &Job, record: Value) -> bool {
+    maps::frontend(job.frontend).is_some_and(|frontend| {
+        host.tick.saturating_sub(record.tick()) > 1 << (frontend.period_shift & 15)
+            && !frontend.has(Frontend::CONNECTION_ID)
+            && !job.is(Job::ERROR | Job::MALFORMED)
+            && may_speak_first(&frontend, job.flow.destination.address)
+            && !is_inside(job.flow.destination.address)
+    })
+}
+
+#[inline(always)]
+fn may_speak_first(frontend: &Frontend, client: Address) -> bool {
+    frontend.has(Frontend::SERVER_INITIATED)
+        && maps::longest_match(&maps::RANGES, &Prefix::host(Prefix::targets_scope(frontend.pool), client))
+            .is_some()
+}
+
+/// For a packet that no reply record settles. The job has its backend, and the frontend that it leaves
 /// from unless the association says better.
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -75,6 +105,7 @@ pub extern "C" fn ulb_judge_by_association(job: &mut Job) -> Step {
             };
         }
         if value.frontend() != job.frontend
+            && !job.is(Job::RECORDED)
             && answering(&job.flow.source, value.frontend(), job.backend).is_some()
         {
             job.frontend = value.frontend();
@@ -85,13 +116,13 @@ pub extern "C" fn ulb_judge_by_association(job: &mut Job) -> Step {
         return Step::LeaveAlone;
     }
 
-    let target = Prefix::host(Prefix::targets_scope(frontend.pool), client.address);
-    let may_speak_first =
-        frontend.has(Frontend::SERVER_INITIATED) && maps::longest_match(&maps::RANGES, &target).is_some();
+    let may_speak_first = may_speak_first(&frontend, client.address);
     if !job.is(Job::AT_HOME) {
         let homes =
             home::ulb_find_home(&mut client::key(&frontend, client.address, client.port()), &mut job.home);
-        if homes & home::ELSEWHERE != 0 && (may_speak_first || homes & Homes::HAS_COPIES == 0) {
+        // An outside server's first answer may come here before the copy does.
+        let is_pod = Entry::at(&maps::BACKENDS, job.backend).is_some_and(|it| it.path == Backend::LOCAL);
+        if homes & home::ELSEWHERE != 0 && (may_speak_first || !is_pod || homes & Homes::HAS_COPIES == 0) {
             return if is_direct(host, record_of(&job.flow), job.backend) {
                 Step::LeaveAlone
             } else {
@@ -131,16 +162,23 @@ pub extern "C" fn ulb_note_direct(flow: &mut Flow) -> u32 {
     if just_delivered || record == Value::FREE && is_inside(flow.source.address) {
         return 0;
     }
-    leave_direct(host, &answer, backend);
+    leave_direct(&answer, backend, host.tick);
     1
 }
 
-/// From now on this flow from a backend is left alone, until it falls silent or its client uses the VIP.
+/// The home has returned a packet of this flow. It is asked again before long, since the client may
+/// meanwhile use the VIP through another node.
 #[inline(always)]
-pub fn leave_direct(host: Host, flow: &Flow, backend: BackendId) {
+pub fn note_returned(host: Host, flow: &Flow, backend: BackendId) {
+    leave_direct(flow, backend, host.tick.saturating_sub(OwnFlow::LIFETIME - RETURN_LIFETIME));
+}
+
+/// This flow from a backend is left alone, until it falls silent or its client uses the VIP.
+#[inline(always)]
+fn leave_direct(flow: &Flow, backend: BackendId, seen_at: u32) {
     ulb_merge(&mut Record::new(
         key_of(flow),
-        Value::new(backend, 0, host.tick, false),
+        Value::new(backend, 0, seen_at, false),
         Record::REPLY_RECORD | Record::SEEN,
     ));
 }

@@ -66,10 +66,8 @@ impl Needs {
     }
 
     pub(crate) fn replace_bridges_by_their_ports(&mut self, network: &Network) {
-        let is_bridge = |ifindex: &u32| {
-            network.links.get(ifindex).is_some_and(|link| link.kind.as_deref() == Some("bridge"))
-        };
-        let bridges: Vec<_> = self.toward_pods.extract_if(.., is_bridge).collect();
+        let bridges: Vec<_> =
+            self.toward_pods.extract_if(.., |ifindex| network.is_bridge(*ifindex)).collect();
         let ports = network
             .links
             .iter()

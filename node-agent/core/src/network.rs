@@ -70,6 +70,10 @@ impl Network {
         self.route(address).filter(|(_, route)| route.gateway.is_none()).map(|(_, route)| route.ifindex)
     }
 
+    pub fn is_bridge(&self, ifindex: u32) -> bool {
+        self.links.get(&ifindex).is_some_and(|link| link.kind.as_deref() == Some("bridge"))
+    }
+
     pub fn next_hop(&self, address: IpAddr) -> Option<NextHop> {
         let (_, route) = self.route(address)?;
         self.hop_by(route, route.gateway.unwrap_or(address))

@@ -55,9 +55,12 @@ impl HostEntry {
         self.read(offset_of!(Host, lost_changes))
     }
 
-    pub fn set_shielded(&self, pools: impl Iterator<Item = PoolId>) {
-        let mut marks = [0_u8; POOL_SLOTS];
-        pools.for_each(|pool| marks[usize::from(pool) % POOL_SLOTS] = 1);
+    /// Other pools keep their marks.
+    pub fn set_shielded(&self, pools: impl IntoIterator<Item = (PoolId, bool)>) {
+        let mut marks: [u8; POOL_SLOTS] = self.read(offset_of!(Host, shielded));
+        pools
+            .into_iter()
+            .for_each(|(pool, shielded)| marks[usize::from(pool) % POOL_SLOTS] = shielded.into());
         self.write(offset_of!(Host, shielded), &marks);
     }
 

@@ -35,29 +35,39 @@ impl<'a> Succession<'a> {
         now: u32,
     ) -> Result<Self> {
         old.host.start_reporting();
-        while old.changes.pop().is_some() {}
         let words = Dictionary::new(old.tables.pools()?.iter().map(|(id, image)| (*id, image)));
         let translator =
             Translator { old: words, new, ticks: (old.host.tick(), now), merger, requests: Vec::new() };
         let mut succession = Self { lost_changes: old.host.lost_changes(), old, translator };
-        succession.copy_associations()?;
         succession.copy_reply_records()?;
-        succession.follow_changes()?;
+        succession.copy_associations()?;
+        succession.make_up_for_lost_changes()?;
         Ok(succession)
     }
 
     /// Copies what came since, once the old programs are detached.
     pub fn finish(mut self) -> Result<()> {
         self.follow_changes()?;
-        if self.old.host.lost_changes() != self.lost_changes {
-            self.copy_associations()?;
-        }
-        Ok(())
+        self.make_up_for_lost_changes()?;
+        // Nothing reports these, and the new hooks may have taken the old programs' deliveries for direct flows.
+        self.copy_reply_records()
     }
 
+    fn make_up_for_lost_changes(&mut self) -> Result<()> {
+        if self.old.host.lost_changes() == self.lost_changes { Ok(()) } else { self.copy_associations() }
+    }
+
+    /// It empties the ring as it goes, which is too small for all that can change during a walk.
     fn copy_associations(&mut self) -> Result<()> {
-        self.old.tables.walk_associations(|key, value| self.translator.association(key, value))?;
-        self.translator.flush()
+        let (Predecessor { host, tables, changes, .. }, translator) = (&mut *self.old, &mut self.translator);
+        while changes.pop().is_some() {}
+        self.lost_changes = host.lost_changes();
+        tables.walk_associations(|key, value| {
+            translator.association(key, value)?;
+            std::iter::from_fn(|| changes.pop())
+                .try_for_each(|change| translator.association(&change.key, change.value))
+        })?;
+        self.follow_changes()
     }
 
     fn copy_reply_records(&mut self) -> Result<()> {

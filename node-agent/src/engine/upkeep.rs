@@ -73,9 +73,9 @@ impl Upkeep {
                 tenancies.push(Tenancy { limit, associations });
             }
             let within = upkeep::within_share(table.capacity(), &tenancies);
-            shielded.extend(ids.into_iter().zip(within).filter(|(_, within)| *within).map(|(id, _)| id));
+            shielded.extend(ids.into_iter().zip(within));
         }
-        maps.host.set_shielded(shielded.into_iter());
+        maps.host.set_shielded(shielded);
         Ok(chores)
     }
 }

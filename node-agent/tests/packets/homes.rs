@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use ulb_agent::dataplane::Verdict;
 use ulb_core::desired::{Backend, Balancer, Homes, ReplyPath};
 use ulb_layout::hand_off::Purpose;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{DropReason, Endpoint, Record};
 
-use crate::rig::scene::{POD_LINK, socket};
+use crate::rig::scene::{POD_LINK, SECOND_UPLINK, socket};
 use crate::rig::{Datagram, FIRST_TICK, Fate, Rig, in_each_mode, with_xdp};
 
 fn set_homes(rig: &mut Rig, nodes: &[&str], has_copies: bool) {
@@ -76,6 +77,44 @@ fn a_backends_packet_to_a_stranger_goes_by_the_home_only_if_the_home_may_know_be
             assert_eq!(rig.answer(&pod[0], &first), fate);
         }
         assert_eq!(rig.associations(), []);
+    });
+}
+
+#[test]
+fn an_outside_servers_answer_that_overtakes_the_copy_goes_by_the_home() {
+    in_each_mode(|rig, family| {
+        set_homes(rig, &["other"], true);
+        rig.serve(&[family.server(0)]);
+        let answer = Datagram::new(socket(&family.server(0)), family.client(1));
+        assert_eq!(
+            rig.send(&answer),
+            Fate::PassedOn(Purpose::FromBackend, answer.with_source(family.vip(0)))
+        );
+    });
+}
+
+#[test]
+fn a_pod_that_writes_to_its_expired_client_speaks_first_and_gets_the_answer() {
+    with_xdp(|rig, family| {
+        let pods = [family.local_pod(0), family.local_pod(1)];
+        rig.program(&[speaking_first(rig, &pods)]);
+        assert_eq!(rig.backend_of(family.client(1)), socket(&pods[0]));
+        rig.maps().associations_v4.sweep(|_, _| Verdict::Remove, |_, _| {}).unwrap();
+        rig.maps().associations_v6.sweep(|_, _| Verdict::Remove, |_, _| {}).unwrap();
+        rig.maps().host.set_tick(FIRST_TICK + 3600);
+        let late = Datagram::new(socket(&pods[0]), family.client(1));
+        assert_eq!(rig.answer(&pods[0], &late), Fate::leaving_from(family.vip(0), &late));
+        assert_eq!(rig.backend_of(family.client(1)), socket(&pods[0]), "round robin would pick the other");
+    });
+}
+
+#[test]
+fn a_pod_cannot_answer_with_the_address_of_one_behind_another_interface() {
+    with_xdp(|rig, family| {
+        rig.serve(&[family.local_pod(0)]);
+        let forged =
+            Datagram::new(rig.backend_of(family.client(1)), family.client(1)).frame_on(SECOND_UPLINK);
+        assert!(rig.run_tc(&rig.programs().reply, SECOND_UPLINK, &forged).left_alone(&forged));
     });
 }
 

@@ -16,7 +16,7 @@ fn a_flood_of_established_clients_evicts_none_of_a_pool_within_its_share() {
             Balancer { uid: "flooded".into(), vni: 1, vips, ..family.balancer(&[family.server(1)]) };
         rig.program(&[family.balancer(&[family.server(0)]), flooded]);
         let quiet = rig.maps().backends.get(&rig.backend_id(&family.server(0)).into()).unwrap().unwrap().pool;
-        rig.maps().host.set_shielded([quiet].into_iter());
+        rig.maps().host.set_shielded([(quiet, true)]);
         // They sent once and long ago, so nothing but their pool's share speaks for them.
         (0..CAPACITY / 2).for_each(|number| _ = rig.backend_of(family.client(number)));
         rig.maps().host.set_tick(crate::rig::FIRST_TICK + 1000);

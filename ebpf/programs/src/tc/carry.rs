@@ -114,8 +114,13 @@ impl Carrier<'_> {
             // Conntrack never saw the reply that it is about, and would call it invalid.
             self.skb.send_by(self.backend.hop.ifindex, None)
         } else if self.work.hook == Hook::HandOff {
+            // Generic XDP sees it again, but no mark, and leaves alone only what is for another host.
             self.skb.set_mark(Mark::DELIVERED);
-            self.skb.arrive_on(self.work.entrance)
+            if self.skb.address_to(Purpose::Deliver as u64) {
+                self.skb.arrive_on(self.work.entrance)
+            } else {
+                DROP
+            }
         } else {
             NEXT
         })
@@ -179,7 +184,7 @@ impl Carrier<'_> {
         let port = self.backend.port_for(&self.frontend, self.work.job.flow.source.port());
         self.rewrite(End::Source, self.backend.address, port, 0)?;
         if self.work.kind == Kind::Udp {
-            reply::leave_direct(self.host, &self.work.job.flow, self.backend.id);
+            reply::note_returned(self.host, &self.work.job.flow, self.backend.id);
         }
         let hop = &self.backend.hop;
         if hop.ifindex == 0 {

@@ -6,7 +6,7 @@ use ulb_layout::hand_off::Purpose;
 use ulb_layout::{Address, Backend, Decision, DropReason, Endpoint, Frontend, Uplink};
 
 use super::headers::with_packet;
-use super::work::{Action, Kind, Order, Work};
+use super::work::{Action, Hook, Kind, Order, Work};
 use super::{Skb, fragments};
 use crate::hand_off::{Envelope, ulb_open};
 use crate::job::{Job, Step};
@@ -25,7 +25,7 @@ pub fn on_uplink(skb: Skb, host: Host, work: &mut Work) {
         work.job.frontend = frontend.id;
         ulb_order_for_client(skb.0, work);
     } else if host.has(ulb_layout::Host::OUTSIDE_SERVERS) {
-        let step = reply::judge(&mut work.job, Backend::OUTSIDE);
+        let step = reply::judge(&mut work.job, Backend::OUTSIDE, 0);
         ulb_order_for_backend(work, step, 0);
     }
     if work.order.action != Action::LeaveAlone || work.kind != Kind::Udp {
@@ -49,7 +49,11 @@ fn is_local_backend(host: Host, end: &Endpoint) -> bool {
 
 #[inline(always)]
 pub fn from_local_backend(work: &mut Work) {
-    let step = reply::judge(&mut work.job, Backend::LOCAL);
+    let step = reply::judge(
+        &mut work.job,
+        Backend::LOCAL,
+        if work.hook == Hook::FromPod { work.entrance } else { 0 },
+    );
     if step != Step::LeaveAlone {
         ulb_order_for_backend(work, step, 0);
     }

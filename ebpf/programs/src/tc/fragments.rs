@@ -45,9 +45,20 @@ struct Piece {
 }
 
 #[inline(always)]
-fn state_of(datagram: &Datagram) -> Option<&'static State> {
+fn any_state_of(datagram: &Datagram) -> Option<&'static State> {
     // SAFETY: at worst the entry was just reused, and a piece follows another datagram's order.
-    unsafe { DATAGRAMS.get(*datagram) }.filter(|state| nanoseconds() - state.since < LIFETIME)
+    unsafe { DATAGRAMS.get(datagram) }
+}
+
+#[inline(always)]
+fn state_of(datagram: &Datagram) -> Option<&'static State> {
+    any_state_of(datagram).filter(|state| nanoseconds() - state.since < LIFETIME)
+}
+
+/// The map evicts to make room.
+#[inline(always)]
+fn keep(datagram: &Datagram, state: &State, flags: u32) -> bool {
+    DATAGRAMS.insert(datagram, state, flags.into()).is_ok()
 }
 
 /// Whether the datagram may be ulb's, as far as its addresses tell.
@@ -68,18 +79,14 @@ pub extern "C" fn ulb_recall(skb: *mut __sk_buff, work: &mut Work) -> u32 {
         return 0;
     }
     // Pods and the host itself send their fragments in order.
-    if work.hook != Hook::UplinkIn
-        || !may_be_ours(&work.datagram)
-        || hold(Skb(skb), work).is_none()
-        || state.is_some()
-    {
+    let may_wait = work.hook == Hook::HandOff || work.hook == Hook::UplinkIn && may_be_ours(&work.datagram);
+    if !may_wait || hold(Skb(skb), work).is_none() || state.is_some() {
         return 0;
     }
-    // SAFETY: only whether there is an entry matters.
-    let flags = if unsafe { DATAGRAMS.get(work.datagram) }.is_some() { 0 } else { BPF_NOEXIST };
+    let flags = if any_state_of(&work.datagram).is_some() { 0 } else { BPF_NOEXIST };
     let waiting = State { order: Order::default(), since: nanoseconds(), waiting: 1 };
     // If that fails, another CPU has just seen the first fragment.
-    if DATAGRAMS.insert(work.datagram, &waiting, flags.into()).is_err()
+    if !keep(&work.datagram, &waiting, flags)
         && let Some(state) = state_of(&work.datagram)
     {
         work.order = state.order;
@@ -122,9 +129,7 @@ pub extern "C" fn ulb_remember(context: *mut __sk_buff, work: &mut Work) -> u32 
 
 #[inline(always)]
 fn keep_order(work: &Work) {
-    // The map evicts to make room.
-    let _ =
-        DATAGRAMS.insert(work.datagram, &State { order: work.order, since: nanoseconds(), waiting: 0 }, 0);
+    keep(&work.datagram, &State { order: work.order, since: nanoseconds(), waiting: 0 }, 0);
 }
 
 #[unsafe(no_mangle)]
@@ -184,7 +189,7 @@ pub extern "C" fn ulb_send_part(
     more: u32,
 ) -> u32 {
     let (Some(work), Some(buffer), skb) = (given(work), Buffer::get(), Skb(skb)) else { return 0 };
-    let (header, fragment) = (Packet::<V4>::IP as u32, work.headers.fragment + start as u16 | more as u16);
+    let (header, fragment) = (Packet::<V4>::IP as u32, (work.headers.fragment + start as u16) | more as u16);
     let packet = work.headers.packet::<V4>();
     packet.make_fragment(length as u16, fragment >> 3 | (fragment & Headers::MORE) << 13);
     if skb.resize(header + length)

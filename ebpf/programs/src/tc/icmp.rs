@@ -4,11 +4,11 @@ use aya_ebpf::bindings::__sk_buff;
 use ulb_layout::{Address, Endpoint, Port};
 
 use super::headers::with_packet;
-use super::work::{Buffer, Kind, Work, ulb_sum};
+use super::work::{Buffer, Hook, Kind, Work, ulb_sum};
 use super::{DROP, Skb};
 use crate::checksum::{self, fold};
 use crate::job::Flow;
-use crate::maps::Host;
+use crate::maps::{self, Host};
 use crate::opaque::given;
 use crate::packet::{ETHERNET, PROTOCOL_ICMP_V4, PROTOCOL_ICMP_V6, Packet, V4};
 use crate::rate;
@@ -46,7 +46,13 @@ pub extern "C" fn ulb_refuse(context: *mut __sk_buff, work: &mut Work, mtu: u32)
     turn_round(work, work.datagram.destination, work.datagram.source);
     let made = Skb(context).load_some(ETHERNET as u32, buffer.at::<{ HEADER as usize }>(), quote)
         && ulb_become_icmp(context, work, HEADER + quote, 64) != 0;
-    if made { ulb_send_routed(context, work) } else { DROP }
+    let is_for_a_vip = maps::frontend(work.job.frontend).is_some_and(|it| it.address == work.datagram.source);
+    match made {
+        // It is about another node's reply, and finds the backend as a router's error would.
+        true if is_for_a_vip && work.hook == Hook::HandOff => Skb(context).arrive_on(work.entrance),
+        true => ulb_send_routed(context, work),
+        false => DROP,
+    }
 }
 
 #[inline(always)]

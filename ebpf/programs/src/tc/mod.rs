@@ -27,7 +27,10 @@ const DROP: i32 = 2;
 pub fn uplink_in(skb: Skb) -> Option<i32> {
     let host = Host::get()?;
     let mark = skb.take_mark();
-    if mark == Mark::DELIVERED || skb.is_for_another_host() && mark != Mark::DECIDED {
+    if mark == Mark::DELIVERED {
+        return (!skb.take_as_for_this_host()).then_some(DROP);
+    }
+    if skb.is_for_another_host() && mark != Mark::DECIDED {
         return None;
     }
     if skb.ether_type() == announce::ETHER_TYPE_ARP {
@@ -51,7 +54,7 @@ pub fn uplink_out(skb: Skb) -> Option<i32> {
     let work = Work::read(skb, Hook::UplinkOut)?;
     if skb.arrived_on() == 0 && matches!(work.kind, Kind::Udp | Kind::Piece | Kind::Error) {
         work.job.flags &= !Job::EXPIRED;
-        let verdict = handle(skb, work, Mark::NONE, |work| decide::from_local_backend(work));
+        let verdict = handle(skb, work, Mark::NONE, decide::from_local_backend);
         if work.order.action != Action::LeaveAlone {
             return Some(verdict);
         }
@@ -61,8 +64,7 @@ pub fn uplink_out(skb: Skb) -> Option<i32> {
     }
     host.uplink(skb.arrived_on())?;
     let vip = maps::get(&maps::VIPS, &work.datagram.destination)?;
-    let comes_back = vip.flags & Vip::ANNOUNCED != 0 || skb.arrived_on() == skb.ifindex();
-    if !comes_back || vip.flags & Vip::WOULD_LOOP == 0 {
+    if vip.flags & Vip::WOULD_LOOP == 0 {
         return None;
     }
     // A copy of a piece is held, and may yet be delivered.
@@ -76,7 +78,7 @@ pub fn uplink_out(skb: Skb) -> Option<i32> {
 pub fn from_pod(skb: Skb) -> Option<i32> {
     let work = Work::read(skb, Hook::FromPod)?;
     matches!(work.kind, Kind::Udp | Kind::Piece | Kind::Error)
-        .then(|| handle(skb, work, skb.take_mark(), |work| decide::from_local_backend(work)))
+        .then(|| handle(skb, work, skb.take_mark(), decide::from_local_backend))
 }
 
 #[inline(always)]

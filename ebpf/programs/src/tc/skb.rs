@@ -74,6 +74,13 @@ impl Skb {
         self.field(|skb| &skb.pkt_type) == PACKET_OTHERHOST
     }
 
+    /// Whatever its MAC address says.
+    #[inline(always)]
+    pub fn take_as_for_this_host(self) -> bool {
+        // SAFETY: the helper checks the type.
+        unsafe { helpers::bpf_skb_change_type(self.0, PACKET_HOST) == 0 }
+    }
+
     #[inline(always)]
     pub fn ifindex(self) -> u32 {
         self.field(|skb| &skb.ifindex)

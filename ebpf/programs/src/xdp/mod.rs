@@ -164,7 +164,7 @@ fn from_outside_server<const F: usize>(frame: Frame, host: Host) -> u32 {
         return XDP_PASS;
     }
     let Some(job) = frame.job(packet, 0) else { return XDP_PASS };
-    match reply::judge(job, Backend::OUTSIDE) {
+    match reply::judge(job, Backend::OUTSIDE, 0) {
         Step::Carry => to_client::<F>(frame, host, job),
         Step::Drop => XDP_DROP,
         _ => XDP_PASS,

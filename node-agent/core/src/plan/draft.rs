@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 use ipnet::IpNet;
 use siphasher::sip::SipHasher13;
 use ulb_layout::connection_id::MAX_SERVER_ID_LENGTH;
-use ulb_layout::{Backend, Frontend, Homes, Hop, MAX_PORTS, Pool, Port, Prefix};
+use ulb_layout::{Backend, Frontend, Homes, MAX_PORTS, Pool, Port, Prefix};
 
 use super::host;
 use crate::desired::{
@@ -221,10 +221,7 @@ fn backend_entry(
             entry.needs_reply_record =
                 (may_lack_association || around.shared_senders.contains(&backend.address)).into();
         }
-        (Place::Node(_), _) => {
-            entry.hop =
-                network.on_link(backend.address).map_or(Hop::default(), |link| host::way_out(link, network));
-        }
+        (Place::Node(_), _) => entry.hop = host::toward_pod(backend.address, network),
     }
     entry
 }

@@ -23,8 +23,13 @@ pub(super) fn hop(next: Option<NextHop>, network: &Network) -> Hop {
     }
 }
 
+pub(super) fn toward_pod(address: IpAddr, network: &Network) -> Hop {
+    let Some(ifindex) = network.on_link(address) else { return Hop::default() };
+    Hop { mtu: if network.is_bridge(ifindex) { Hop::BRIDGE } else { 0 }, ..way_out(ifindex, network) }
+}
+
 /// A hop that names only the interface and our MAC address on it.
-pub(super) fn way_out(ifindex: u32, network: &Network) -> Hop {
+fn way_out(ifindex: u32, network: &Network) -> Hop {
     let ours = network.links.get(&ifindex).and_then(|link| link.mac).unwrap_or_default();
     Hop { macs: bytemuck::cast([Mac::default(), ours]), ifindex, ..Hop::default() }
 }
@@ -54,19 +59,18 @@ pub(super) fn vip(address: IpAddr, announced: bool, network: &Network) -> Vip {
         return Vip::default();
     }
     let on_link = network.on_link(address);
-    let would_loop = (announced || on_link.is_none()) && !is_routed_onward(address, network);
-    let flags = flags([(announced, Vip::ANNOUNCED), (would_loop, Vip::WOULD_LOOP)]);
+    let flags =
+        flags([(announced, Vip::ANNOUNCED), (would_loop(address, announced, network), Vip::WOULD_LOOP)]);
     Vip { ifindex: on_link.unwrap_or(0), flags, yielded_at: 0 }
 }
 
-/// Whether a route for just this address leads to a host that shares it. One through a default gateway
-/// is rather what the router has learnt from the other nodes.
-fn is_routed_onward(address: IpAddr, network: &Network) -> bool {
-    let Some(Some(Route { gateway: Some(next), .. })) = network.routes.get(&address.into()) else {
-        return false;
-    };
+/// A default gateway has sent the packet here, and would again. So would all others if we announce the
+/// address, unless a route for just that address leads to a host that shares it.
+fn would_loop(address: IpAddr, announced: bool, network: &Network) -> bool {
+    let Some((prefix, Route { gateway: Some(next), .. })) = network.route(address) else { return announced };
     let mut defaults = network.routes.iter().filter(|(prefix, _)| prefix.prefix_len() == 0);
-    defaults.all(|(_, route)| route.is_none_or(|route| route.gateway != Some(*next)))
+    defaults.any(|(_, route)| route.is_some_and(|route| route.gateway == Some(next)))
+        || announced && prefix != address.into()
 }
 
 pub(super) fn cluster_ranges(cluster: Option<&Cluster>) -> BTreeSet<Prefix> {

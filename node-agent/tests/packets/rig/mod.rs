@@ -210,7 +210,7 @@ impl Rig<'_> {
         self.restart_planner();
         self.maps().write(&Write::ResetPoolCounters(0)).unwrap();
         self.set_locks(false);
-        self.maps().host.set_shielded([].into_iter());
+        self.maps().host.set_shielded((0..8).map(|pool| (pool, false)));
         self.maps().host.set_tick(FIRST_TICK);
         self.set_uplinks([if self.mode == Mode::Xdp { Uplink::NATIVE } else { Uplink::NO_XDP }; 2]);
     }
