@@ -62,7 +62,7 @@ pub fn uplink_out(skb: Skb) -> Option<i32> {
     if work.kind == Kind::Udp && host.has(ulb_layout::Host::OWN_ADDRESS) {
         own_flow::note(host, &work.job.flow);
     }
-    host.uplink(skb.arrived_on())?;
+    host.uplink(skb.arrived_on()).filter(|uplink| uplink.ifindex != 0)?;
     let vip = maps::get(&maps::VIPS, &work.datagram.destination)?;
     if vip.flags & Vip::WOULD_LOOP == 0 {
         return None;
