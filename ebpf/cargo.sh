@@ -29,4 +29,6 @@ unset CARGO_ENCODED_RUSTFLAGS RUSTC_WORKSPACE_WRAPPER CARGO_BUILD_TARGET
 export RUSTC_BOOTSTRAP=1
 # v3 has compare-and-swap. Headers are unaligned, which amd64 and arm64 kernels allow.
 export RUSTFLAGS="-Ctarget-cpu=v3 -Clink-arg=--btf -Clink-arg=--cpu-features=+allows-misaligned-mem-access"
+# Else a struct is copied or cleared by a call to a loop over its bytes.
+for function in memcpy memmove memset; do RUSTFLAGS+=" -Clink-arg=--llvm-args=--max-store-$function=64"; done
 exec cargo "$command" --release --locked --target bpfel-unknown-none -Zbuild-std=core "$@"

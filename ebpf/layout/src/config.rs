@@ -232,15 +232,15 @@ pub struct PortPrefix {
     /// 1 for a backend's ports, 0 for a VIP's.
     pub of_backend: u32,
     pub address: Address,
-    pub port: Port,
-    pub reserved: [u16; 3],
+    /// The port, widened so that one store fills the key.
+    port: u64,
 }
 
 impl PortPrefix {
     /// `length` is within the port.
     #[inline(always)]
     pub const fn new(of_backend: bool, address: Address, port: Port, length: u32) -> Self {
-        Self { bits: 32 + 128 + length, of_backend: of_backend as u32, address, port, reserved: [0; 3] }
+        Self { bits: 32 + 128 + length, of_backend: of_backend as u32, address, port: port.0 as u64 }
     }
 }
 

@@ -62,7 +62,8 @@ impl Route {
             source: words(from),
             destination: words(to.address),
             vlan: 0,
-            macs: [0; 3],
+            // Else the compiler clears eight bytes at once, from this odd word on.
+            macs: [opaque(0), 0, 0],
         }
     }
 
