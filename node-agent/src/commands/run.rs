@@ -53,8 +53,7 @@ pub async fn run(flags: Run, stopping: watch::Receiver<bool>) -> Result<()> {
     tasks.spawn(homes.run(checked, with_roles, stopping));
     tasks.spawn(announcer.run());
     let (examined, obstacles) = watch::channel(Default::default());
-    let examiner = inspect::follow_obstacles(agent.clone(), examined);
-    tasks.spawn(async move { examiner.await });
+    tasks.spawn(inspect::follow_obstacles(agent.clone(), examined));
     let (refused, refusing) = watch::channel(Default::default());
     tasks.spawn(kubernetes::refusals::follow(engine.inspector(), node.node.clone(), refused));
     tasks.spawn(inspect::serve(agent));

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tracing::warn;
@@ -17,7 +18,7 @@ const REST_PER_WORK: u32 = 200;
 /// By the name of the check.
 pub type Obstacles = BTreeMap<String, String>;
 
-pub async fn follow_obstacles(agent: Agent, obstacles: watch::Sender<Obstacles>) -> ! {
+pub async fn follow_obstacles(agent: Agent, obstacles: watch::Sender<Obstacles>) -> Result<()> {
     // Before that, the uplinks are not known. The engine outlives this task.
     let _ = agent.programmed.clone().wait_for(Option::is_some).await;
     loop {
