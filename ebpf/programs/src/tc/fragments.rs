@@ -44,8 +44,9 @@ struct Piece {
     packet: [u8; LARGEST],
 }
 
+/// The key is copied, as in [`maps::get`].
 #[inline(always)]
-fn any_state_of(datagram: &Datagram) -> Option<&'static State> {
+fn any_state_of(&datagram: &Datagram) -> Option<&'static State> {
     // SAFETY: at worst the entry was just reused, and a piece follows another datagram's order.
     unsafe { DATAGRAMS.get(datagram) }
 }
@@ -57,7 +58,7 @@ fn state_of(datagram: &Datagram) -> Option<&'static State> {
 
 /// The map evicts to make room.
 #[inline(always)]
-fn keep(datagram: &Datagram, state: &State, flags: u32) -> bool {
+fn keep(&datagram: &Datagram, state: &State, flags: u32) -> bool {
     DATAGRAMS.insert(datagram, state, flags.into()).is_ok()
 }
 
