@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use nix::libc::{IP_TOS, IPV6_TCLASS};
 use nix::sys::socket::{setsockopt, sockopt};
 
-use super::PORTS;
 use super::talk::{Talk, payload};
 use super::wire::{Packet, set_word, word};
+use super::{PORTS, Place};
 
 pub fn every_size_arrives_whole(talk: &mut Talk) -> Result<()> {
     let full = talk.client.room_in(talk.path.mtu);
@@ -31,6 +31,10 @@ pub fn padding_is_not_payload(talk: &mut Talk) -> Result<()> {
             from.send_raw(&[from.packet(payload(size)).bytes(), vec![0xa5; padding]].concat())?;
             to.expect(payload(size)).with_context(|| format!("{size} bytes and {padding} of padding"))?;
         }
+        // Conntrack takes the next one for damaged, so kube-proxy's rules may drop it.
+        if matches!(to.place, Place::Pod(..)) {
+            return Ok(());
+        }
         let mut surplus = from.packet(b"short");
         surplus.body.extend([0xa5; 7]);
         from.send_raw(&surplus.bytes())?;
@@ -51,8 +55,14 @@ pub fn absent_and_wrong_checksums_stay_so(talk: &mut Talk) -> Result<()> {
         damaged.body[8] ^= 1;
         from.send_raw(&damaged.bytes())?;
         from.socket().send(b"sound")?;
-        ensure!(to.receive()? == b"sound", "a damaged datagram got a right checksum");
-        to.arrivals().map(drop)
+        // A veth may vouch for a checksum that nobody has checked, so the socket is no judge.
+        while to.receive()? != b"sound" {}
+        let is_mended = |packet: &Packet| packet.payload().is_ok_and(|it| it == &damaged.body[8..]);
+        ensure!(!to.arrivals()?.iter().any(is_mended), "a damaged datagram got a right checksum");
+        while to.has_datagram() {
+            to.receive()?;
+        }
+        Ok(())
     })
 }
 

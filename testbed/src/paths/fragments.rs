@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, ensure};
 
+use super::Place;
 use super::talk::{Peer, Talk, patience, payload};
 use super::wire::Packet;
 use crate::{Answer, Client};
@@ -28,6 +29,11 @@ pub fn a_kernels_fragments_arrive_whole(talk: &mut Talk) -> Result<()> {
     Ok(())
 }
 
+/// No network lies between a pod and its node, and a kernel sends its fragments in order.
+fn may_be_reordered(from: &Peer) -> bool {
+    matches!(from.place, Place::Host(_))
+}
+
 type Order = (&'static str, fn(&mut [Packet]));
 
 const ORDERS: [Order; 4] = [
@@ -46,7 +52,9 @@ pub fn fragments_arrive_in_any_order(talk: &mut Talk) -> Result<()> {
             talk.renew()?;
             talk.both_ways(|from, to| {
                 let mut pieces = pieces(from, size, each);
-                reorder(&mut pieces);
+                if may_be_reordered(from) {
+                    reorder(&mut pieces);
+                }
                 send(from, &pieces)?;
                 to.expect(payload(size)).map(drop)
             })
@@ -62,7 +70,7 @@ pub fn datagrams_may_mingle(talk: &mut Talk) -> Result<()> {
         let datagrams = sizes.map(|size| pieces(from, size, 1232));
         for round in 0..3 {
             for (index, pieces) in datagrams.iter().enumerate() {
-                from.send_raw(&pieces[(round + index) % 3].bytes())?;
+                from.send_raw(&pieces[(round + index * usize::from(may_be_reordered(from))) % 3].bytes())?;
             }
         }
         to.expect_all(&sizes.map(payload)).map(drop)

@@ -81,6 +81,9 @@ fn set_ttl(peer: &Peer, ttl: i32) -> Result<()> {
 
 pub fn the_last_hop_gets_time_exceeded(talk: &mut Talk) -> Result<()> {
     talk.both_ways(|from, to| {
+        while from.has_datagram() {
+            from.receive()?;
+        }
         set_ttl(from, 1)?;
         for size in [5, from.room_in(talk.path.mtu)] {
             // Others may have used up the rate for a moment.
@@ -89,9 +92,18 @@ pub fn the_last_hop_gets_time_exceeded(talk: &mut Talk) -> Result<()> {
                 TIME_EXCEEDED.error_at(from)
             })?;
         }
+        // A hand-off makes it two hops.
+        set_ttl(from, 3)?;
+        let ttl = from.tell(to, b"near").context("with a TTL of 3")?.ttl;
+        ensure!(matches!(ttl, 1 | 2), "a TTL of 3 became {ttl}");
         set_ttl(from, 2)?;
-        let ttl = from.tell(to, b"one hop").context("with a TTL of 2")?.ttl;
-        ensure!(ttl == 1, "a TTL of 2 became {ttl}");
+        from.arrivals()?;
+        wait_for_within(2 * patience(), "a TTL of 2 to arrive, or to be refused", || {
+            from.socket().send(b"near")?;
+            let is_told = from.arrivals()?.iter().any(|packet| TIME_EXCEEDED.describes(packet));
+            ensure!(is_told || to.has_datagram(), "it was lost in silence");
+            Ok(())
+        })?;
         set_ttl(from, 64)
     })
 }

@@ -35,9 +35,11 @@ pub fn too_big_about_a_reply_reaches_the_backend(talk: &mut Talk) -> Result<()> 
 pub fn a_narrow_hop_fragments_or_tells_the_sender(talk: &mut Talk) -> Result<()> {
     let (node, mtu) = (talk.path.backend_node, talk.path.mtu);
     talk.both_ways(|from, to| {
-        let address = to.address.ip();
+        // Ahead of a route that the node may have for just this address.
+        let (address, metric) = (to.address.ip(), u8::from(!to.is_ipv4()));
         node.sh(&format!(
-            "ip route add {address} $(ip route get {address} | grep -oE '(via|dev) [^ ]+') mtu lock {NARROW}"
+            "way=$(ip route get {address} | grep -oE '(via|dev) [^ ]+')
+             ip route prepend {address} $way metric {metric} mtu lock {NARROW}"
         ))?;
         // The agent learns of the route a moment later.
         let passed = wait_for_within(patience(), "the narrow route to be used", || {
