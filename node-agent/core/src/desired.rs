@@ -51,6 +51,14 @@ pub struct Cluster {
     pub inside: Vec<IpNet>,
     /// Nodes that are being drained or removed, and should give up their roles.
     pub leaving: BTreeSet<String>,
+    /// Nodes that should run no agent, and so stand for no role.
+    pub without_agent: BTreeSet<String>,
+}
+
+impl Cluster {
+    pub fn nodes_with_agent(&self) -> impl Iterator<Item = &String> {
+        self.nodes.keys().filter(|node| !self.without_agent.contains(*node))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{debug, warn};
 use ulb_core::homes::wire::{Malformed, Request, Response};
 use ulb_core::homes::{BEAT, BalancerId};
@@ -15,7 +15,8 @@ use super::link::{IDLE, Input, Link, Output};
 use super::store::unix_milliseconds;
 use super::{Event, Node};
 
-/// Before a catch-up that an overrun calls for. In a flood, one would follow the other.
+/// Between catch-ups, which in a flood would follow each other. For this long the last one counts
+/// despite new gaps, so that a role can still pass to this node.
 const REST: Duration = Duration::from_secs(1);
 
 /// Runs until it is dropped.
@@ -27,7 +28,7 @@ pub async fn copy_from(node: Arc<Node>, peer: String, epoch: u64) {
             node.metrics.count_refusal(&error);
             debug!(peer, "copying from an agent has stopped: {error:#}");
         }
-        node.tell(&peer, Event::Copied { epoch, balancers: BTreeSet::new() }).await;
+        follower.tell_copied(BTreeSet::new()).await;
         sleep(BEAT).await;
     }
 }
@@ -78,7 +79,7 @@ impl Follower<'_> {
 
     async fn ask(&self, mut output: Output) -> Result<()> {
         let (mut outcome, mut gaps) = (self.node.outcome.clone(), self.node.store.gaps());
-        let (mut followed, mut has_gaps) = (BTreeSet::new(), false);
+        let (mut followed, mut has_gaps, mut rested) = (BTreeSet::new(), false, Instant::now());
         loop {
             let source = outcome.borrow_and_update().sources.get(self.peer).cloned();
             let wanted = source.map(|source| source.balancers).unwrap_or_default();
@@ -88,11 +89,10 @@ impl Follower<'_> {
                     if std::mem::take(&mut has_gaps) { wanted.clone() } else { &wanted - &followed };
                 if !missing.is_empty() {
                     self.catch_up(missing, &mut output).await?;
+                    rested = Instant::now() + REST;
                 }
                 followed = wanted;
-                self.node
-                    .tell(self.peer, Event::Copied { epoch: self.epoch, balancers: followed.clone() })
-                    .await;
+                self.tell_copied(followed.clone()).await;
             }
             has_gaps = tokio::select! {
                 changed = outcome.changed() => changed.map(|()| false)?,
@@ -100,9 +100,17 @@ impl Follower<'_> {
                 () = self.overrun.notified() => true,
             };
             if has_gaps {
-                sleep(REST).await;
+                sleep_until(rested.into()).await;
+                // To become ready it must have copied all peers at once, which a flood could prevent.
+                if outcome.borrow().catching_up.is_empty() {
+                    self.tell_copied(BTreeSet::new()).await;
+                }
             }
         }
+    }
+
+    async fn tell_copied(&self, balancers: BTreeSet<BalancerId>) {
+        self.node.tell(self.peer, Event::Copied { epoch: self.epoch, balancers }).await;
     }
 
     async fn catch_up(&self, balancers: BTreeSet<BalancerId>, output: &mut Output) -> Result<()> {

@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
-use tokio_rustls::TlsStream;
+use tokio_rustls::{TlsAcceptor, TlsStream};
 use ulb_core::desired::{Cluster, HandOffKeys};
 use ulb_core::homes::wire::{LONGEST, Malformed, PROTOCOL, Request, Wire};
 
@@ -53,8 +53,8 @@ impl Link {
         Self::new(timeout(HANDSHAKE, tls::connector(keys)?.connect(to.ip().into(), stream)).await??.into())
     }
 
-    pub async fn accept(stream: TcpStream, keys: HandOffKeys) -> Result<Self> {
-        Self::new(timeout(HANDSHAKE, tls::acceptor(keys)?.accept(tuned(stream)?)).await??.into())
+    pub async fn accept(stream: TcpStream, acceptor: &TlsAcceptor) -> Result<Self> {
+        Self::new(timeout(HANDSHAKE, acceptor.accept(tuned(stream)?)).await??.into())
     }
 
     fn new(stream: TlsStream<TcpStream>) -> Result<Self> {
@@ -152,7 +152,7 @@ mod tests {
             link.output.send(&Response::Beat).await
         };
         let accept = async {
-            let mut link = Link::accept(socket.accept().await?.0, listener).await?;
+            let mut link = Link::accept(socket.accept().await?.0, &tls::acceptor(listener)?).await?;
             link.output.send(&Response::CaughtUp).await?;
             assert_eq!(link.input.receive::<Response>().await?, Response::Beat);
             anyhow::Ok(())

@@ -12,6 +12,7 @@ mod link;
 mod metrics;
 mod server;
 mod store;
+mod strangers;
 mod tls;
 
 use std::collections::BTreeSet;

@@ -5,19 +5,18 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
+use tokio_rustls::TlsAcceptor;
 use tracing::{debug, warn};
 use ulb_core::homes::SLOW_BEAT;
 use ulb_core::homes::wire::{Malformed, Request};
 
 use super::link::{HANDSHAKE, Link};
 use super::metrics::Refusal;
-use super::{Node, feed, heartbeats};
-
-/// The most connections whose key is not known yet.
-const MOST_STRANGERS: usize = 256;
+use super::strangers::Strangers;
+use super::{Node, feed, heartbeats, tls};
 
 pub async fn listen(port: u16) -> Result<TcpListener> {
     let remedy = "free it, or give every node another --hand-off-port";
@@ -27,9 +26,10 @@ pub async fn listen(port: u16) -> Result<TcpListener> {
 }
 
 pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<()> {
-    let (strangers, mut sessions) = (Arc::new(Semaphore::new(MOST_STRANGERS)), JoinSet::new());
+    let (mut strangers, mut sessions) = (Strangers::default(), JoinSet::new());
+    let mut keys = node.cluster.borrow().keys;
+    let mut acceptor = tls::acceptor(keys)?;
     loop {
-        let stranger = Arc::clone(&strangers).acquire_owned().await?;
         let (stream, from) = match listener.accept().await {
             Ok((stream, from)) => (stream, from.ip().to_canonical()),
             Err(error) => {
@@ -41,9 +41,18 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Result<()> {
         while let Some(ended) = sessions.try_join_next() {
             ended?;
         }
-        let node = Arc::clone(&node);
+        let cluster = node.cluster.borrow().clone();
+        if !cluster.nodes.values().flatten().any(|known| *known == from) {
+            node.metrics.count_refusal(&Refusal::NotANode.into());
+            debug!(%from, "a connection is from no node");
+            continue;
+        }
+        if cluster.keys != keys {
+            (keys, acceptor) = (cluster.keys, tls::acceptor(cluster.keys)?);
+        }
+        let (node, acceptor, ousted) = (Arc::clone(&node), acceptor.clone(), strangers.admit(from));
         sessions.spawn(async move {
-            if let Err(error) = session(&node, stream, from, stranger).await {
+            if let Err(error) = session(&node, stream, from, &acceptor, ousted).await {
                 node.metrics.count_refusal(&error);
                 debug!(%from, "a connection has ended: {error:#}");
             }
@@ -55,15 +64,17 @@ async fn session(
     node: &Node,
     stream: TcpStream,
     address: IpAddr,
-    stranger: OwnedSemaphorePermit,
+    acceptor: &TlsAcceptor,
+    ousted: oneshot::Receiver<()>,
 ) -> Result<()> {
-    let cluster = node.cluster.borrow().clone();
-    ensure!(cluster.nodes.values().flatten().any(|known| *known == address), Refusal::NotANode);
-    let Link { mut input, output, peer_key } = Link::accept(stream, cluster.keys).await?;
-    drop(stranger);
+    let Link { mut input, output, peer_key } = tokio::select! {
+        link = Link::accept(stream, acceptor) => link?,
+        _ = ousted => bail!("it had shown no key, and newer connections needed its place"),
+    };
     let Request::Hello { from, to, for_associations } = input.receive_within(HANDSHAKE).await? else {
         bail!(Malformed);
     };
+    let cluster = node.cluster.borrow().clone();
     let is_as_named = to == node.name && cluster.nodes.get(&from).is_some_and(|its| its.contains(&address));
     ensure!(is_as_named, Refusal::NotANode);
     drop(cluster);

@@ -119,7 +119,11 @@ impl Store {
 
         let (ours, mut batch) = (self.sum_up(balancers, theirs.blank())?, Vec::new());
         self.walk(balancers, |association| {
-            batch.extend(theirs.may_lack(&association, &ours).then_some(association));
+            if theirs.may_lack(&association, &ours)
+                || !removals.is_empty() && self.copies().is_renewed(&association)
+            {
+                batch.push(association);
+            }
             if batch.len() < BATCH { Ok(()) } else { send(self.entries(std::mem::take(&mut batch))) }
         })?;
         if batch.is_empty() { Ok(()) } else { send(self.entries(batch)) }

@@ -64,6 +64,7 @@ impl Scene {
             keys: HandOffKeys { current: [0; 16], other: None },
             inside: Vec::new(),
             leaving: BTreeSet::new(),
+            without_agent: BTreeSet::new(),
         };
         let mut scene =
             Self { monitor: Monitor::new(GRACE), cluster: Some(cluster.into()), now: Instant::now() };

@@ -76,8 +76,14 @@ impl Copies {
             association: Association { tick: pools.period(&association), ..association },
             removed: false,
             by_home: pools.is_home(&association),
-            renewed: self.tombstones.removed_at(&association).is_some(),
+            renewed: self.is_renewed(&association),
         }
+    }
+
+    /// A catch-up must send such a one whatever the digest says: the removal that it begins with may
+    /// take the follower's copy.
+    pub fn is_renewed(&self, association: &Association) -> bool {
+        self.tombstones.removed_at(association).is_some()
     }
 
     /// Notes that this node was told to forget an association.

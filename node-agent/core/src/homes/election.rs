@@ -5,6 +5,7 @@ use std::mem::{replace, take};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::frozen::Frozen;
 use super::peer::{Peer, Presence};
 use super::rules::{Other, View};
 use super::seats::{Seat, seats};
@@ -19,7 +20,7 @@ pub struct Election {
     started: Instant,
     stepped: Instant,
     seats: Vec<Seat>,
-    frozen: BTreeSet<String>,
+    frozen: Frozen,
     leaving: bool,
     stopping: bool,
     /// By UID.
@@ -48,7 +49,7 @@ impl Election {
             started: now,
             stepped: now,
             seats: Vec::new(),
-            frozen: BTreeSet::new(),
+            frozen: Frozen::default(),
             leaving: false,
             stopping: false,
             health: BTreeMap::new(),
@@ -65,11 +66,11 @@ impl Election {
     pub fn configure(&mut self, desired: &Desired) {
         let Some(cluster) = &desired.cluster else { return };
         let (seats, leaving) = (seats(desired, cluster), cluster.leaving.contains(&self.this_node));
-        let peers = self.peers.len();
+        let (frozen, peers) = (Frozen::new(desired, cluster), self.peers.len());
         self.peers.retain(|name, _| cluster.nodes.contains_key(name));
-        self.stale |= (&seats, leaving, &desired.frozen, peers)
-            != (&self.seats, self.leaving, &self.frozen, self.peers.len());
-        (self.seats, self.leaving, self.frozen) = (seats, leaving, desired.frozen.clone());
+        self.stale |=
+            (&seats, leaving, &frozen, peers) != (&self.seats, self.leaving, &self.frozen, self.peers.len());
+        (self.seats, self.leaving, self.frozen) = (seats, leaving, frozen);
     }
 
     pub fn set_health(&mut self, health: BTreeMap<String, Health>, now: Instant) {
@@ -148,7 +149,15 @@ impl Election {
     }
 
     fn decide(&mut self, now: Instant, patience_is_over: bool) -> Outcome {
-        let (mut next, mut roles, mut status) = (Outcome::default(), self.frozen_roles(), Status::default());
+        let (mut roles, standings) =
+            self.frozen.keep(&self.this_node, &self.outcome.roles, &self.seats, &self.peers);
+        let (mut next, mut status) = (Outcome::default(), Status { standings, ..Status::default() });
+        if !status.standings.is_empty() {
+            for name in &self.frozen.successors {
+                self.peers.entry(name.clone()).or_insert_with(|| Peer::new(now));
+                next.watched.insert(name.clone(), false);
+            }
+        }
         let (mut caught_up, mut patient_until) = (BTreeSet::new(), self.patient_until);
         for seat in &self.seats {
             let before = seat.balancers.iter().find_map(|(_, uid)| self.outcome.roles.homes.get(uid));
@@ -202,17 +211,6 @@ impl Election {
             self.outcome.informed || self.peers.values().all(|it| it.presence != Presence::Awaited);
         (next.roles, next.status) = (reuse(&self.outcome.roles, roles), reuse(&self.outcome.status, status));
         next
-    }
-
-    /// What the maps hold for a balancer with no config stays as it is.
-    fn frozen_roles(&self) -> Roles {
-        if self.frozen.is_empty() {
-            return Roles::default();
-        }
-        let mut roles = Roles::clone(&self.outcome.roles);
-        roles.homes.retain(|uid, _| self.frozen.contains(uid));
-        roles.announced.retain(|address| !self.seats.iter().any(|seat| seat.addresses.contains(address)));
-        roles
     }
 
     fn healths(&self, seat: &Seat) -> impl Iterator<Item = Health> {

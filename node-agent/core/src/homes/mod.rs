@@ -8,6 +8,7 @@
 mod copies;
 mod digest;
 mod election;
+mod frozen;
 mod health;
 mod outcome;
 mod peer;

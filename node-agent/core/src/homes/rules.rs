@@ -75,6 +75,10 @@ impl View<'_> {
 
     /// This node's next claim to announce.
     pub fn term(&self, own: &Standing) -> u32 {
+        // A successor that never heard of a former candidate makes no claim above that one's.
+        if own.fitness == Fitness::Unfit && self.live_servers().any(|other| other.standing.term != 0) {
+            return 0;
+        }
         let claim = (own.term, self.this_node);
         let strongest = self.rivals().max_by_key(|rival| rival.claim());
         // Above the fallen too, whose fall other nodes may not have noticed yet.

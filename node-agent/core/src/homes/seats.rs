@@ -58,7 +58,7 @@ pub fn concerns_homes(old: &Desired, new: &Desired) -> bool {
 
 pub(super) fn seats(desired: &Desired, cluster: &Cluster) -> Vec<Seat> {
     // One order for all balancers: however many there are, a node has few peers to hear from.
-    let mut ranked: Vec<_> = cluster.nodes.keys().collect();
+    let mut ranked: Vec<_> = cluster.nodes_with_agent().collect();
     ranked.sort_by_cached_key(|node| (cluster.leaving.contains(*node), digest(node)));
     let first = |admitted: &dyn Fn(&String) -> bool| -> BTreeSet<_> {
         ranked.iter().copied().filter(|node| admitted(node)).take(MAX_HOMES).cloned().collect()

@@ -199,11 +199,7 @@ fn balancers_that_share_an_address_share_an_announcer_among_their_ingress_nodes(
 fn new_ingress_nodes_catch_up_with_the_old_ones_before_they_take_over() {
     let mut world = World::new(4, 0);
     let select = |world: &mut World, nodes: [usize; 2]| {
-        world.reconfigure(|desired| {
-            for balancer in desired.balancers.values_mut() {
-                Arc::make_mut(balancer).ingress_nodes = Some(nodes.map(name).into());
-            }
-        });
+        world.select(nodes);
         world.run(3.0);
         assert!(nodes.contains(&world.sole_announcer()));
     };
@@ -215,4 +211,78 @@ fn new_ingress_nodes_catch_up_with_the_old_ones_before_they_take_over() {
     select(&mut world, [2, 3]);
     assert_eq!(world.agreed_homes(ROUTED), [2, 3].map(name).into());
     assert!([2, 3].iter().all(|node| world.nodes[*node].kernel.backends() == world.clients));
+}
+
+#[test]
+fn a_former_candidate_yields_to_a_successor_that_never_heard_of_it() {
+    for (old, new) in [(0, 1), (1, 0)] {
+        let mut world = World::new(2, 0);
+        world.select([old]);
+        world.run(2.0);
+        world.cut_power(new);
+        world.select([new]);
+        world.run(4.0);
+        assert_eq!(world.sole_announcer(), old);
+        world.start_agent(new);
+        world.run(3.0);
+        assert_eq!(world.sole_announcer(), new);
+    }
+}
+
+#[test]
+fn nobody_waits_for_a_node_that_should_run_no_agent() {
+    let mut world = World::new(3, 0);
+    (0..3).for_each(|node| world.cut_power(node));
+    world.reconfigure(|desired| {
+        Arc::make_mut(desired.cluster.as_mut().unwrap()).without_agent = [name(2)].into()
+    });
+    world.nodes[2].unpowered = false;
+    (0..2).for_each(|node| world.start_agent(node));
+    world.run(3.0);
+    let announcer = world.sole_announcer();
+    assert!(world.agent(announcer).election.outcome().missing.is_empty());
+}
+
+#[test]
+fn an_announcer_that_restarts_without_a_config_keeps_the_address_until_another_has_it() {
+    let mut world = World::new(3, 0);
+    let first = world.sole_announcer();
+    // It has no other reason to listen to its peers.
+    world.reconfigure(|desired| _ = desired.balancers.remove(ROUTED));
+    world.traffic = (0, 0);
+    let restart = |world: &mut World, node: usize, frozen| {
+        world.nodes[node].frozen = frozen;
+        world.start_agent(node);
+    };
+    (0..3).for_each(|node| restart(&mut world, node, true));
+    world.run(5.0);
+    assert_eq!(world.sole_announcer(), first);
+
+    let second = (first + 1) % 3;
+    restart(&mut world, second, false);
+    for _ in 0..30 {
+        world.run(0.1);
+        assert!(!world.announcers(VIP).is_empty());
+    }
+    assert_eq!(world.sole_announcer(), second);
+}
+
+#[test]
+fn a_node_that_returns_empty_takes_no_role_until_it_has_caught_up() {
+    let mut world = World::new(3, 0);
+    world.run(3.0);
+    world.traffic = (0, 0);
+    world.run(1.0);
+    world.set_leaving([1, 2]);
+    world.cut_power(0);
+    world.run(4.0);
+
+    world.copies_are_held_up = true;
+    world.start_agent(0);
+    world.run(5.0);
+    assert_ne!(world.sole_announcer(), 0);
+    assert!(!world.agreed_homes(ROUTED).contains(&name(0)));
+    world.copies_are_held_up = false;
+    world.run(2.0);
+    assert_eq!((world.sole_announcer(), world.nodes[0].kernel.backends()), (0, world.clients.clone()));
 }

@@ -110,10 +110,17 @@ impl World {
                 self.catch_up(from, to, &mut stream);
                 stream
             });
-            while let Some(message) = stream.queue.pop(self.now) {
+            while !self.copies_are_held_up
+                && let Some(message) = stream.queue.pop(self.now)
+            {
                 match Response::decode(&message).unwrap() {
                     Response::Entries(_, entries) => self.receive(to, &entries),
-                    Response::Overrun => self.catch_up(from, to, &mut stream),
+                    Response::Overrun => {
+                        if self.agent(to).election.outcome().catching_up.is_empty() {
+                            self.agent(to).election.copied(&peer, stream.source.epoch, BTreeSet::new());
+                        }
+                        self.catch_up(from, to, &mut stream);
+                    }
                     _ => self.agent(to).election.copied(
                         &peer,
                         stream.source.epoch,
@@ -136,7 +143,8 @@ impl World {
         let mut ours = theirs.blank();
         held.iter().for_each(|it| theirs.add(it, &follower.pools));
         offered.iter().for_each(|it| ours.add(it, &sender.pools));
-        let missing = offered.into_iter().filter(|it| theirs.may_lack(it, &ours));
+        let missing =
+            offered.into_iter().filter(|it| theirs.may_lack(it, &ours) || sender.copies.is_renewed(it));
         let entries =
             sender.copies.removals().chain(missing.map(|it| sender.copies.entry(it, &sender.pools)));
         let entries: Vec<_> = entries.collect();

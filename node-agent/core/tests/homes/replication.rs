@@ -10,7 +10,8 @@ impl World {
         self.run(8.0);
         assert_eq!(self.agreed_homes(ANNOUNCED), [name(self.sole_announcer())].into());
         let homes = self.agreed_homes(ROUTED);
-        assert_eq!(homes.len(), self.nodes.len().min(16));
+        let selected = self.desired.balancers[ROUTED].ingress_nodes.as_ref();
+        assert_eq!(homes.len(), selected.map_or(self.nodes.len(), |nodes| nodes.len()).min(16));
         let tables: Vec<_> =
             homes.iter().map(|it| self.nodes[crate::world::index(it)].kernel.backends()).collect();
         assert!(tables[0].len() > 10);
@@ -21,16 +22,36 @@ impl World {
     }
 
     fn misfortune(&mut self) {
-        let node = self.any_node();
-        match self.roll(8) {
+        // Among many nodes, few matter.
+        let has_part = |node: &usize| {
+            self.nodes[*node]
+                .agent
+                .as_ref()
+                .is_none_or(|it| !it.election.outcome().status.standings.is_empty())
+        };
+        let (first, size) = (self.any_node(), self.nodes.len());
+        let node = (first..size).chain(0..first).find(has_part).filter(|_| size > 20).unwrap_or(first);
+        match self.roll(9) {
             0 => self.nodes[node].agent = None,
             1 => self.cut_power(node),
             2 => self.nodes[node].unlinked ^= true,
             3 => self.set_leaving([node]),
             4 => (0..self.nodes.len()).for_each(|node| self.nodes[node].side = self.roll(2)),
             5 => self.nodes.iter_mut().for_each(|node| node.side = 0),
+            6 => self.select((0..size).filter(|it| *it == node || self.happens(50)).collect::<Vec<_>>()),
             _ => self.start_agent(node),
         }
+    }
+
+    /// `pause` bounds the time after each misfortune, in tenths of a second.
+    fn assert_recovers(&mut self, misfortunes: usize, pause: u64) {
+        for _ in 0..misfortunes {
+            self.misfortune();
+            self.run(self.roll(pause) as f64 / 10.0);
+        }
+        self.mend_all();
+        self.run(3.0);
+        self.assert_converges();
     }
 
     fn mend_all(&mut self) {
@@ -52,16 +73,17 @@ fn after_any_misfortunes_there_is_one_announcer_and_one_backend_for_each_client(
     for seed in 0..seeds {
         let mut world = World::new(if seed == 0 { 20 } else { 2 + seed as usize % 4 }, seed);
         world.weather = if seed % 2 == 0 { Weather::FAIR } else { Weather::FOUL };
-        for _ in 0..10 {
-            world.misfortune();
-            world.run(world.roll(30) as f64 / 10.0);
-        }
-        world.mend_all();
-        world.run(3.0);
-        world.assert_converges();
+        world.assert_recovers(10, 30);
         moves += world.moves;
     }
     assert!(moves > 0, "no two nodes ever disagreed, so nothing was tested");
+}
+
+#[test]
+fn five_hundred_nodes_recover_from_misfortunes_in_foul_weather() {
+    let mut world = World::new(500, 1);
+    world.weather = Weather::FOUL;
+    world.assert_recovers(16, 8);
 }
 
 #[test]
@@ -115,6 +137,23 @@ fn a_node_that_missed_a_removal_does_not_bring_the_association_back() {
         [gone, back].map(|it| world.nodes[2].kernel.get(it).map(|it| it.backend)),
         [None, Some(backend)]
     );
+}
+
+#[test]
+fn a_removal_that_is_replayed_to_a_new_agent_does_not_take_a_client_that_has_returned() {
+    let mut world = World::new(2, 0);
+    world.run(1.0);
+    (world.weather.lost, world.traffic) = (0, (0, 0));
+    world.run(1.0);
+    let (&client, &backend) = world.clients.first_key_value().unwrap();
+    world.forget(0, client);
+    let clock = (world.tick(), world.desired.balancers[ROUTED].period_shift());
+    world.nodes[0].kernel.carry(client, backend, clock);
+    world.run(1.0);
+
+    world.start_agent(1);
+    world.run(2.0);
+    assert_eq!(world.nodes[1].kernel.backends(), world.clients);
 }
 
 #[test]

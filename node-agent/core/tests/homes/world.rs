@@ -36,6 +36,8 @@ pub struct Node {
     pub unlinked: bool,
     /// Nodes reach those on their own side.
     pub side: u64,
+    /// Its agent finds no config for the announced balancer.
+    pub frozen: bool,
     last_tick: Option<Instant>,
 }
 
@@ -46,6 +48,8 @@ pub struct World {
     pub weather: Weather,
     /// By sender and follower.
     pub streams: BTreeMap<(usize, usize), Stream>,
+    /// Heartbeats still pass, as they do while a large table is copied.
+    pub copies_are_held_up: bool,
     pub caught_up_entries: Cell<usize>,
     /// Where the clients' router sends what is for the VIP.
     pub announcer: Option<usize>,
@@ -83,6 +87,7 @@ impl World {
             keys: HandOffKeys { current: [0; 16], other: None },
             inside: Vec::new(),
             leaving: BTreeSet::new(),
+            without_agent: BTreeSet::new(),
         };
         let balancers =
             [balancer(ANNOUNCED, &[VIP], true), balancer(ROUTED, &[[203, 0, 113, 2].into()], false)];
@@ -97,6 +102,7 @@ impl World {
             },
             weather: Weather::FAIR,
             streams: BTreeMap::new(),
+            copies_are_held_up: false,
             caught_up_entries: 0.into(),
             announcer: None,
             clients: BTreeMap::new(),
@@ -140,7 +146,11 @@ impl World {
     fn desired_at(&self, node: usize) -> Desired {
         let cluster =
             Cluster { this_node: name(node), ..Cluster::clone(self.desired.cluster.as_ref().unwrap()) };
-        Desired { cluster: Some(cluster.into()), ..self.desired.clone() }
+        let mut desired = Desired { cluster: Some(cluster.into()), ..self.desired.clone() };
+        if self.nodes[node].frozen {
+            desired.frozen.extend(desired.balancers.remove_entry(ANNOUNCED).map(|(uid, _)| uid));
+        }
+        desired
     }
 
     /// Powers the node too.
@@ -176,6 +186,16 @@ impl World {
     pub fn set_leaving(&mut self, nodes: impl IntoIterator<Item = usize>) {
         let leaving = nodes.into_iter().map(name).collect();
         self.reconfigure(|desired| Arc::make_mut(desired.cluster.as_mut().unwrap()).leaving = leaving);
+    }
+
+    /// Gives every balancer these ingress nodes.
+    pub fn select(&mut self, nodes: impl IntoIterator<Item = usize>) {
+        let nodes: BTreeSet<_> = nodes.into_iter().map(name).collect();
+        self.reconfigure(|desired| {
+            for balancer in desired.balancers.values_mut() {
+                Arc::make_mut(balancer).ingress_nodes = Some(nodes.clone());
+            }
+        });
     }
 
     /// The nodes whose kernel answers for an address.

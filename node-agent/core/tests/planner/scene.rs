@@ -84,6 +84,7 @@ pub fn desired(balancers: &[&Balancer]) -> Desired {
         keys: HandOffKeys { current: [7; 16], other: None },
         inside: Vec::new(),
         leaving: [].into(),
+        without_agent: [].into(),
     };
     Desired {
         balancers: balancers

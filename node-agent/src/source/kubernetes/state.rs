@@ -240,6 +240,7 @@ impl State {
             keys,
             inside: config.inside.clone(),
             leaving: config.leaving.clone(),
+            without_agent: config.without_agent.clone(),
         };
         if self.desired.cluster.as_deref() != Some(&cluster) {
             self.desired.cluster = Some(Arc::new(cluster));

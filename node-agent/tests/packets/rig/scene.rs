@@ -147,6 +147,7 @@ pub fn cluster(families: &[Family]) -> Cluster {
         keys: HandOffKeys { current: KEY, other: None },
         inside: Vec::new(),
         leaving: [].into(),
+        without_agent: [].into(),
     }
 }
 
