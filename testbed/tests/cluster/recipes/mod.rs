@@ -6,7 +6,7 @@ mod pods;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 use ulb_testbed::cluster::Tenant;
 use ulb_testbed::recipes::Control;
 
@@ -17,7 +17,12 @@ struct User<'a>(&'a Tenant);
 
 impl Control for User<'_> {
     fn apply(&self, balancer: &Value) -> Result<()> {
-        self.0.apply(std::slice::from_ref(balancer))?;
+        let mut balancer = balancer.clone();
+        // The servers answer through node1. With no announcer, half the clients have the other as their home.
+        if balancer["spec"]["backends"]["static"].is_array() {
+            balancer["spec"]["announce"] = json!({"mode": "None"});
+        }
+        self.0.apply(std::slice::from_ref(&balancer))?;
         self.0.wait_until_ready(balancer["metadata"]["name"].as_str().context("no name")?)
     }
 
