@@ -5,8 +5,8 @@ use serde_json::json;
 use ulb_testbed::cluster::{Layout, alone, manifests};
 use ulb_testbed::{Clients, wait_for};
 
-/// The maps that hold something of a balancer.
-const MAPS: [&str; 11] = [
+/// The maps that hold nothing but what belongs to a balancer.
+const MAPS: [&str; 12] = [
     "FRONTENDS",
     "FRONTEND_INDEX",
     "POOLS",
@@ -14,7 +14,8 @@ const MAPS: [&str; 11] = [
     "BACKENDS",
     "SENDERS",
     "TARGETS",
-    "SOURCE_RANGES",
+    "HOMES",
+    "VIPS",
     "ASSOCIATIONS_V4",
     "ASSOCIATIONS_V6",
     "REPLY_RECORDS",
@@ -26,9 +27,15 @@ fn a_deleted_balancer_stops_forwarding_and_leaves_nothing_in_the_maps() -> Resul
         tenant.balance_echo(3, json!({"sourceRanges": ["10.0.0.0/8", "fd00::/8"]}))?;
         let clients = tenant.clients(20)?;
         clients.servers()?;
+        let first = &tenant.cluster.nodes[0];
         for map in MAPS {
-            assert_ne!(tenant.cluster.nodes[0].map_entries(map)?, 0, "{map} is not in use");
+            wait_for(&format!("{map} to be in use"), || {
+                ensure!(first.map_entries(map)? > 0, "it is empty");
+                Ok(())
+            })?;
         }
+        // The cluster's own ranges stay.
+        let other_ranges = first.map_entries("RANGES")? - 2;
 
         tenant.kubectl("delete udpbalancer echo --timeout 90s")?;
         for node in &tenant.cluster.nodes {
@@ -40,6 +47,7 @@ fn a_deleted_balancer_stops_forwarding_and_leaves_nothing_in_the_maps() -> Resul
                 })?;
             }
         }
+        assert_eq!(first.map_entries("RANGES")?, other_ranges);
         assert_eq!(clients.answered()?, 0);
         Ok(())
     })
