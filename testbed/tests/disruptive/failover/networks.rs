@@ -1,9 +1,10 @@
 //! Lost links, partitions, routers that spread clients, and switches that check sources.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use ulb_testbed::cluster::{Layout, PORT, Tenant, ULB_NAMESPACE, alone, manifests};
 use ulb_testbed::{Clients, wait_for};
 
@@ -20,6 +21,15 @@ fn servers_through_every_node(tenant: &Tenant, clients: &Clients) -> Result<Vec<
     }
     ensure!(answers.iter().all(|servers| *servers == answers[0]), "the nodes disagree: {answers:#?}");
     Ok(answers.remove(0))
+}
+
+/// Each client's backend in a node's table. Unlike a packet, this changes nothing.
+fn table_of(tenant: &Tenant, node: usize) -> Result<BTreeMap<String, Value>> {
+    let agent = tenant.cluster.agent_on(node)?.name;
+    let list = format!("/ulb-agent associations echo --namespace {} -o json", tenant.namespace);
+    let printed = tenant.cluster.kubectl(&format!("exec --namespace {ULB_NAMESPACE} {agent} -- {list}"))?;
+    let rows = serde_json::Deserializer::from_str(&printed).into_iter::<Value>();
+    rows.map(|row| Ok(row.map(|row| (row["client"].to_string(), row["backend"].clone()))?)).collect()
 }
 
 #[test]
@@ -95,12 +105,25 @@ fn after_a_partition_there_is_one_announcer_and_one_backend_for_each_client() ->
             })?;
             disputed.reverse();
         }
+        let (one, other) = (table_of(tenant, both[0])?, table_of(tenant, both[1])?);
+        let is_disputed = |(client, backend)| other.get(client).is_some_and(|theirs| theirs != backend);
+        assert!(one.iter().any(is_disputed), "both sides picked alike: {one:?}");
         drop(partition);
 
         let announcer = cluster.wait_for_announcer(namespace, |_| true)?;
         cluster.wait_until_in_step(NODES)?;
-        let disputed = disputed.into_iter().collect();
-        wait_for("the nodes to agree", || servers_through_every_node(tenant, &disputed))?;
+        wait_for("the nodes to agree while the clients are silent", || {
+            let tables = (0..NODES).map(|node| table_of(tenant, node)).collect::<Result<Vec<_>>>()?;
+            ensure!(tables.iter().all(|table| *table == tables[0]), "they have {tables:#?}");
+            let stands = |client| {
+                tables[0]
+                    .get(client)
+                    .is_some_and(|it| [&one, &other].iter().any(|side| side.get(client) == Some(it)))
+            };
+            ensure!(one.keys().chain(other.keys()).all(stands), "{:?} lacks a pick", tables[0]);
+            Ok(())
+        })?;
+        servers_through_every_node(tenant, &disputed.into_iter().collect())?;
         assert_eq!(servers_through_every_node(tenant, &earlier)?, earlier_servers);
         wait_until_heard_of(tenant, announcer)
     })

@@ -1,16 +1,16 @@
-//! A table of another size, and a flood ten times as large.
+//! A table of another size or layout, and a flood ten times as large.
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 use ulb_testbed::cluster::{Layout, alone, manifests};
-use ulb_testbed::{Clients, wait_for};
+use ulb_testbed::{Clients, Signal, wait_for};
 
 use super::{assert_undisturbed, steady_traffic, upgrade};
 
 const CAPACITY: u16 = 512;
 
 #[test]
-fn no_client_moves_when_the_table_shrinks_is_flooded_and_grows_again() -> Result<()> {
+fn no_client_moves_when_the_table_shrinks_is_flooded_and_grows_into_a_new_layout() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let (cluster, traffic) = (&tenant.cluster, steady_traffic(tenant)?);
         let other_vips = tenant.more_vips();
@@ -20,8 +20,12 @@ fn no_client_moves_when_the_table_shrinks_is_flooded_and_grows_again() -> Result
         let other = (other_vips[0], flooded.port()).into();
         let silent = [tenant.clients(20)?, Clients::connect(&tenant.client, other, 20)?];
         let servers = || silent.iter().map(Clients::servers).collect::<Result<Vec<_>>>();
+        // Backwards, so that round robin would not give the same pods again.
+        silent
+            .iter()
+            .flat_map(|clients| clients.iter().rev())
+            .try_for_each(|client| client.ask().map(drop))?;
         let before = servers()?;
-        assert_eq!(servers()?, before);
 
         let buckets = |node: &ulb_testbed::cluster::Node| {
             let shown = node.sh("ls /sys/fs/bpf/ulb | xargs; bpftool --json map show pinned /sys/fs/bpf/ulb/v1/maps/ASSOCIATIONS_V4")?;
@@ -52,8 +56,17 @@ fn no_client_moves_when_the_table_shrinks_is_flooded_and_grows_again() -> Result
         let used = cluster.nodes[0].map_entries("ASSOCIATIONS_V4")?;
         assert!(used >= usize::from(CAPACITY / 2), "the flood filled only {used} buckets");
         assert_eq!(servers()?, before);
+
+        // Both balancers' announcer, whose next agent finds the pins of an earlier layout.
+        cluster.make_announcer(&tenant.namespace, 0)?;
+        let paused = cluster.hold_agent_down(0, Signal::SIGKILL)?;
+        cluster.nodes[0].sh("mv /sys/fs/bpf/ulb/v1 /sys/fs/bpf/ulb/v0")?;
+        drop(paused);
         resize(&[], false)?;
+        cluster.wait_for_announcer(&tenant.namespace, |node| node == 0)?;
+        tenant.client.find_vips_on_link()?;
+        tenant.client.sh("ip neighbour flush dev eth0")?;
         assert_eq!(servers()?, before);
-        Ok(())
+        cluster.cordon(|_| false)
     })
 }
