@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::cluster::{Cluster, Pod};
-use crate::{Host, Process, wait_for};
+use crate::{Host, Process, Signal, wait_for};
 
 pub const PORT: u16 = 5683;
 pub(super) const SERVER: &str = "coap-server-notls";
@@ -46,6 +46,10 @@ pub struct Observer(Process);
 impl Observer {
     pub fn start(from: &Host, server: SocketAddr) -> Result<Self> {
         from.spawn(request(server, "time?ticks").args(["-s", "300", "-B", "300", "-w"])).map(Self)
+    }
+
+    pub fn signal(&mut self, signal: Signal) -> Result<()> {
+        self.0.signal(signal)
     }
 
     fn notifications(&self) -> usize {

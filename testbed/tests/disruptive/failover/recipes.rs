@@ -1,9 +1,10 @@
 //! The CoAP recipe, with libcoap's client and server.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ulb_testbed::cluster::{Layout, alone};
 use ulb_testbed::recipes::coap::{self, Observer};
 use ulb_testbed::recipes::{self, wait_until_reached};
+use ulb_testbed::{Signal, wait_for};
 
 use super::{NODES, round_robin};
 
@@ -33,8 +34,19 @@ fn observers_keep_getting_notifications_when_the_announcer_loses_its_link() -> R
         }
         coap::wait_for_notifications(&observers, 2)?;
 
+        // libcoap 4.3.1 does not acknowledge a notification twice, so any one lost acknowledgement ends an
+        // observation. Paused clients send none into the gap, while the servers go on.
+        observers.iter_mut().try_for_each(|observer| observer.signal(Signal::SIGSTOP))?;
         cluster.nodes[first].port.set("down")?;
-        cluster.wait_for_announcer(namespace, |other| other != first)?;
+        let successor = cluster.wait_for_announcer(namespace, |other| other != first)?;
+        let mac = cluster.nodes[successor].interface("eth0").mac()?;
+        for vip in vips {
+            wait_for(&format!("the client to learn where {vip} is"), || {
+                ensure!(tenant.client.mac_of(vip)? == mac, "it has another node");
+                Ok(())
+            })?;
+        }
+        observers.iter_mut().try_for_each(|observer| observer.signal(Signal::SIGCONT))?;
         coap::wait_for_notifications(&observers, 4)?;
         cluster.nodes[first].port.set("up")?;
         cluster.cordon(|_| false)?;
