@@ -59,9 +59,6 @@ def run(program: Program) -> Outcome:
     if program.name == DISRUPTIVE:
         # All of them queue at once, so that no cluster is removed while a test still needs its like.
         environment["RUST_TEST_THREADS"] = "200"
-    else:
-        # Failover is measured in seconds, and must not wait for a core.
-        command = ["nice", "-n", "5", *command]
     start = time.monotonic()
     with subprocess.Popen(
         command,

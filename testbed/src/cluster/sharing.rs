@@ -31,6 +31,10 @@ pub fn alone(layout: &Layout, test: impl FnOnce(&mut Tenant) -> Result<()>) -> R
 }
 
 fn start(layout: &Layout) -> Result<Arc<Cluster>> {
+    // A start keeps two cores busy, so several at once would only bring each nearer its deadlines.
+    // The lock is on the folder that all test programs lie in.
+    let one_at_a_time = std::fs::File::open(std::env::current_exe()?.with_file_name(""))?;
+    one_at_a_time.lock()?;
     let cluster = Cluster::start_with(layout)?;
     cluster.install_ulb(layout.values)?;
     Ok(Arc::new(cluster))
