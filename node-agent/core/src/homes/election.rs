@@ -207,8 +207,8 @@ impl Election {
         let in_step =
             next.sources.iter().filter(|(name, it)| it.balancers.is_subset(&self.peers[*name].copied));
         status.in_step = in_step.map(|(name, _)| name.clone()).collect();
-        next.informed =
-            self.outcome.informed || self.peers.values().all(|it| it.presence != Presence::Awaited);
+        let has_had_its_chance = |name| self.peers[name].presence != Presence::Awaited;
+        next.informed = self.outcome.informed || next.watched.keys().all(has_had_its_chance);
         (next.roles, next.status) = (reuse(&self.outcome.roles, roles), reuse(&self.outcome.status, status));
         next
     }

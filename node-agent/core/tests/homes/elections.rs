@@ -286,3 +286,14 @@ fn a_node_that_returns_empty_takes_no_role_until_it_has_caught_up() {
     world.run(2.0);
     assert_eq!((world.sole_announcer(), world.nodes[0].kernel.backends()), (0, world.clients.clone()));
 }
+
+#[test]
+fn a_new_agent_stops_waiting_for_a_node_that_is_no_longer_a_candidate() {
+    let mut world = World::new(2, 0);
+    (0..2).for_each(|node| world.cut_power(node));
+    world.start_agent(0);
+    world.run(0.5);
+    world.select([0]);
+    world.run(1.0);
+    assert_eq!(world.sole_announcer(), 0);
+}

@@ -83,7 +83,7 @@ fn after_any_misfortunes_there_is_one_announcer_and_one_backend_for_each_client(
 fn five_hundred_nodes_recover_from_misfortunes_in_foul_weather() {
     let mut world = World::new(500, 1);
     world.weather = Weather::FOUL;
-    world.assert_recovers(16, 8);
+    world.assert_recovers(12, 8);
 }
 
 #[test]
