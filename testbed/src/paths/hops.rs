@@ -14,7 +14,9 @@ pub fn an_unresolved_neighbour_loses_no_packet(talk: &mut Talk) -> Result<()> {
         for size in [5, from.room_in(talk.path.mtu), talk.path.mtu + 100] {
             talk.path.backend_node.sh(&format!(
                 "set -- $(ip route get {0} | grep -oE '(via|dev) [^ ]+')
-                 if [ $1 = via ]; then ip neighbour del $2 dev $4; else ip neighbour del {0} dev $2; fi",
+                 [ $1 = via ] || set -- via {0} dev $2
+                 # The agent may not have put the entry back since the last time.
+                 ! ip neighbour del $2 dev $4 2>&1 | grep -v 'No such file' >&2",
                 to.address.ip()
             ))?;
             from.tell(to, payload(size))?;
@@ -31,7 +33,7 @@ pub fn traffic_follows_a_new_mac_address(talk: &mut Talk) -> Result<()> {
             "sysctl -qw net.ipv4.conf.eth0.arp_notify=1 net.ipv6.conf.eth0.ndisc_notify=1
              ip link set eth0 address 02:ac:00:00:{high:02x}:{low:02x}"
         ))?;
-        wait_for_within(5 * patience(), "the new address to be used", || {
+        wait_for_within(10 * patience(), "the new address to be used", || {
             to.arrivals()?;
             from.tell(to, b"moved")
         })

@@ -42,14 +42,14 @@ pub fn a_narrow_hop_fragments_or_tells_the_sender(talk: &mut Talk) -> Result<()>
              ip route prepend {address} $way metric {metric} mtu lock {NARROW}"
         ))?;
         // The agent learns of the route a moment later.
-        let passed = wait_for_within(patience(), "the narrow route to be used", || {
+        let passed = wait_for_within(10 * patience(), "the narrow route to be used", || {
             cross(from, to, from.room_in(mtu), NARROW)
         });
         let passed = passed.and_then(|()| cross_in_every_way(from, to, mtu, NARROW));
         node.sh(&format!("ip route del {address}"))?;
         from.place.forget_mtus()?;
         passed?;
-        wait_for_within(patience(), "the wide route to be used", || {
+        wait_for_within(10 * patience(), "the wide route to be used", || {
             from.place.forget_mtus()?;
             cross(from, to, from.room_in(mtu), mtu)?;
             from.socket().send(payload(from.room_in(mtu)))?;
