@@ -6,7 +6,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 LAB := $(TARGET)/debug/ulb-lab
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
-.PHONY: help demo test test-kernels fuzz build bench lint lab-up lab-down dist test-dist echo-image programs
+.PHONY: help demo test test-slow test-kernels fuzz build bench lint lab-up lab-down dist test-dist echo-image programs
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -16,9 +16,13 @@ demo: programs ## Balance some clients on a cluster in namespaces, and remove it
 	@scripts/setup.sh cluster
 	@$(LAB) demo
 
-test: programs ## Run all tests, or with ONLY=text those with that in their name
+test: programs ## Run the tests, or with ONLY=text those with that in their name
 	@scripts/setup.sh test
 	python3 scripts/test.py $(ONLY)
+
+test-slow: programs ## Run the cluster tests that `make test` skips: rollouts, rotations and other pod networks
+	@scripts/setup.sh test
+	ULB_TEST_CLUSTERS=2 RUST_LIB_BACKTRACE=0 cargo test --workspace --locked --test disruptive -- --ignored $(ONLY)
 
 test-kernels: programs ## Run the packet and standalone tests on Debian's kernels; KERNELS=6.1 and ONLY=text pick
 	@scripts/setup.sh kernels

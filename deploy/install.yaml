@@ -87,7 +87,7 @@ data:
                 resources:
                   requests:
                     cpu: 50m
-                    memory: 192Mi
+                    memory: 256Mi
                 securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
                 terminationMessagePolicy: FallbackToLogsOnError
                 volumeMounts:
@@ -129,7 +129,7 @@ data:
                 resources:
                   requests:
                     cpu: 50m
-                    memory: 192Mi
+                    memory: 256Mi
                 securityContext:
                   allowPrivilegeEscalation: false
                   appArmorProfile:

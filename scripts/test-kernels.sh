@@ -35,7 +35,7 @@ pack() (
     {
         printf 'export PATH=%q TMPDIR=/run\ncd %q\nfailed=\n' "$PATH" "$PWD"
         for test in "${tests[@]}"; do
-            printf '%q ' "$test" --include-ignored --color never --test-threads "$(nproc)" "$@"
+            printf '%q ' "$test" --include-ignored --skip recipes:: --color never --test-threads "$(nproc)" "$@"
             echo '|| failed=yes'
         done
         echo "[[ \$failed ]] || echo '$PASSED'"

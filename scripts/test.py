@@ -1,4 +1,4 @@
-"""Run all of the workspace's tests: test.py [ARGUMENTS OF EACH TEST PROGRAM...]
+"""Run the workspace's tests: test.py [ARGUMENTS OF EACH TEST PROGRAM...]
 
 Cargo runs one test program after the other. The disruptive tests mostly wait for their clusters,
 so here the other programs run meanwhile.
@@ -17,8 +17,8 @@ ROOT = Path(__file__).resolve().parent.parent
 CARGO_TEST = ["cargo", "test", "--workspace", "--locked"]
 DISRUPTIVE = "disruptive"
 DEFAULTS = {
-    "ULB_TEST_CLUSTERS": "3",
-    "RUST_TEST_THREADS": "8",
+    "ULB_TEST_CLUSTERS": "1",
+    "RUST_TEST_THREADS": "4",
     # A poll's every miss is an error, and would pay for a backtrace.
     "RUST_LIB_BACKTRACE": "0",
 }

@@ -24,6 +24,8 @@ use crate::writer::Writer;
 
 /// Whole objects are held only while their page is read.
 const PAGE_SIZE: u32 = 100;
+/// A connection that died in silence is noticed only when its watch should have ended.
+const WATCH_SECONDS: u32 = 60;
 const QUEUE: usize = 1024;
 
 /// Dropping it ends the watches.
@@ -89,7 +91,9 @@ impl Watches {
         let (sender, metrics) = (self.sender.clone(), Arc::clone(&self.metrics));
         self.tasks.spawn(async move {
             let resource = K::plural(&());
-            let mut events = pin!(watcher::watcher(api, config.page_size(PAGE_SIZE)).default_backoff());
+            let mut events = pin!(
+                watcher::watcher(api, config.timeout(WATCH_SECONDS).page_size(PAGE_SIZE)).default_backoff()
+            );
             let mut listed = BTreeMap::new();
             while let Some(event) = events.next().await {
                 let delta = match event {

@@ -36,12 +36,14 @@ pub struct Attacher {
     choice: XdpChoice,
     /// What the last round attached, or tried to.
     wanted: BTreeSet<Place>,
+    /// Those that it could not attach, and that wait for the retry.
+    failed: BTreeSet<Place>,
     uplinks: BTreeMap<u32, Uplink>,
 }
 
 impl Attacher {
     pub fn new(choice: XdpChoice) -> Self {
-        Self { choice, wanted: BTreeSet::new(), uplinks: BTreeMap::new() }
+        Self { choice, wanted: BTreeSet::new(), failed: BTreeSet::new(), uplinks: BTreeMap::new() }
     }
 
     pub fn uplinks(&self) -> Vec<Uplink> {
@@ -50,7 +52,7 @@ impl Attacher {
 
     /// Whether someone has removed a hook, or an interface has gone.
     pub fn has_lost_a_hook(&self, dataplane: &Dataplane) -> bool {
-        self.wanted.iter().any(|place| !dataplane.links.is_attached(*place))
+        self.wanted.difference(&self.failed).any(|place| !dataplane.links.is_attached(*place))
     }
 
     /// Goes on after a failure, since other interfaces may work, and returns the first.
@@ -71,6 +73,7 @@ impl Attacher {
         }
 
         let known = std::mem::replace(&mut self.wanted, places.iter().copied().collect());
+        self.failed.clear();
         let mut result = Ok(());
         for place @ (hook, ifindex) in places {
             let name = network.links.get(&ifindex).map_or("", |link| &link.name);
@@ -82,6 +85,7 @@ impl Attacher {
                 // A pod's interface can go at any moment, and the news of it is on its way.
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => drop(self.wanted.remove(&place)),
                 Err(error) => {
+                    self.failed.insert(place);
                     let failure = format!("can't attach the {} hook to {name:?}", hook.name());
                     result = result.and(Err(error).context(failure));
                 }

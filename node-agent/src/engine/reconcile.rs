@@ -100,10 +100,7 @@ impl Reconciler {
         if let Err(error) = self.upkeep.each_second(&self.snapshot.borrow().placed, now) {
             warn!("can't hold the balancers to their limits: {error:#}");
         }
-        match self.retry {
-            Some((at, _)) => now >= at,
-            None => self.attacher.has_lost_a_hook(&self.dataplane),
-        }
+        self.retry.is_some_and(|(at, _)| now >= at) || self.attacher.has_lost_a_hook(&self.dataplane)
     }
 
     pub async fn reconcile(&mut self, desired: &Desired, network: &Arc<Network>) {

@@ -48,7 +48,7 @@ enum Event {
 
 fn events() -> impl Strategy<Value = Vec<Event>> {
     let shape = || {
-        let payload = prop::collection::vec(any::<u8>(), 1..48);
+        let payload = prop::collection::vec(any::<u8>(), 0..48);
         (2..=255_u8, any::<u8>(), any::<u16>(), prop::bool::weighted(0.9), payload)
             .prop_map(|(ttl, class, id, checksummed, payload)| Shape { ttl, class, id, checksummed, payload })
     };
@@ -151,7 +151,8 @@ impl Model {
         match event {
             Event::Client { client, vip, port, shape, padding, cut } => {
                 let sent = shaped(socket(client), (family.vip(vip).ip(), PORTS[port]).into(), shape);
-                let mut frame = sent.frame();
+                // With no payload to cut, too little would be left to tell whose packet it is.
+                let (mut frame, cut) = (sent.frame(), cut && !sent.payload.is_empty());
                 frame.resize(if cut { frame.len() - 1 } else { frame.len() + padding }, 0xa5);
                 let expected =
                     if cut { Fate::Dropped(DropReason::Malformed) } else { self.client_sends(&sent, port) };

@@ -5,6 +5,7 @@ use serde_json::json;
 use ulb_testbed::cluster::{Layout, alone, manifests};
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn hand_offs_resume_after_a_partition_and_to_a_node_that_returns_empty() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         tenant.apply(&[

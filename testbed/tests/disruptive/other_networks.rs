@@ -18,6 +18,7 @@ fn faults_by_each_node(
 }
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn routed_veths_with_iptables_native_xdp_and_strict_nodes() -> Result<()> {
     let layout = Layout {
         pod_network: PodNetwork::RoutedVeths,
@@ -70,6 +71,7 @@ fn fill_conntrack_table(node: &Node) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn pods_behind_an_overlay() -> Result<()> {
     alone(&Layout { pod_network: PodNetwork::Overlay, ..Layout::TWO_NODES }, |tenant| {
         tenant.spoil();

@@ -8,7 +8,7 @@ use ulb_testbed::{Process, wait_for};
 use crate::site::{PORT, Site, served_by};
 
 in_variants!([v4_native, v6_generic]: only_a_removed_servers_clients_move);
-in_variants!([v4_generic]: a_broken_file_leaves_the_last_good_config_running);
+in_variants!([v4_generic]: a_broken_file_leaves_the_last_good_config_running, a_failed_map_write_is_reported_and_half_makes_nothing);
 
 fn ini(site: &Site, servers: &str) -> String {
     format!("[Real Servers]\n{}", site.addresses(servers, "\n"))
@@ -72,4 +72,18 @@ fn a_broken_file_leaves_the_last_good_config_running(site: &Site) -> Result<()> 
     let from_notepad = format!("\u{feff}{}", ini(site, "c").replace('\n', "\r\n"));
     fs::write(&path, Vec::from_iter(from_notepad.encode_utf16().flat_map(u16::to_le_bytes)))?;
     wait_for_servers(site, "c")
+}
+
+fn a_failed_map_write_is_reported_and_half_makes_nothing(site: &Site) -> Result<()> {
+    let mut agent = start(site, "ab")?;
+    site.balancer.sh("bpftool map freeze pinned /sys/fs/bpf/ulb/v1/maps/SENDERS")?;
+    fs::write(site.file("ulb.ini"), ini(site, "cab"))?;
+    wait_for("the failure to be reported", || {
+        ensure!(agent.log().contains("writing to SENDERS"), "{}", agent.log());
+        Ok(())
+    })?;
+    // The new server could not answer, so it must not be picked.
+    assert_eq!(served_by(&site.clients(6)?)?, "ababab");
+    assert!(agent.is_running());
+    Ok(())
 }

@@ -33,6 +33,7 @@ fn an_announcer_that_is_killed_stalled_drained_shut_down_or_cut_off_from_the_api
 }
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn rolling_the_agents_to_a_new_image_loses_nothing() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let cluster = &tenant.cluster;

@@ -14,6 +14,7 @@ fn refusals(node: &Node) -> Result<f64> {
 }
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn a_rotation_loses_nothing_and_a_node_with_a_wrong_key_is_refused_and_counted() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let (cluster, nodes) = (&tenant.cluster, &tenant.cluster.nodes);

@@ -79,6 +79,7 @@ fn what_is_edited_or_deleted_is_mended_while_traffic_flows() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn a_new_operator_writes_only_what_changes_and_its_metrics_say_so() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let cluster = &tenant.cluster;
@@ -122,6 +123,7 @@ fn a_new_operator_writes_only_what_changes_and_its_metrics_say_so() -> Result<()
 }
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn a_key_rotation_loses_nothing() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let (cluster, traffic) = (&tenant.cluster, steady_traffic(tenant)?);

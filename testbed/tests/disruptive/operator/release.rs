@@ -43,6 +43,7 @@ fn add_dead_node(cluster: &Cluster) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn an_upgrade_that_rolls_the_agents_keeps_the_key_and_loses_nothing() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let (cluster, traffic) = (&tenant.cluster, steady_traffic(tenant)?);
@@ -69,6 +70,7 @@ fn an_upgrade_that_rolls_the_agents_keeps_the_key_and_loses_nothing() -> Result<
 }
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn a_node_that_stops_matching_the_selector_is_cleaned_and_can_return() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let (cluster, leaver) = (&tenant.cluster, &tenant.cluster.nodes[2]);
@@ -100,6 +102,7 @@ fn a_node_that_stops_matching_the_selector_is_cleaned_and_can_return() -> Result
 }
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn an_uninstall_leaves_only_the_balancers_with_helm_and_nothing_with_the_manifests() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let cluster = &tenant.cluster;

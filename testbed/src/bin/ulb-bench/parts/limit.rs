@@ -65,6 +65,10 @@ fn weigh_maps(ulb: &Rig, findings: &mut Findings) -> Result<()> {
     table.push(row!["all others", (maps.values().sum::<u64>() as f64 - associations) / MEGABYTE]);
     findings.tables.push(table);
     let each = associations / f64::from(CAPACITY);
-    findings.targets.push(Target::at_most("kernel memory for an IPv4 association, bytes", each, 40.0));
+    findings.targets.push(Target::at_most(
+        "kernel memory for an IPv4 association with an outside server, bytes",
+        each,
+        40.0,
+    ));
     Ok(())
 }
