@@ -197,7 +197,9 @@ impl World {
             stale.plan |= findings(old.as_ref()) != findings(new);
             stale.install |= old.as_ref().map(|old| &old.keys) != new.map(|new| &new.keys);
             match (old, new) {
-                (Some(old), Some(new)) if old.problem == new.problem => {
+                (Some(old), Some(new))
+                    if (&old.problem, &old.obstacles) == (&new.problem, &new.obstacles) =>
+                {
                     stale.vnis.extend(differences(&old, new));
                     stale.vnis.extend(old.announcing.symmetric_difference(&new.announcing));
                     stale.vnis.extend(old.refusing.keys().chain(new.refusing.keys()));

@@ -11,7 +11,8 @@ fn hand_offs_resume_after_a_partition_and_to_a_node_that_returns_empty() -> Resu
         tenant.apply(&[
             manifests::pod("far", "node3"),
             manifests::service("echo"),
-            tenant.balancer(json!({})),
+            // With no association to ask a home for, no packet takes a way round the partition.
+            tenant.balancer(json!({"affinity": {"by": "None"}})),
         ])?;
         tenant.wait_until_picked(&tenant.wait_for_pods(1)?)?;
         let clients = tenant.clients(2)?;
