@@ -23,7 +23,8 @@ impl Shell {
     }
 
     fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ulb-lab"));
+        let mut command =
+            Command::new(ulb_testbed::program("ulb-lab").expect("cargo builds it for this test"));
         command.args(arguments.split(' ')).current_dir(checkout());
         command.env("TMPDIR", self.scratch.path()).env("ULB_LAB_STATE", self.state.path().join("lab.json"));
         command

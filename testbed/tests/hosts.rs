@@ -71,7 +71,8 @@ fn each_host_has_a_bpffs_of_its_own_that_outlives_its_processes() -> Result<()> 
 #[test]
 fn the_echo_program_answers_and_ends_on_sigterm() -> Result<()> {
     let host = Lab::new()?.host("server")?;
-    let mut echo = host.spawn(Command::new(env!("CARGO_BIN_EXE_ulb-echo")).args(["--name", "pod", "7"]))?;
+    let mut echo =
+        host.spawn(Command::new(ulb_testbed::program("ulb-echo")?).args(["--name", "pod", "7"]))?;
     assert_eq!(Client::connect(&host, "[::1]:7".parse()?)?.ask()?.server, "pod");
     assert!(echo.stop(Signal::SIGTERM)?.success());
     Ok(())
