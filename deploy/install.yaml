@@ -1167,7 +1167,7 @@ spec:
         app.kubernetes.io/component: operator
       annotations:
         # The operator reads its settings once.
-        ulb.dev/settings-checksum: "25a5d77c00e03c08bd67297ae5b7145d172b6aaf3ff4ffe9df8cfa0e1bf6771c"
+        ulb.dev/settings-checksum: "04412b1d39386f84cf060031801433d708446cc176b5ccdf7df88beba496f873"
     spec:
       serviceAccountName: ulb-operator
       terminationGracePeriodSeconds: 10
