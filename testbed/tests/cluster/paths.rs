@@ -23,7 +23,9 @@ fn every_kind_of_packet_reaches_an_outside_server() -> Result<()> {
     shared(|tenant| {
         let node = &tenant.cluster.nodes[0];
         let course = Course::to_outside_server(tenant, node)?;
-        let mut faults = course.faults(node, false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS, ANNOUNCED])?;
+        // Next hops are left to the single host: a busy agent may write a MAC address that has just changed
+        // again, and a later check would lose a packet to that.
+        let mut faults = course.faults(node, false, &[BY_SOCKETS, BY_FRAMES, ANNOUNCED])?;
         faults.extend(course.faults(node, true, &[BY_SOCKETS])?);
         paths::ensure_none(&faults)
     })
