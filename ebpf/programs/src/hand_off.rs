@@ -73,7 +73,8 @@ impl Envelope {
     }
 }
 
-/// Checks a hand-off from `node`, and fills in the job's frontend and backend.
+/// Checks a hand-off from `node`, and fills in the job's frontend and backend. [`Step::Undecided`]
+/// leaves the backend to this node.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn ulb_open(envelope: &mut Envelope, job: &mut Job, node: &mut Address) -> Step {
@@ -103,6 +104,8 @@ pub extern "C" fn ulb_open(envelope: &mut Envelope, job: &mut Job, node: &mut Ad
     }
     match envelope.backend().filter(|backend| fits(purpose, &frontend, backend)) {
         Some(backend) => job.backend = backend.id,
+        // Nodes hear of a new pod at different moments, and any backend will do for this packet.
+        None if purpose == Purpose::Deliver && frontend.has(Frontend::PER_PACKET) => return Step::Undecided,
         None => return observe::drop(job, DropReason::HandOffUnknownTarget),
     }
     Step::Carry

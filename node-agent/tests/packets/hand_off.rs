@@ -180,6 +180,18 @@ fn a_hand_off_of_another_format_or_cut_short_or_for_no_pod_here_is_dropped() {
     });
 }
 
+#[test]
+fn a_hand_off_for_a_pod_not_yet_known_is_left_to_tc_where_any_backend_will_do() {
+    over_each_family(|rig, _, sent| {
+        let wrapped = wrap(rig, &sent);
+        let (_, hand_off) = change_sides(rig, &wrapped);
+        let mut balancer = rig.family.balancer(&[rig.family.local_pod(0)]);
+        balancer.affinity = ulb_core::desired::Affinity::None;
+        rig.program(&[balancer]);
+        assert_eq!(rig.send(&hand_off), Fate::Passed(hand_off));
+    });
+}
+
 /// A test run can't give a frame a tunnel key, so the hook's good path is left to the cluster tests.
 #[test]
 fn the_vxlan_devices_hook_drops_a_frame_that_has_no_tunnel_key() {

@@ -132,9 +132,11 @@ pub fn handed_off(skb: Skb, host: Host, work: &mut Work) {
         }
         return;
     }
-    if ulb_open(&mut envelope, &mut work.job, &mut work.order.node) != Step::Carry {
-        return;
-    }
+    let purpose = match ulb_open(&mut envelope, &mut work.job, &mut work.order.node) {
+        Step::Carry => purpose,
+        Step::Undecided => Some(Purpose::FromClient),
+        _ => return,
+    };
     work.job.flags |= Job::AT_HOME;
     match purpose {
         Some(Purpose::Deliver) => return work.deliver_to(work.job.backend),

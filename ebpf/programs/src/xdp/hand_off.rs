@@ -117,8 +117,10 @@ fn unwrap<const O: usize, const F: usize>(frame: Frame, host: Host) -> Option<u3
     }
     let (ethernet, outer) = frame.headers::<O>(0)?;
     let job = frame.job(packet, overhead::<O>())?;
-    if ulb_open(&mut envelope, job, &mut outer.address(End::Source)) != Step::Carry {
-        return Some(XDP_DROP);
+    match ulb_open(&mut envelope, job, &mut outer.address(End::Source)) {
+        Step::Carry => {}
+        Step::Undecided => return None,
+        _ => return Some(XDP_DROP),
     }
     let (frontend, backend) = (maps::frontend(job.frontend)?, Entry::at(&maps::BACKENDS, job.backend)?);
     if backend.has_host_address() {
