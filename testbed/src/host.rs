@@ -1,15 +1,17 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::io::ErrorKind;
 use std::net::{SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::tether::Tether;
-use crate::{Interface, Lab, Process};
+use crate::{Interface, Lab, Process, wait_for_within};
 
 /// A machine of the lab: its own network, processes, host name and mounts.
 ///
@@ -98,7 +100,7 @@ impl Host {
     }
 
     pub fn udp_socket(&self, address: SocketAddr) -> Result<UdpSocket> {
-        self.enter(|| UdpSocket::bind(address).with_context(|| format!("bind {address} on {}", self.name())))
+        self.enter(|| bind_when_free(address).with_context(|| format!("bind {address} on {}", self.name())))
     }
 
     pub fn enable_forwarding(&self) -> Result<()> {
@@ -159,4 +161,13 @@ pub(crate) fn search_path() -> OsString {
 fn describe(command: &Command) -> String {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
     format!("`{}`", words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" "))
+}
+
+/// A socket that was just closed lives on for a moment in any child that another thread has forked.
+pub(crate) fn bind_when_free(address: SocketAddr) -> Result<UdpSocket> {
+    let attempt = || match UdpSocket::bind(address) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => Err(error.into()),
+        result => Ok(result),
+    };
+    Ok(wait_for_within(Duration::from_secs(10), "the port to be free", attempt)??)
 }
