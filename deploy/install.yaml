@@ -87,7 +87,7 @@ data:
                 resources:
                   requests:
                     cpu: 50m
-                    memory: 256Mi
+                    memory: 288Mi
                 securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
                 terminationMessagePolicy: FallbackToLogsOnError
                 volumeMounts:
@@ -129,7 +129,7 @@ data:
                 resources:
                   requests:
                     cpu: 50m
-                    memory: 256Mi
+                    memory: 288Mi
                 securityContext:
                   allowPrivilegeEscalation: false
                   appArmorProfile:
@@ -1167,7 +1167,7 @@ spec:
         app.kubernetes.io/component: operator
       annotations:
         # The operator reads its settings once.
-        ulb.dev/settings-checksum: "04412b1d39386f84cf060031801433d708446cc176b5ccdf7df88beba496f873"
+        ulb.dev/settings-checksum: "1d054bb40c310512fbab96f68300b61fdf40d302d6590698995c9676049e2d67"
     spec:
       serviceAccountName: ulb-operator
       terminationGracePeriodSeconds: 10

@@ -72,7 +72,7 @@ agent:
   podLabels: {}
   # The kernel charges the tables to the pod, so a memory limit must leave room for them.
   resources:
-    requests: {cpu: 50m, memory: 256Mi}
+    requests: {cpu: 50m, memory: 288Mi}
   securityContext:
     runAsUser: 0
     allowPrivilegeEscalation: false

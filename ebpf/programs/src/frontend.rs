@@ -8,8 +8,8 @@ use crate::opaque::given;
 /// A hash lookup would cost as much as all the rest of the common path, so the last answer is tried first.
 #[inline(always)]
 pub fn at(host: Host, vip: Address, port: Port) -> Option<Entry<Frontend>> {
-    let hinted =
-        maps::frontend(host.hint(vip, port)).filter(|hinted| hinted.port == port && hinted.address == vip);
+    let hinted = maps::frontend(host.hint(vip, port))
+        .filter(|hinted| (hinted.port == port || hinted.covers(port)) && hinted.address == vip);
     hinted.or_else(|| match ulb_find_frontend(&mut Endpoint::new(vip, port)) {
         0 => None,
         id => maps::frontend(id),
@@ -22,11 +22,16 @@ pub fn at(host: Host, vip: Address, port: Port) -> Option<Entry<Frontend>> {
 pub extern "C" fn ulb_find_frontend(vip: &mut Endpoint) -> FrontendId {
     let (Some(vip), Some(host)) = (given(vip), Host::get()) else { return 0 };
     let serves = |id| maps::frontend(id).is_some_and(|at| at.address == vip.address && at.covers(vip.port()));
-    // A range's ports share hints, 256 to each, so that they don't crowd out all others.
+    // A range's ports take only those hints that are free, so that they don't crowd out all others.
+    // The rest share one for each 256.
     let block = Port(vip.port().0 & 0xff00_u16.to_be());
     let ranges = host.has(ulb_layout::Host::PORT_RANGES);
     if ranges && serves(host.hint(vip.address, block)) {
-        return host.hint(vip.address, block);
+        let id = host.hint(vip.address, block);
+        if maps::frontend(host.hint(vip.address, vip.port())).is_none() {
+            host.set_hint(vip.address, vip.port(), id);
+        }
+        return id;
     }
     let (id, hinted) = match maps::get(&maps::FRONTEND_INDEX, vip) {
         Some(id) => (*id, vip.port()),
