@@ -24,7 +24,8 @@ pub fn check(client: &Host, sources: &[IpAddr], vip: SocketAddr, servers: &[&str
     let journey: Vec<_> = sources.iter().copied().cycle().take(1 + MOVES).collect();
     let mut untried = servers.to_vec();
     while !untried.is_empty() {
-        let server = session(client, &journey, vip)?;
+        // Nodes learn a server id at different moments, and a session sends nothing twice.
+        let server = crate::wait_for("a session to survive every move", || session(client, &journey, vip))?;
         untried.retain(|name| *name != server);
     }
     Ok(())

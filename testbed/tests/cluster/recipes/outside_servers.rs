@@ -1,7 +1,5 @@
 //! The examples' balancers, with static backends.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Result, ensure};
 use ulb_testbed::Capture;
 use ulb_testbed::cluster::{Tenant, shared};
@@ -61,8 +59,10 @@ fn one_node_probes_the_servers_and_all_nodes_act_on_it() -> Result<()> {
             let arrived =
                 capture.take()?.into_iter().filter(|datagram| datagram.destination.ip() == *address);
             let senders = arrived.map(|datagram| datagram.source.ip());
-            let probers: BTreeSet<_> = senders.filter(|sender| !venue.sources.contains(sender)).collect();
-            ensure!(probers.len() == 1, "probes came from {probers:?}");
+            let probers: Vec<_> = senders.filter(|sender| !venue.sources.contains(sender)).collect();
+            // The job may pass to another node, but two that both probed would take turns all the time.
+            let changes = probers.array_windows().filter(|[one, next]| one != next).count();
+            ensure!(probers.len() > 4 * changes, "probes came from {probers:?}");
             Ok(())
         })
     })
