@@ -129,10 +129,6 @@ impl Dictionary {
         self.pool_ids.get(&identity).copied()
     }
 
-    pub fn pool_identity(&self, id: PoolId) -> Option<u64> {
-        Some(self.pools.get(&id)?.identity)
-    }
-
     pub fn backend_identity(&self, id: BackendId) -> Option<u64> {
         Some(self.backends.get(&id)?.1)
     }
