@@ -10,6 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, OwnerReference};
 use k8s_openapi::jiff::Timestamp;
 use k8s_openapi::{ByteString, NamespaceResourceScope};
 use kube::api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams};
+use kube::core::Status;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -202,7 +203,7 @@ impl Writer {
         self.metrics.wrote(&resource);
         let error = match tokio::time::timeout(TIMEOUT, request).await {
             Ok(Ok(answer)) => return Ok(answer),
-            Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => {
+            Ok(Err(kube::Error::Api(status))) if is_overtaken(&status) => {
                 debug!(%resource, name, cause = status.message, "a write was overtaken");
                 return Err(Unwritten::Overtaken);
             }
@@ -213,6 +214,12 @@ impl Writer {
         self.metrics.write_failed(&resource);
         Err(Unwritten::Failed)
     }
+}
+
+/// A namespace that is being deleted takes no new object, and its balancers are about to go.
+fn is_overtaken(status: &Status) -> bool {
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
+    matches!(status.code, 404 | 409) || causes.any(|cause| cause.reason == "NamespaceTerminating")
 }
 
 fn patch_params() -> PatchParams {
