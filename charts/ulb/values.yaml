@@ -45,7 +45,7 @@ reserved:
 agent:
   # The interfaces that clients' packets arrive on. Empty chooses them from the routes.
   interfaces: []
-  # auto, native or generic.
+  # auto, native, generic, or off to work from TC alone.
   xdpMode: auto
   # The table's capacity on each node, for each address family.
   maxAssociations: 1048576

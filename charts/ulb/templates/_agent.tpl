@@ -42,7 +42,8 @@ spec:
             {{- range $agent.interfaces }}
             - {{ print "--interface=" . | quote }}
             {{- end }}
-            - --xdp-mode={{ $agent.xdpMode }}
+            {{- /* YAML reads a bare off as false. */}}
+            - --xdp-mode={{ $agent.xdpMode | default "off" }}
             - --max-associations={{ int64 $agent.maxAssociations }}
             - --hand-off-port={{ int $agent.handOffPort }}
             - --not-serving-grace={{ int $agent.notServingGraceSeconds }}

@@ -40,6 +40,17 @@ fn a_rendering_is_repeatable_and_holds_no_secret_and_no_uninstall_job() -> Resul
 }
 
 #[test]
+fn xdp_is_off_whether_yaml_reads_that_as_text_or_as_false() -> Result<()> {
+    shared(|tenant| {
+        for value in ["off", "false"] {
+            let rendered = render(tenant, &format!("--set agent.xdpMode={value}"))?;
+            assert!(rendered.contains("- --xdp-mode=off\n"), "{rendered}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn the_definition_is_behind_its_two_switches() -> Result<()> {
     const DEFINITION: &str = "kind: CustomResourceDefinition";
     const KEEP: &str = "helm.sh/resource-policy: keep";
