@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 CARGO_TEST = ["cargo", "test", "--workspace", "--locked"]
 DISRUPTIVE = "disruptive"
+ERROR_LINES = 6
 DEFAULTS = {
     "ULB_TEST_CLUSTERS": "1",
     "RUST_TEST_THREADS": "4",
@@ -36,6 +37,7 @@ class Outcome:
     name: str
     passed: bool
     seconds: float
+    output: list[str]
 
 
 def build() -> list[Program]:
@@ -59,7 +61,7 @@ def run(program: Program) -> Outcome:
     if program.name == DISRUPTIVE:
         # All of them queue at once, so that no cluster is removed while a test still needs its like.
         environment["RUST_TEST_THREADS"] = "200"
-    start = time.monotonic()
+    start, output = time.monotonic(), []
     with subprocess.Popen(
         command,
         cwd=program.folder,
@@ -72,7 +74,22 @@ def run(program: Program) -> Outcome:
         for line in process.stdout or []:
             if line.strip() and "has been running for over" not in line:
                 print(f"{program.name}: {line}", end="", flush=True)
-    return Outcome(program.name, process.returncode == 0, time.monotonic() - start)
+                output.append(line)
+    return Outcome(program.name, process.returncode == 0, time.monotonic() - start, output)
+
+
+def gist_of_failures(output: list[str]) -> list[str]:
+    """Each failed test's name and error, without the logs that it printed before."""
+    gist, left = [], 0
+    for line in output:
+        if line.startswith(("Error: ", "thread '")):
+            left = ERROR_LINES
+        elif line.startswith(("---- ", "failures:")):
+            left = int(line.startswith("---- "))
+        if left:
+            gist.append(line[:400].rstrip())
+            left -= 1
+    return gist
 
 
 def main() -> None:
@@ -83,6 +100,9 @@ def main() -> None:
     finally:
         lanes.shutdown(cancel_futures=True)
     print()
+    for outcome in outcomes:
+        for line in [] if outcome.passed else gist_of_failures(outcome.output):
+            print(f"{outcome.name}: {line}")
     for outcome in outcomes:
         print(f"{'ok' if outcome.passed else 'FAILED':6} {outcome.seconds:4.0f} s  {outcome.name}")
     sys.exit(0 if all(outcome.passed for outcome in outcomes) else 1)
