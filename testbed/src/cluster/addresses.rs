@@ -18,6 +18,8 @@ pub(super) const VIPS: [&str; 2] = ["203.0.113.0/24", "2001:db8::/64"];
 pub(super) const CONTROL: u16 = 1;
 pub(super) const FIRST_NODE: u16 = 11;
 pub(super) const FIRST_OUTSIDE: u16 = 257;
+/// The part of the segment that has the control plane and the nodes.
+pub(crate) const CLUSTER_HOSTS: [&str; 2] = ["10.77.0.0/24", "fd00:77::/112"];
 
 /// The VIPs with this number, which outside hosts can route through a node. The example has 10.
 pub fn vips(number: u8) -> Addresses {
@@ -44,8 +46,11 @@ pub(super) fn pod_ranges(node: u16) -> [String; 2] {
 }
 
 /// Gives `host` its `eth0`, and returns the switch's end of the cable.
-pub(super) fn plug_in(switch: &Switch, host: &Host, [v4, v6]: Addresses) -> Result<Interface> {
+pub(super) fn plug_in(switch: &Switch, host: &Host, [v4, v6]: Addresses, mtu: u16) -> Result<Interface> {
     let port = switch.connect(host, "eth0", &[&format!("{v4}/16"), &format!("{v6}/64")])?;
+    for end in [&port, &host.interface("eth0")] {
+        end.set(&format!("mtu {mtu}"))?;
+    }
     // A host stays with the node that it was told to use.
     host.sh("sysctl -qw net.ipv4.conf.all.accept_redirects=0 net.ipv4.conf.eth0.accept_redirects=0 \
              net.ipv6.conf.eth0.accept_redirects=0")?;

@@ -16,7 +16,7 @@ impl Cluster {
     /// Returns once kubelet is starting.
     pub fn restore_power(&mut self, index: usize) -> Result<()> {
         let mac = self.nodes[index].interface("eth0").mac()?;
-        self.nodes[index] = Node::plug_in(self.lab(), &self.switch, index.try_into()?)?;
+        self.nodes[index] = Node::plug_in(self.lab(), &self.switch, index.try_into()?, self.layout.mtu)?;
         self.nodes[index].interface("eth0").set(&format!("address {mac}"))?;
         self.route_pods_from(&self.nodes[index])?;
         self.nodes[index].boot(&self.layout)

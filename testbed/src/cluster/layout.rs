@@ -4,14 +4,26 @@ pub struct Layout {
     pub nodes: u16,
     pub pod_network: PodNetwork,
     pub proxy_mode: ProxyMode,
+    /// Of every cable on the segment.
+    pub mtu: u16,
     /// The chart values, such as `agent.xdpMode=native`, that [`alone`](super::alone) installs with.
     pub values: &'static [&'static str],
 }
 
 impl Layout {
-    pub const TWO_NODES: Self =
-        Self { nodes: 2, pod_network: PodNetwork::Bridge, proxy_mode: ProxyMode::Nftables, values: &[] };
+    pub const TWO_NODES: Self = Self {
+        nodes: 2,
+        pod_network: PodNetwork::Bridge,
+        proxy_mode: ProxyMode::Nftables,
+        mtu: 1500,
+        values: &[],
+    };
     pub const THREE_NODES: Self = Self { nodes: 3, ..Self::TWO_NODES };
+
+    pub fn pod_mtu(&self) -> u16 {
+        const VXLAN_OVERHEAD: u16 = 50;
+        self.mtu - if self.pod_network == PodNetwork::Overlay { VXLAN_OVERHEAD } else { 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

@@ -49,6 +49,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use anyhow::{Context, Result, ensure};
 
+pub(crate) use self::addresses::CLUSTER_HOSTS;
 pub use self::addresses::{Addresses, vips};
 pub use self::api::{Pod, condition};
 pub use self::faults::Partition;
@@ -72,7 +73,7 @@ pub struct Cluster {
     /// The switch's end of the control plane's cable.
     pub control_port: Interface,
     control_plane: Option<Process>,
-    layout: Layout,
+    pub layout: Layout,
     switch: Switch,
     next_outside: AtomicU16,
 }
@@ -100,7 +101,7 @@ impl Cluster {
     pub fn outside_host(&self, name: &str) -> Result<Outside> {
         let host = self.lab().host(name)?;
         let addresses = addresses::on_segment(self.next_outside.fetch_add(1, Ordering::Relaxed));
-        let port = addresses::plug_in(&self.switch, &host, addresses)?;
+        let port = addresses::plug_in(&self.switch, &host, addresses, self.layout.mtu)?;
         port.set_checksum_offload(false)?;
         Ok(Outside { host, addresses, port })
     }
@@ -110,9 +111,11 @@ impl Cluster {
         let (switch, control) = (lab.switch("switch")?, lab.host("control")?);
         (control.sh("for program in etcd kube-apiserver kubelet kubectl helm containerd; do command -v $program; done"))
             .context("a program is missing: run `scripts/setup.sh cluster`")?;
-        let control_port = addresses::plug_in(&switch, &control, addresses::on_segment(addresses::CONTROL))?;
-        let nodes =
-            (0..layout.nodes).map(|index| Node::plug_in(&lab, &switch, index)).collect::<Result<Vec<_>>>()?;
+        let control_port =
+            addresses::plug_in(&switch, &control, addresses::on_segment(addresses::CONTROL), layout.mtu)?;
+        let nodes = (0..layout.nodes)
+            .map(|index| Node::plug_in(&lab, &switch, index, layout.mtu))
+            .collect::<Result<Vec<_>>>()?;
         for node in &nodes {
             addresses::route(&control, node.pod_ranges.clone(), node.addresses)?;
         }

@@ -26,10 +26,10 @@ pub struct Node {
 }
 
 impl Node {
-    pub(super) fn plug_in(lab: &Lab, switch: &Switch, index: u16) -> Result<Self> {
+    pub(super) fn plug_in(lab: &Lab, switch: &Switch, index: u16, mtu: u16) -> Result<Self> {
         let host = lab.host(&format!("node{}", index + 1))?;
         let addresses = addresses::on_segment(addresses::FIRST_NODE + index);
-        let port = addresses::plug_in(switch, &host, addresses)?;
+        let port = addresses::plug_in(switch, &host, addresses, mtu)?;
         // Native XDP can then send through the uplink.
         port.set_gro(true)?;
         host.enable_forwarding()?;
@@ -51,7 +51,7 @@ impl Node {
         let mut command = script(self.lab(), join);
         command.arg(include_str!("node.sh")).stdin(members);
         command.env("NODE", self.name()).env("SANDBOX_IMAGE", ECHO_IMAGE);
-        command.env("CNI_CONFIG", layout.pod_network.cni_config(&self.pod_ranges).to_string());
+        command.env("CNI_CONFIG", layout.cni_config(&self.pod_ranges).to_string());
         command.env("PROXY_MODE", format!("{:?}", layout.proxy_mode).to_lowercase());
         for (index, family) in ["4", "6"].into_iter().enumerate() {
             command.env(format!("ADDRESS{family}"), self.addresses[index].to_string());

@@ -3,19 +3,17 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Cluster, Node, PodNetwork, addresses};
+use super::{Cluster, Layout, Node, PodNetwork, addresses};
 
-const OVERLAY_MTU: u16 = 1450;
-
-impl PodNetwork {
-    pub(super) fn cni_config(self, [v4, v6]: &[String; 2]) -> Value {
-        let mut plugin = match self {
-            Self::RoutedVeths => json!({"type": "ptp"}),
-            Self::Bridge | Self::Overlay => {
+impl Layout {
+    pub(super) fn cni_config(&self, [v4, v6]: &[String; 2]) -> Value {
+        let mut plugin = match self.pod_network {
+            PodNetwork::RoutedVeths => json!({"type": "ptp"}),
+            PodNetwork::Bridge | PodNetwork::Overlay => {
                 json!({"type": "bridge", "bridge": "cni0", "isGateway": true, "hairpinMode": true})
             }
         };
-        plugin["mtu"] = json!(if self == Self::Overlay { OVERLAY_MTU } else { 1500 });
+        plugin["mtu"] = json!(self.pod_mtu());
         plugin["ipam"] = json!({
             "type": "host-local",
             "ranges": [[{"subnet": v4}], [{"subnet": v6}]],
@@ -35,10 +33,11 @@ impl Cluster {
         }
         let (mac, [v4, v6]) = overlay_end(node);
         node.sh(&format!(
-            "ip link add overlay address {mac} mtu {OVERLAY_MTU} up \
+            "ip link add overlay address {mac} mtu {} up \
                  type vxlan id 1 local {} dev eth0 dstport 8472 nolearning
              ip address add {v4} dev overlay
              ip address add {v6} dev overlay nodad",
+            self.layout.pod_mtu(),
             node.addresses[0]
         ))?;
         for other in others {

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::{Cluster, Pod};
 use crate::{checkout, program};
@@ -69,6 +69,13 @@ impl Cluster {
             pack.arg(image).arg(archive.path()).args(programs).env("TMPDIR", self.lab().dir()).output()?;
         ensure!(packed.status.success(), "pack {image}: {}", String::from_utf8_lossy(&packed.stderr));
         self.load_image(archive.path())
+    }
+
+    /// Other refusals, such as kubelet's or those of a namespace that is being deleted, come and go.
+    pub fn ensure_roles_sufficed(&self) -> Result<()> {
+        let (logs, account) = (self.ulb_logs(), format!("system:serviceaccount:{ULB_NAMESPACE}:"));
+        let refusal = logs.lines().find(|line| line.contains("is forbidden") && line.contains(&account));
+        refusal.map_or(Ok(()), |line| bail!("the chart's roles lack a rule: {line}"))
     }
 
     /// The state and latest log lines of ulb's pods, for a failure's message.

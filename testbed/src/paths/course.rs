@@ -12,28 +12,33 @@ pub struct Course<'a> {
     second_vips: Addresses,
     backend_node: &'a Node,
     backend: Backend,
-    pub mtu: usize,
+    mtu: usize,
 }
 
 enum Backend {
     Pod(Pod),
+    HostNetwork,
     Server(Outside),
 }
 
 impl<'a> Course<'a> {
     pub fn to_pod(tenant: &'a Tenant, node: &str) -> Result<Self> {
-        let mut service = manifests::service("echo");
-        service["spec"]["ports"] = [PORTS[0], PORTS[2]]
-            .iter()
-            .map(|(_, port)| json!({"name": format!("p{port}"), "protocol": "UDP", "port": port}))
-            .collect();
-        tenant.apply(&[manifests::pod("backend", node), service])?;
-        let second_vips = balance(tenant, json!({}))?;
-        let pod = tenant.wait_for_pods(1)?.remove(0);
+        let (pod, second_vips) = balance_pod(tenant, manifests::pod("backend", node))?;
         let backend_node = tenant.cluster.node_of(&pod)?;
         // It is started for its side effect: the pod's cable now finishes checksums.
         backend_node.capture(&pod)?;
-        Ok(Self { tenant, second_vips, backend_node, backend: Backend::Pod(pod), mtu: 1500 })
+        let mtu = tenant.cluster.layout.pod_mtu().into();
+        Ok(Self { tenant, second_vips, backend_node, backend: Backend::Pod(pod), mtu })
+    }
+
+    /// It changes the node for good.
+    pub fn to_host_network_pod(tenant: &'a Tenant, node: &'a Node) -> Result<Self> {
+        let mut pod = manifests::pod("backend", node.name());
+        pod["spec"]["hostNetwork"] = true.into();
+        let (_, second_vips) = balance_pod(tenant, pod)?;
+        Place::HostNetwork(node).mirror_past_the_hooks()?;
+        let mtu = tenant.cluster.layout.mtu.into();
+        Ok(Self { tenant, second_vips, backend_node: node, backend: Backend::HostNetwork, mtu })
     }
 
     pub fn to_outside_server(tenant: &'a Tenant, node: &'a Node) -> Result<Self> {
@@ -45,7 +50,8 @@ impl<'a> Course<'a> {
         let ingress = json!({"matchLabels": {"kubernetes.io/hostname": node.name()}});
         let second_vips =
             balance(tenant, json!({"backends": {"static": servers}, "ingressNodeSelector": ingress}))?;
-        Ok(Self { tenant, second_vips, backend_node: node, backend: Backend::Server(server), mtu: 1500 })
+        let mtu = tenant.cluster.layout.mtu.into();
+        Ok(Self { tenant, second_vips, backend_node: node, backend: Backend::Server(server), mtu })
     }
 
     /// Runs the checks in both families, with the client's packets arriving at `ingress`.
@@ -59,6 +65,10 @@ impl<'a> Course<'a> {
                 Backend::Pod(pod) => {
                     End { place: Place::Pod(self.backend_node, pod), address: pod.addresses[family] }
                 }
+                Backend::HostNetwork => End {
+                    place: Place::HostNetwork(self.backend_node),
+                    address: self.backend_node.addresses[family],
+                },
                 Backend::Server(server) => {
                     End { place: Place::Host(server), address: server.addresses[family] }
                 }
@@ -76,6 +86,24 @@ impl<'a> Course<'a> {
         }
         Ok(faults)
     }
+
+    /// [`Self::faults`], with each node in turn as the ingress.
+    pub fn faults_by_each_node(&self, offload: bool, checks: &[&[Check]]) -> Result<Vec<String>> {
+        let faults = self.tenant.cluster.nodes.iter().map(|ingress| self.faults(ingress, offload, checks));
+        Ok(faults.collect::<Result<Vec<_>>>()?.concat())
+    }
+}
+
+/// Returns the pod once it is ready, and the second VIPs.
+fn balance_pod(tenant: &Tenant, pod: Value) -> Result<(Pod, Addresses)> {
+    let mut service = manifests::service("echo");
+    service["spec"]["ports"] = [PORTS[0], PORTS[2]]
+        .iter()
+        .map(|(_, port)| json!({"name": format!("p{port}"), "protocol": "UDP", "port": port}))
+        .collect();
+    tenant.apply(&[pod, service])?;
+    let second_vips = balance(tenant, json!({}))?;
+    Ok((tenant.wait_for_pods(1)?.remove(0), second_vips))
 }
 
 /// Returns the second VIPs.

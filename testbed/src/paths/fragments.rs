@@ -29,9 +29,9 @@ pub fn a_kernels_fragments_arrive_whole(talk: &mut Talk) -> Result<()> {
     Ok(())
 }
 
-/// No network lies between a pod and its node, and a kernel sends its fragments in order.
+/// Nothing lies between a node's kernel, which sends its fragments in order, and ulb's hook.
 fn may_be_reordered(from: &Peer) -> bool {
-    matches!(from.place, Place::Host(_))
+    !matches!(from.place, Place::HostNetwork(_))
 }
 
 type Order = (&'static str, fn(&mut [Packet]));

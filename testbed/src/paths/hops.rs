@@ -34,10 +34,9 @@ pub fn traffic_follows_a_new_mac_address(talk: &mut Talk) -> Result<()> {
              ip link set eth0 address 02:ac:00:00:{high:02x}:{low:02x}"
         ))?;
         wait_for_within(10 * patience(), "the new address to be used", || {
-            to.arrivals()?;
-            from.tell(to, b"moved")
+            from.arrivals().and(to.arrivals())?;
+            talk.greet_for_sure()
         })
-        .map(drop)
     })
 }
 

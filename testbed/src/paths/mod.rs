@@ -67,11 +67,14 @@ pub const BY_SOCKETS: &[Check] = checks![
     datagrams::answers_come_from_the_vip_and_port_last_used,
     headers::a_sockets_options_are_carried,
     fragments::a_kernels_fragments_arrive_whole,
-    icmp::the_last_hop_gets_time_exceeded,
     icmp::a_closed_port_is_reported_both_ways,
     mtu::too_big_about_a_reply_reaches_the_backend,
     mtu::a_narrow_hop_fragments_or_tells_the_sender,
+    icmp::the_last_hop_gets_time_exceeded,
 ];
+
+/// All but the last two, which need a hop between the backend and its node.
+pub const BY_SOCKETS_ON_A_NODE: &[Check] = BY_SOCKETS.split_at(BY_SOCKETS.len() - 2).0;
 
 /// Those that write their own frames.
 pub const BY_FRAMES: &[Check] = checks![
@@ -84,9 +87,10 @@ pub const BY_FRAMES: &[Check] = checks![
     icmp::unreachable_about_a_reply_reaches_the_backend,
 ];
 
-/// Those that change neighbours.
+/// Those that change neighbours. The new MAC address comes first: while the agent takes a neighbour for
+/// unresolved, no packet shows which address it will write next.
 pub const NEXT_HOPS: &[Check] =
-    checks![hops::an_unresolved_neighbour_loses_no_packet, hops::traffic_follows_a_new_mac_address];
+    checks![hops::traffic_follows_a_new_mac_address, hops::an_unresolved_neighbour_loses_no_packet];
 
 /// Those that need the ingress node to announce the first VIP.
 pub const ANNOUNCED: &[Check] = checks![icmp::a_ping_is_answered, hops::what_nothing_takes_does_not_loop];
@@ -106,7 +110,7 @@ impl Path<'_> {
             end.place.sh("sysctl -qw net.ipv4.icmp_ratelimit=0 net.ipv6.icmp.ratelimit=0")?;
         }
         let mut talk = Talk::open(self)?;
-        wait_for("the path to work", || talk.renew().and_then(|()| talk.greet()))?;
+        wait_for("the path to work", || talk.renew().and_then(|()| talk.greet_for_sure()))?;
         let mut faults = Vec::new();
         for Check(name, check) in groups.iter().copied().flatten() {
             if let Err(error) = talk.renew().and_then(|()| talk.greet()).and_then(|()| check(&mut talk)) {

@@ -11,7 +11,7 @@ use nix::sys::socket::{bind, recv, send, setsockopt, socket, sockopt};
 
 use super::wire::Packet;
 use crate::Host;
-use crate::cluster::{Node, Pod};
+use crate::cluster::{CLUSTER_HOSTS, Node, Pod};
 use crate::host::search_path;
 
 /// A network namespace whose interface is `eth0`.
@@ -19,12 +19,18 @@ use crate::host::search_path;
 pub enum Place<'a> {
     Host(&'a Host),
     Pod(&'a Node, &'a Pod),
+    /// A node's own network, after [`Self::mirror_past_the_hooks`].
+    HostNetwork(&'a Node),
 }
+
+/// The interface that gets copies of a node's packets.
+const MIRROR: &str = "mirror";
 
 impl Place<'_> {
     pub fn enter<T: Send>(self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         match self {
             Self::Host(host) => host.enter(work),
+            Self::HostNetwork(node) => node.enter(work),
             Self::Pod(node, pod) => node.enter_pod(pod, work),
         }
     }
@@ -52,6 +58,26 @@ impl Place<'_> {
         self.sh(&format!("ethtool -K eth0 tx {}", if on { "on" } else { "off" }))
     }
 
+    /// A tap on a node's `eth0` sees packets before ulb has rewritten them. This copies what passes ulb's
+    /// hooks, except for the talk within the cluster, over a cable that finishes checksums.
+    pub(super) fn mirror_past_the_hooks(self) -> Result<()> {
+        let [ipv4, ipv6] = CLUSTER_HOSTS;
+        self.sh(&format!(
+            "ip link add copies mtu 9000 type veth peer name {MIRROR} mtu 9000
+             for end in copies {MIRROR}; do
+                 sysctl -qw net.ipv6.conf.$end.disable_ipv6=1; ip link set $end up
+             done
+             ethtool -K copies tx off
+             tc qdisc replace dev eth0 clsact
+             for side in ingress:src egress:dst; do
+                 add=\"tc filter add dev eth0 ${{side%:*}}\"
+                 $add priority 11 protocol ip u32 match ip ${{side#*:}} {ipv4} flowid 1:1
+                 $add priority 12 protocol ipv6 u32 match ip6 ${{side#*:}} {ipv6} flowid 1:1
+                 $add priority 13 protocol all u32 match u8 0 0 action mirred egress mirror dev copies
+             done"
+        ))
+    }
+
     /// Forgets the path MTUs that it has learned.
     pub(super) fn forget_mtus(self) -> Result<()> {
         self.sh("ip -4 route flush cache; ip -6 route flush cache")
@@ -59,30 +85,34 @@ impl Place<'_> {
 }
 
 /// Reads and writes the Ethernet frames of a place's `eth0`.
-pub(super) struct Tap(OwnedFd);
+pub(super) struct Tap {
+    reader: OwnedFd,
+    writer: OwnedFd,
+}
 
 impl Tap {
     pub fn open(place: Place) -> Result<Self> {
         place.enter(|| {
-            let socket =
-                socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::EthAll)?;
-            setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20))?;
-            let mut ours = nix::ifaddrs::getifaddrs()?.filter(|entry| entry.interface_name == "eth0");
-            let link = ours.find_map(|entry| entry.address?.as_link_addr().copied());
-            bind(socket.as_raw_fd(), &link.context("there is no eth0")?)?;
-            Ok(Self(socket))
+            let reader = packet_socket(if matches!(place, Place::HostNetwork(_)) { MIRROR } else { "eth0" })?;
+            setsockopt(&reader, sockopt::RcvBufForce, &(16 << 20))?;
+            // A socket does not hear its own frames, so one serves for both where it can.
+            let writer = match place {
+                Place::HostNetwork(_) => packet_socket("eth0")?,
+                _ => reader.try_clone()?,
+            };
+            Ok(Self { reader, writer })
         })
     }
 
     pub fn send(&self, frame: &[u8]) -> Result<()> {
-        send(self.0.as_raw_fd(), frame, MsgFlags::empty()).context("send a frame").map(drop)
+        send(self.writer.as_raw_fd(), frame, MsgFlags::empty()).context("send a frame").map(drop)
     }
 
     /// The IP packets since the last call, in both directions, each with its Ethernet header.
     pub fn take_packets(&self) -> Result<Vec<([u8; 14], Packet)>> {
         let (mut buffer, mut packets) = (vec![0; 1 << 17], Vec::new());
         loop {
-            match recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT) {
+            match recv(self.reader.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT) {
                 Ok(length) => {
                     if let Some((link @ ([.., 0x08, 0] | [.., 0x86, 0xdd]), ip)) =
                         buffer[..length].split_first_chunk::<14>()
@@ -95,4 +125,12 @@ impl Tap {
             }
         }
     }
+}
+
+fn packet_socket(interface: &str) -> Result<OwnedFd> {
+    let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::EthAll)?;
+    let mut entries = nix::ifaddrs::getifaddrs()?.filter(|entry| entry.interface_name == interface);
+    let link = entries.find_map(|entry| entry.address?.as_link_addr().copied());
+    bind(socket.as_raw_fd(), &link.with_context(|| format!("there is no {interface}"))?)?;
+    Ok(socket)
 }

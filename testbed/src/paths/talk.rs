@@ -82,6 +82,11 @@ impl<'a> Talk<'a> {
             from.arrivals().map(drop)
         })
     }
+
+    /// Now and then a packet goes by the kernel, which knows of a neighbour's change before the agent does.
+    pub fn greet_for_sure(&self) -> Result<()> {
+        (0..3).try_for_each(|_| self.greet())
+    }
 }
 
 impl<'a> Peer<'a> {
@@ -198,7 +203,7 @@ impl<'a> Peer<'a> {
         for (link, packet) in self.tap.take_packets()? {
             if packet.destination == self.address.ip() {
                 arrivals.push(packet);
-            } else if (packet.source, packet.destination) == (self.address.ip(), self.other.ip()) {
+            } else if packet.destination == self.other.ip() {
                 self.link.set(link);
             }
         }

@@ -9,11 +9,8 @@ use ulb_testbed::paths::{self, ANNOUNCED, BY_FRAMES, BY_SOCKETS, Course, NEXT_HO
 fn every_kind_of_packet_reaches_a_local_and_a_remote_pod() -> Result<()> {
     shared(|tenant| {
         let course = Course::to_pod(tenant, "node2")?;
-        let mut faults = Vec::new();
-        for ingress in &tenant.cluster.nodes {
-            faults.extend(course.faults(ingress, false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS])?);
-            faults.extend(course.faults(ingress, true, &[BY_SOCKETS])?);
-        }
+        let mut faults = course.faults_by_each_node(false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS])?;
+        faults.extend(course.faults_by_each_node(true, &[BY_SOCKETS])?);
         paths::ensure_none(&faults)
     })
 }
@@ -23,9 +20,7 @@ fn every_kind_of_packet_reaches_an_outside_server() -> Result<()> {
     shared(|tenant| {
         let node = &tenant.cluster.nodes[0];
         let course = Course::to_outside_server(tenant, node)?;
-        // Next hops are left to the single host: a busy agent may write a MAC address that has just changed
-        // again, and a later check would lose a packet to that.
-        let mut faults = course.faults(node, false, &[BY_SOCKETS, BY_FRAMES, ANNOUNCED])?;
+        let mut faults = course.faults(node, false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS, ANNOUNCED])?;
         faults.extend(course.faults(node, true, &[BY_SOCKETS])?);
         paths::ensure_none(&faults)
     })

@@ -30,9 +30,7 @@ fn killing_the_agents_and_the_operator_loses_nothing_and_moves_nobody() -> Resul
         for history in traffic.stop()?.1 {
             assert!(!history.moved() && history.lost() == 0, "{history:?}");
         }
-        let logs = tenant.cluster.ulb_logs();
-        assert!(!logs.contains("is forbidden: User"), "the chart's roles lack a verb:\n{logs}");
-        Ok(())
+        tenant.cluster.ensure_roles_sufficed()
     })
 }
 

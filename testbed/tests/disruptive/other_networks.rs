@@ -3,19 +3,11 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
-use ulb_testbed::cluster::{Layout, Node, PORT, PodNetwork, ProxyMode, Tenant, alone};
-use ulb_testbed::paths::{self, BY_FRAMES, BY_SOCKETS, Check, Course, NARROW_BACKEND, NEXT_HOPS};
+use ulb_testbed::cluster::{Layout, Node, PORT, PodNetwork, ProxyMode, alone};
+use ulb_testbed::paths::{
+    self, BY_FRAMES, BY_SOCKETS, BY_SOCKETS_ON_A_NODE, Course, NARROW_BACKEND, NEXT_HOPS,
+};
 use ulb_testbed::{Client, program, wait_for};
-
-fn faults_by_each_node(
-    tenant: &Tenant,
-    course: &Course,
-    offload: bool,
-    checks: &[&[Check]],
-) -> Result<Vec<String>> {
-    let faults = tenant.cluster.nodes.iter().map(|ingress| course.faults(ingress, offload, checks));
-    Ok(faults.collect::<Result<Vec<_>>>()?.concat())
-}
 
 #[test]
 #[ignore = "slow: make test-slow"]
@@ -37,8 +29,8 @@ fn routed_veths_with_iptables_native_xdp_and_strict_nodes() -> Result<()> {
         let node = &tenant.cluster.nodes[1];
         node.sh("ip6tables -P FORWARD DROP; ip6tables -A FORWARD -p udp -d fd00:244::/48 -j ACCEPT")?;
         let faults = [
-            faults_by_each_node(tenant, &course, false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS])?,
-            faults_by_each_node(tenant, &course, true, &[BY_SOCKETS])?,
+            course.faults_by_each_node(false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS])?,
+            course.faults_by_each_node(true, &[BY_SOCKETS])?,
         ];
         paths::ensure_none(&faults.concat())?;
 
@@ -75,15 +67,58 @@ fn fill_conntrack_table(node: &Node) -> Result<()> {
 fn pods_behind_an_overlay() -> Result<()> {
     alone(&Layout { pod_network: PodNetwork::Overlay, ..Layout::TWO_NODES }, |tenant| {
         tenant.spoil();
-        let mut course = Course::to_pod(tenant, "node2")?;
+        let course = Course::to_pod(tenant, "node2")?;
         for address in &tenant.wait_for_pods(1)?[0].addresses {
             let direct = Client::connect(&tenant.cluster.nodes[0], (*address, PORT).into())?;
             assert_eq!(direct.ask()?.server, "backend", "the overlay itself");
         }
-        course.mtu = 1450;
-        let mut faults = faults_by_each_node(tenant, &course, false, &[NARROW_BACKEND])?;
+        let mut faults = course.faults_by_each_node(false, &[NARROW_BACKEND])?;
         tenant.client.interface("eth0").set("mtu 1450")?;
-        faults.extend(faults_by_each_node(tenant, &course, true, &[BY_SOCKETS, BY_FRAMES])?);
+        faults.extend(course.faults_by_each_node(true, &[BY_SOCKETS, BY_FRAMES])?);
+        paths::ensure_none(&faults)
+    })
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn pods_in_jumbo_frames() -> Result<()> {
+    every_kind_of_packet_to_a_pod(&Layout { mtu: 9000, ..Layout::TWO_NODES })
+}
+
+/// As when another owner's XDP program has the uplink.
+#[test]
+#[ignore = "slow: make test-slow"]
+fn pods_with_no_xdp() -> Result<()> {
+    every_kind_of_packet_to_a_pod(&Layout { values: &["agent.xdpMode=off"], ..Layout::TWO_NODES })
+}
+
+fn every_kind_of_packet_to_a_pod(layout: &Layout) -> Result<()> {
+    alone(layout, |tenant| {
+        let course = Course::to_pod(tenant, "node2")?;
+        let mut faults = course.faults_by_each_node(false, &[BY_SOCKETS, BY_FRAMES, NEXT_HOPS])?;
+        faults.extend(course.faults_by_each_node(true, &[BY_SOCKETS])?);
+        paths::ensure_none(&faults)
+    })
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn a_pod_on_the_hosts_network_with_nftables() -> Result<()> {
+    every_kind_of_packet_to_a_hosts_network(ProxyMode::Nftables)
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn a_pod_on_the_hosts_network_with_iptables() -> Result<()> {
+    every_kind_of_packet_to_a_hosts_network(ProxyMode::Iptables)
+}
+
+fn every_kind_of_packet_to_a_hosts_network(proxy_mode: ProxyMode) -> Result<()> {
+    alone(&Layout { proxy_mode, ..Layout::TWO_NODES }, |tenant| {
+        tenant.spoil();
+        let course = Course::to_host_network_pod(tenant, &tenant.cluster.nodes[1])?;
+        let mut faults = course.faults_by_each_node(false, &[BY_SOCKETS_ON_A_NODE, BY_FRAMES])?;
+        faults.extend(course.faults_by_each_node(true, &[BY_SOCKETS_ON_A_NODE])?);
         paths::ensure_none(&faults)
     })
 }

@@ -79,8 +79,8 @@ pub extern "C" fn ulb_recall(skb: *mut __sk_buff, work: &mut Work) -> u32 {
         work.order = state.order;
         return 0;
     }
-    // Pods and the host itself send their fragments in order.
-    let may_wait = work.hook == Hook::HandOff || work.hook == Hook::UplinkIn && may_be_ours(&work.datagram);
+    // The host's own fragments are in order.
+    let may_wait = work.hook == Hook::HandOff || work.hook != Hook::UplinkOut && may_be_ours(&work.datagram);
     if !may_wait || hold(Skb(skb), work).is_none() || state.is_some() {
         return 0;
     }

@@ -43,7 +43,7 @@ pub fn step(text: &str) {
 pub fn set(options: &Options) -> Result<(Cluster, Outside)> {
     step(&format!("Starting a Kubernetes cluster of {} nodes", options.nodes));
     let &Options { nodes, pod_network, proxy_mode, .. } = options;
-    let cluster = Cluster::start_with(&Layout { nodes, pod_network, proxy_mode, values: &[] })?;
+    let cluster = Cluster::start_with(&Layout { nodes, pod_network, proxy_mode, ..Layout::TWO_NODES })?;
 
     step("kubectl apply -f deploy/examples/echo.yaml");
     apply_example(&cluster, "echo.yaml")?;

@@ -72,8 +72,7 @@ fn what_is_edited_or_deleted_is_mended_while_traffic_flows() -> Result<()> {
             Ok(())
         })?;
         tenant.wait_until_ready("echo")?;
-        let logs = cluster.ulb_logs();
-        assert!(!logs.contains("is forbidden"), "the chart's roles lack a rule:\n{logs}");
+        cluster.ensure_roles_sufficed()?;
         assert_undisturbed(traffic)
     })
 }
