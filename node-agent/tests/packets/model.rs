@@ -21,6 +21,7 @@ struct Shape {
     class: u8,
     id: u16,
     checksummed: bool,
+    options: u8,
     payload: Vec<u8>,
 }
 
@@ -49,8 +50,18 @@ enum Event {
 fn events() -> impl Strategy<Value = Vec<Event>> {
     let shape = || {
         let payload = prop::collection::vec(any::<u8>(), 0..48);
-        (2..=255_u8, any::<u8>(), any::<u16>(), prop::bool::weighted(0.9), payload)
-            .prop_map(|(ttl, class, id, checksummed, payload)| Shape { ttl, class, id, checksummed, payload })
+        let (ttl, options) =
+            (prop_oneof![1 => Just(1), 15 => 2..=255_u8], prop_oneof![4 => Just(0), 1 => 1..=5_u8]);
+        (ttl, any::<u8>(), any::<u16>(), prop::bool::weighted(0.9), options, payload).prop_map(
+            |(ttl, class, id, checksummed, options, payload)| Shape {
+                ttl,
+                class,
+                id,
+                checksummed,
+                options,
+                payload,
+            },
+        )
     };
     let client = || (0..3_u16, 1000..1002_u16);
     let state =
@@ -107,6 +118,9 @@ impl Model {
     }
 
     fn client_sends(&mut self, sent: &Datagram, port: usize) -> Fate {
+        if sent.ttl == 1 {
+            return Fate::Dropped(DropReason::Expired);
+        }
         let Some(backend) = self.associated(sent.from).or_else(|| self.pick()) else {
             return Fate::Dropped(DropReason::NoBackend);
         };
@@ -117,15 +131,19 @@ impl Model {
 
     fn backend_sends(&self, place: usize, port: usize, answer: &Datagram) -> Fate {
         let Some(backend) = self.backends.get(&place) else { return Fate::Passed(answer.clone()) };
+        let leave_from = |vip| match answer.ttl {
+            1 => Fate::Dropped(DropReason::Expired),
+            _ => Fate::leaving_from(vip, answer),
+        };
         if let Some(vip) = self.reply_records.get(&(backend.identity.clone(), port, answer.to)) {
-            return Fate::leaving_from(*vip, answer);
+            return leave_from(*vip);
         }
         match self.associated(answer.to) {
             None => Fate::Passed(answer.clone()),
             Some(owner) if owner == *backend => {
                 let (_, last) = self.associations[&self.key(answer.to)];
                 let first = (self.family.vip(0).ip(), PORTS[port]).into();
-                Fate::leaving_from(if last.port() == PORTS[port] { last } else { first }, answer)
+                leave_from(if last.port() == PORTS[port] { last } else { first })
             }
             Some(_) => Fate::Dropped(DropReason::WrongBackend),
         }
@@ -140,11 +158,12 @@ impl Model {
     fn check(&mut self, rig: &mut Rig, event: Event) {
         let family = self.family;
         let socket = |(number, port)| SocketAddr::new(family.client(number).ip(), port);
-        let shaped = |from, to, Shape { ttl, class, id, checksummed, payload }| Datagram {
+        let shaped = |from, to, Shape { ttl, class, id, checksummed, options, payload }| Datagram {
             ttl,
             class,
             id,
             checksummed,
+            options,
             payload,
             ..Datagram::new(from, to)
         };

@@ -7,6 +7,7 @@ use etherparse::{IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
 use super::scene::{UPLINK, link_mac};
 
 pub const ETHERNET: usize = 14;
+const NO_OPERATION: u8 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Datagram {
@@ -21,13 +22,25 @@ pub struct Datagram {
     pub dont_fragment: bool,
     /// If not, the UDP checksum is zero.
     pub checksummed: bool,
+    /// How many times 8 bytes of padding it has, as IPv4 options or as IPv6 destination options.
+    pub options: u8,
     pub payload: Vec<u8>,
 }
 
 impl Datagram {
     pub fn new(from: SocketAddr, to: SocketAddr) -> Self {
         let (dont_fragment, payload) = (from.is_ipv4(), b"hello".to_vec());
-        Self { from, to, ttl: 64, class: 0, id: 0x1234, dont_fragment, checksummed: true, payload }
+        Self {
+            from,
+            to,
+            ttl: 64,
+            class: 0,
+            id: 0x1234,
+            dont_fragment,
+            checksummed: true,
+            options: 0,
+            payload,
+        }
     }
 
     pub fn with_source(&self, from: SocketAddr) -> Self {
@@ -82,10 +95,18 @@ impl Datagram {
 
     fn packet(&self) -> Vec<u8> {
         let udp = UdpHeader { checksum: self.udp_checksum(), ..self.bare_udp() };
+        let room = 8 * usize::from(self.options);
         let ip = match (self.from.ip(), self.to.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
-                let mut ip =
-                    Ipv4Header::new(udp.length, self.ttl, IpNumber::UDP, from.octets(), to.octets()).unwrap();
+                let mut ip = Ipv4Header::new(
+                    udp.length + room as u16,
+                    self.ttl,
+                    IpNumber::UDP,
+                    from.octets(),
+                    to.octets(),
+                )
+                .unwrap();
+                ip.options = vec![NO_OPERATION; room].as_slice().try_into().unwrap();
                 (ip.dscp, ip.ecn) =
                     ((self.class >> 2).try_into().unwrap(), (self.class & 3).try_into().unwrap());
                 (ip.identification, ip.dont_fragment) = (self.id, self.dont_fragment);
@@ -96,13 +117,15 @@ impl Datagram {
                 let ip = Ipv6Header {
                     traffic_class: self.class,
                     flow_label: u32::from(self.id).try_into().unwrap(),
-                    payload_length: udp.length,
-                    next_header: IpNumber::UDP,
+                    payload_length: udp.length + room as u16,
+                    next_header: if room == 0 { IpNumber::UDP } else { IpNumber::IPV6_DESTINATION_OPTIONS },
                     hop_limit: self.ttl,
                     source: from.octets(),
                     destination: to.octets(),
                 };
-                ip.to_bytes().to_vec()
+                let mut options = vec![IpNumber::UDP.0, self.options.saturating_sub(1)];
+                options.resize(room, 0);
+                [&ip.to_bytes()[..], &options].concat()
             }
             _ => panic!("{self:?} mixes families"),
         };
@@ -113,42 +136,48 @@ impl Datagram {
     #[track_caller]
     pub fn parse(frame: &[u8]) -> Self {
         let packet = &frame[ETHERNET..];
-        let (from, to, ttl, class, id, dont_fragment, rest): (IpAddr, IpAddr, _, _, _, _, _) = match frame
-            [12..14]
-        {
-            [0x08, 0x00] => {
-                let (ip, rest) = Ipv4Header::from_slice(packet).unwrap();
-                let class = ip.dscp.value() << 2 | ip.ecn.value();
-                (
-                    ip.source.into(),
-                    ip.destination.into(),
-                    ip.time_to_live,
-                    class,
-                    ip.identification,
-                    ip.dont_fragment,
-                    rest,
-                )
-            }
-            [0x86, 0xdd] => {
-                let (ip, rest) = Ipv6Header::from_slice(packet).unwrap();
-                let label = ip.flow_label.value() as u16;
-                (ip.source.into(), ip.destination.into(), ip.hop_limit, ip.traffic_class, label, false, rest)
-            }
+        let (ip, rest) = match frame[12..14] {
+            [0x08, 0x00] => Self::parse_ipv4(packet),
+            [0x86, 0xdd] => Self::parse_ipv6(packet),
             _ => panic!("not IP: {frame:02x?}"),
         };
         let (udp, rest) = UdpHeader::from_slice(rest).unwrap();
         let datagram = Self {
-            from: (from, udp.source_port).into(),
-            to: (to, udp.destination_port).into(),
-            ttl,
-            class,
-            id,
-            dont_fragment,
+            from: (ip.from.ip(), udp.source_port).into(),
+            to: (ip.to.ip(), udp.destination_port).into(),
             checksummed: udp.checksum != 0,
             payload: rest[..usize::from(udp.length) - UdpHeader::LEN].to_vec(),
+            ..ip
         };
         let right = datagram.packet();
         assert_eq!(packet[..right.len()], right, "a length or a checksum is wrong in {datagram:?}");
         datagram
+    }
+
+    /// What the IP header tells, and the bytes after it.
+    fn parse_ipv4(packet: &[u8]) -> (Self, &[u8]) {
+        let (ip, rest) = Ipv4Header::from_slice(packet).unwrap();
+        let datagram = Self {
+            ttl: ip.time_to_live,
+            class: ip.dscp.value() << 2 | ip.ecn.value(),
+            id: ip.identification,
+            dont_fragment: ip.dont_fragment,
+            options: ip.options.len_u8() / 8,
+            ..Self::new((ip.source, 0).into(), (ip.destination, 0).into())
+        };
+        (datagram, rest)
+    }
+
+    fn parse_ipv6(packet: &[u8]) -> (Self, &[u8]) {
+        let (ip, rest) = Ipv6Header::from_slice(packet).unwrap();
+        let options = if ip.next_header == IpNumber::UDP { 0 } else { rest[1] + 1 };
+        let datagram = Self {
+            ttl: ip.hop_limit,
+            class: ip.traffic_class,
+            id: ip.flow_label.value() as u16,
+            options,
+            ..Self::new((ip.source, 0).into(), (ip.destination, 0).into())
+        };
+        (datagram, &rest[8 * usize::from(options)..])
     }
 }
