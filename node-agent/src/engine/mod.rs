@@ -52,6 +52,7 @@ impl Engine {
     /// has a desired state.
     pub async fn start(settings: Settings) -> Result<Self> {
         let dataplane = Dataplane::open(&settings.pin_dir, &settings.sizes)?;
+        return_free_memory();
         let tracer = Tracer::start(Arc::clone(&dataplane.maps), dataplane.trace_ring()?)?;
         let netlink = Netlink::connect()?;
         let network = netlink.watch().await?;
@@ -108,6 +109,15 @@ impl Engine {
                 self.reconciler.reconcile(&wanted, &network).await;
             }
         }
+    }
+}
+
+/// Loading the programs takes some 10 MB for a moment, which glibc would keep for good.
+fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
 
