@@ -103,8 +103,7 @@ pub fn uplinks(named: &[String], needs: &Needs, cluster: Option<&Cluster>, netwo
         }
     }
     if named.is_empty() {
-        let defaults = network.routes.iter().filter(|(prefix, _)| prefix.prefix_len() == 0);
-        ifindexes.extend(defaults.filter_map(|(_, route)| Some(route.as_ref()?.ifindex)));
+        ifindexes.extend(&network.outward);
         ifindexes.extend(&needs.toward_vips);
     }
     // Nothing arrives by loopback or a dummy, where an address is merely parked.

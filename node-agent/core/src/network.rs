@@ -1,6 +1,6 @@
 //! The host's interfaces, routes and neighbours, as plain data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -15,6 +15,8 @@ pub struct Network {
     pub addresses: BTreeMap<IpAddr, u32>,
     /// The main table's best route for each prefix. `None` is a blackhole or the like.
     pub routes: BTreeMap<IpNet, Option<Route>>,
+    /// The interfaces of all default routes, the best or not: packets may arrive on each.
+    pub outward: BTreeSet<u32>,
     /// The segments that are out of reach because their interface has no carrier.
     pub linkless: BTreeMap<IpNet, u32>,
     /// The neighbours whose MAC address is known.

@@ -113,13 +113,14 @@ impl Attacher {
             let attached = attached.and_then(|uplink| {
                 for (ifindex, cable) in xdp::slaves(ifindex, network).chain([(ifindex, link)]) {
                     let entry = ulb_layout::Uplink { ifindex, ..entry(&uplink, link) };
-                    let taken = entries.insert(ulb_layout::Uplink::slot(ifindex), entry);
+                    let slot = ulb_layout::Uplink::slot(ifindex);
                     ensure!(
-                        taken.is_none_or(|taken| taken.ifindex == ifindex),
+                        entries.get(&slot).is_none_or(|taken: &ulb_layout::Uplink| taken.ifindex == ifindex),
                         "the index of {:?} equals another uplink's, modulo {}: make one of the two anew",
                         cable.name,
                         ulb_layout::UPLINK_SLOTS
                     );
+                    entries.insert(slot, entry);
                 }
                 Ok(uplink)
             });

@@ -129,6 +129,7 @@ impl Mirror {
             links: self.links.clone(),
             addresses: self.addresses.iter().map(|&(address, ifindex, _)| (address, ifindex)).collect(),
             routes: self.routes.best(|ifindex| self.is_up(ifindex)),
+            outward: self.routes.outward(),
             linkless: self.routes.linkless(|ifindex| self.is_up(ifindex)),
             neighbours: self.neighbours.iter().filter_map(|(&key, entry)| Some((key, entry.mac?))).collect(),
         }

@@ -1,6 +1,6 @@
 //! The main routing table.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
@@ -73,6 +73,12 @@ impl Routes {
             .flatten()
             .flat_map(|candidate| &candidate.hops)
             .any(|hop| hop.route.ifindex == ifindex)
+    }
+
+    /// The interfaces that default routes lead through.
+    pub fn outward(&self) -> BTreeSet<u32> {
+        let defaults = self.0.iter().filter(|(prefix, _)| prefix.prefix_len() == 0).flat_map(|(_, all)| all);
+        defaults.flat_map(|candidate| &candidate.hops).map(|hop| hop.route.ifindex).collect()
     }
 
     /// The prefixes that have a route with no gateway on a link that is not up.
