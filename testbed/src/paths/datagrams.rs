@@ -135,3 +135,12 @@ pub fn answers_come_from_the_vip_and_port_last_used(talk: &mut Talk) -> Result<(
     turn_to(other, second, false).context("after the client used another of the backend's ports")?;
     turn_to(one, apart, false)
 }
+
+pub fn a_priority_tag_names_no_vlan(talk: &mut Talk) -> Result<()> {
+    talk.both_ways(|from, to| {
+        [5, from.room_in(talk.path.mtu)].into_iter().try_for_each(|size| {
+            from.send_with_priority(&from.packet(payload(size)).bytes())?;
+            to.expect(payload(size)).map(drop)
+        })
+    })
+}

@@ -79,6 +79,7 @@ pub const BY_SOCKETS_ON_A_NODE: &[Check] = BY_SOCKETS.split_at(BY_SOCKETS.len() 
 /// Those that write their own frames.
 pub const BY_FRAMES: &[Check] = checks![
     datagrams::padding_is_not_payload,
+    datagrams::a_priority_tag_names_no_vlan,
     datagrams::absent_and_wrong_checksums_stay_so,
     headers::options_and_extension_headers_are_carried,
     headers::contradictions_make_no_association,

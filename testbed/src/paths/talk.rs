@@ -149,6 +149,12 @@ impl<'a> Peer<'a> {
         self.tap.send(&[&self.link.get(), packet].concat())
     }
 
+    /// With a VLAN tag that has the priority 5, and no VLAN's id.
+    pub fn send_with_priority(&self, packet: &[u8]) -> Result<()> {
+        let link = self.link.get();
+        self.tap.send(&[&link[..12], &[0x81, 0, 5 << 5, 0], &link[12..], packet].concat())
+    }
+
     /// Sends once, and returns the datagram as it arrived.
     pub fn tell(&self, to: &Peer, payload: &[u8]) -> Result<Packet> {
         self.socket().send(payload)?;

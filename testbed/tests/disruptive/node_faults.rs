@@ -1,9 +1,11 @@
-//! Nodes that are cut off or lose their hooks, and return.
+//! Nodes that are cut off, whose uplinks change, or that lose their hooks.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use ulb_testbed::cluster::{Layout, Node, alone, manifests};
-use ulb_testbed::wait_for;
+use ulb_testbed::{Clients, wait_for};
 
 #[test]
 #[ignore = "slow: make test-slow"]
@@ -35,7 +37,8 @@ fn hand_offs_resume_after_a_partition_and_to_a_node_that_returns_empty() -> Resu
 
 #[test]
 #[ignore = "slow: make test-slow"]
-fn clients_keep_their_pods_when_uplinks_flap_and_when_every_hook_is_removed() -> Result<()> {
+fn clients_keep_their_pods_when_uplinks_flap_or_change_their_mac_address_or_every_hook_is_removed()
+-> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let nodes = &tenant.cluster.nodes;
         tenant.balance_echo(nodes.len(), json!({"algorithm": "RoundRobin"}))?;
@@ -43,7 +46,9 @@ fn clients_keep_their_pods_when_uplinks_flap_and_when_every_hook_is_removed() ->
         // Backwards, so that round robin would not give the same pods again.
         clients.iter().rev().try_for_each(|client| client.ask().map(drop))?;
         let servers = clients.servers()?;
-        for (event, befall) in [("a flap", flap as fn(&Node) -> _), ("the removal", remove_hooks)] {
+        let events: [(_, fn(&Node) -> _); _] =
+            [("a flap", flap), ("a new MAC address", change_mac_address), ("the removal", remove_hooks)];
+        for (event, befall) in events {
             nodes.iter().try_for_each(befall)?;
             tenant.cluster.wait_until_in_step(nodes.len())?;
             for node in nodes {
@@ -60,6 +65,12 @@ fn flap(node: &Node) -> Result<()> {
     ["down", "up"].repeat(3).into_iter().try_for_each(|state| node.port.set(state))
 }
 
+fn change_mac_address(node: &Node) -> Result<()> {
+    node.sh("sysctl -qw net.ipv4.conf.eth0.arp_notify=1 net.ipv6.conf.eth0.ndisc_notify=1")?;
+    let uplink = node.interface("eth0");
+    uplink.set(&format!("address 02:ad{}", &uplink.mac()?["02:ad".len()..]))
+}
+
 /// Those of the uplink, of the pods and of the hand-off device.
 fn remove_hooks(node: &Node) -> Result<()> {
     let pins = "$(find /sys/fs/bpf/ulb/links -type f | sort)";
@@ -72,5 +83,54 @@ fn remove_hooks(node: &Node) -> Result<()> {
         let is_new = |link| before.lines().all(|old| id(old) != id(link));
         ensure!(now.lines().filter(|link| is_new(link)).count() == before.lines().count(), "{before}{now}");
         Ok(())
+    })
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn clients_are_served_on_each_uplink_that_has_a_default_route() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        tenant.balance_echo(tenant.cluster.nodes.len(), json!({"algorithm": "RoundRobin"}))?;
+        let (node, client) = (&tenant.cluster.nodes[0], tenant.cluster.lab().host("on-the-edge")?);
+        let edge = tenant.cluster.lab().switch("edge")?;
+        edge.connect(node, "eth1", &["198.51.100.1/24", "fd00:51::1/64"])?;
+        edge.connect(&client, "eth0", &["198.51.100.2/24", "fd00:51::2/64"])?;
+        client.sh("ip route add default via 198.51.100.1; ip route add default via fd00:51::1")?;
+        // Only the first node has a route back.
+        let fields = json!({"algorithm": "RoundRobin", "replyPath": "ViaIngress"});
+        tenant.apply(&[tenant.balancer(fields)])?;
+        tenant.wait_until_ready("echo")?;
+        tenant.cluster.make_announcer(&tenant.namespace, 0)?;
+
+        node.sh(
+            "for gateway in 198.51.100.2 fd00:51::2; do ip route add default via $gateway metric 5000; done",
+        )?;
+        assert_eq!(Clients::shares(&tenant.clients_on(&client, 6)?.servers()?).len(), 3);
+        node.sh("ip link delete eth1")?;
+        tenant.cluster.cordon(|_| false)
+    })
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn a_hand_off_waits_for_a_node_that_is_slow_to_tell_its_mac_address() -> Result<()> {
+    alone(&Layout::TWO_NODES, |tenant| {
+        tenant.spoil();
+        let balancer = tenant.balancer(json!({"affinity": {"by": "None"}}));
+        tenant.apply(&[manifests::pod("far", "node2"), manifests::service("echo"), balancer])?;
+        tenant.wait_until_picked(&tenant.wait_for_pods(1)?)?;
+        let (near, far) = (&tenant.cluster.nodes[0], &tenant.cluster.nodes[1]);
+        near.sh("cd /proc/sys/net/ipv4/neigh/eth0; echo 9999 >mcast_solicit; echo 100 >retrans_time_ms")?;
+        // Nothing tells when the agent has dropped the old address, so an early try may be lost.
+        wait_for("packets from within a partition to arrive after it", || {
+            let partition = tenant.cluster.partition(&[&near.port], &[&far.port])?;
+            near.sh(&format!("ip neighbour del {} dev eth0", far.addresses[0]))?;
+            let clients = tenant.clients(1)?;
+            ensure!(clients.answered()? == 0, "the partition is none");
+            drop(partition);
+            clients.iter().try_for_each(|client| {
+                client.receive(Duration::from_secs(3))?.context("one was lost").map(drop)
+            })
+        })
     })
 }

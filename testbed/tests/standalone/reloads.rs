@@ -5,10 +5,11 @@ use std::fs;
 use anyhow::{Result, ensure};
 use ulb_testbed::{Process, wait_for};
 
+use crate::metrics;
 use crate::site::{PORT, Site, served_by};
 
 in_variants!([v4_native, v6_generic]: only_a_removed_servers_clients_move);
-in_variants!([v4_generic]: a_broken_file_leaves_the_last_good_config_running, a_failed_map_write_is_reported_and_half_makes_nothing);
+in_variants!([v4_generic]: a_broken_file_leaves_the_last_good_config_running, a_failed_map_write_is_reported_and_retried_and_half_makes_nothing);
 
 fn ini(site: &Site, servers: &str) -> String {
     format!("[Real Servers]\n{}", site.addresses(servers, "\n"))
@@ -16,7 +17,7 @@ fn ini(site: &Site, servers: &str) -> String {
 
 fn start(site: &Site, servers: &str) -> Result<Process> {
     fs::write(site.file("ulb.ini"), ini(site, servers))?;
-    site.start(&format!("eth0 -vs {} -cfg ulb.ini -p {PORT}", site.vip().ip()))
+    site.start(&format!("eth0 -vs {} -cfg ulb.ini -p {PORT} --http-port 9478", site.vip().ip()))
 }
 
 /// Waits until one round of new clients reaches exactly these servers, given in alphabetical order.
@@ -74,12 +75,17 @@ fn a_broken_file_leaves_the_last_good_config_running(site: &Site) -> Result<()> 
     wait_for_servers(site, "c")
 }
 
-fn a_failed_map_write_is_reported_and_half_makes_nothing(site: &Site) -> Result<()> {
+fn a_failed_map_write_is_reported_and_retried_and_half_makes_nothing(site: &Site) -> Result<()> {
     let mut agent = start(site, "ab")?;
     site.balancer.sh("bpftool map freeze pinned /sys/fs/bpf/ulb/v1/maps/SENDERS")?;
     fs::write(site.file("ulb.ini"), ini(site, "cab"))?;
     wait_for("the failure to be reported", || {
         ensure!(agent.log().contains("writing to SENDERS"), "{}", agent.log());
+        Ok(())
+    })?;
+    wait_for("the write to be tried again", || {
+        let failures = metrics::values(site, &["ulb_reconcile_errors_total"])?;
+        ensure!(failures.iter().sum::<u64>() >= 3, "it has failed {failures:?} times");
         Ok(())
     })?;
     // The new server could not answer, so it must not be picked.

@@ -154,6 +154,7 @@ impl Site {
 pub fn agent(arguments: &str) -> Result<Command> {
     let mut command = Command::new(program("ulb-agent")?);
     command.args(arguments.split_whitespace()).env_clear().env("PATH", "/nonexistent");
+    command.env("TMPDIR", std::env::temp_dir());
     Ok(command)
 }
 

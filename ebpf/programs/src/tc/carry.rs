@@ -55,6 +55,7 @@ pub extern "C" fn ulb_carry_out(context: *mut __sk_buff, work: &mut Work) -> i32
         return DROP;
     };
     (work.job.frontend, work.job.backend) = (frontend.id, backend.id);
+    Skb(context).remove_tag();
     let Failure { reason, mtu } = match (Carrier { skb: Skb(context), host, work, frontend, backend }).carry()
     {
         Ok(verdict) => return verdict,

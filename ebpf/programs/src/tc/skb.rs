@@ -15,6 +15,7 @@ use crate::packet::{ETHERNET, End};
 
 const PACKET_HOST: u32 = 0;
 const PACKET_OTHERHOST: u32 = 3;
+const VLAN_ID: u32 = 0xfff;
 
 #[derive(Clone, Copy)]
 pub struct Skb(pub *mut __sk_buff);
@@ -58,10 +59,25 @@ impl Skb {
         unsafe { core::ptr::read_volatile(field(&*self.0)) }
     }
 
-    /// 0 for a frame with a VLAN tag, which belongs to another interface.
+    /// 0 for a VLAN's frame, which belongs to another interface. A tag with the id 0 gives only a priority.
     #[inline(always)]
     pub fn ether_type(self) -> u16 {
-        if self.field(|skb| &skb.vlan_present) == 0 { self.field(|skb| &skb.protocol) as u16 } else { 0 }
+        let is_of_a_vlan = self.has_tag() && self.field(|skb| &skb.vlan_tci) & VLAN_ID != 0;
+        if is_of_a_vlan { 0 } else { self.field(|skb| &skb.protocol) as u16 }
+    }
+
+    #[inline(always)]
+    fn has_tag(self) -> bool {
+        self.field(|skb| &skb.vlan_present) != 0
+    }
+
+    /// As the kernel would before it forwards the packet.
+    #[inline(always)]
+    pub fn remove_tag(self) {
+        if self.has_tag() {
+            // SAFETY: the helper takes any packet.
+            unsafe { helpers::bpf_skb_vlan_pop(self.0) };
+        }
     }
 
     #[inline(always)]

@@ -41,7 +41,7 @@ fn census(stand: &Stand, agent: &Process) -> Result<BTreeMap<String, usize>> {
         ("neighbours".to_owned(), stand.balancer.sh("ip neighbour show proto 117")?.lines().count()),
         ("series".to_owned(), page.lines().filter(|line| line.contains("balancer=")).count()),
     ]);
-    for map in ["FRONTENDS", "POOLS", "PICKS", "BACKENDS", "SENDERS", "TARGETS"] {
+    for map in ["FRONTENDS", "POOLS", "PICKS", "BACKENDS", "SENDERS"] {
         census.insert(map.to_owned(), stand.balancer.map_entries(map)?);
     }
     Ok(census)

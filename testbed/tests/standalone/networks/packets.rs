@@ -14,7 +14,7 @@ in_variants!([v4_native, v6_offload]: fragments_follow_each_clients_association_
 
 fn every_kind_of_packet(xdp_mode: &str) -> Result<()> {
     let stand = Stand::new()?;
-    let _agent = stand.start(&format!("eth0 --xdp-mode {xdp_mode}"))?;
+    let _agent = stand.start(&format!("eth0 --xdp-mode {xdp_mode} --http-port 9478"))?;
     let mut faults = Vec::new();
     for forwarding in ["off", "on"] {
         let found = [

@@ -1,8 +1,10 @@
 //! Uplinks of other kinds, and those that come and go.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use ulb_testbed::paths::{BY_FRAMES, BY_SOCKETS, PORTS};
-use ulb_testbed::{Client, EchoServer};
+use ulb_testbed::{Client, DEADLINE, EchoServer};
 
 use super::stand::Stand;
 
@@ -43,6 +45,24 @@ fn the_servers_uplink_appears_late_and_the_clients_one_flaps_and_is_made_anew() 
 
     drop(echo);
     stand.check(&[BY_SOCKETS, BY_FRAMES])
+}
+
+#[test]
+fn the_first_packet_waits_for_a_server_that_is_slow_to_tell_its_mac_address() -> Result<()> {
+    let stand = Stand::new()?;
+    stand.balancer.sh("for family in ipv4 ipv6; do
+        cd /proc/sys/net/$family/neigh/eth0; echo 9999 >mcast_solicit; echo 100 >retrans_time_ms
+    done")?;
+    let _echo = EchoServer::start(&stand.server, "server", PORTS[0].1)?;
+    let cable = stand.lan.host().interface("port1");
+    cable.set("nomaster")?;
+    let _agent = stand.start("eth0")?;
+    let clients = stand.clients()?;
+    for client in &clients {
+        assert_eq!(client.ask_once(Duration::from_millis(200))?, None);
+    }
+    cable.set("master bridge")?;
+    clients.iter().try_for_each(|client| client.receive(DEADLINE)?.context("it was lost").map(drop))
 }
 
 #[test]
