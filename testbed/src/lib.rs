@@ -27,6 +27,7 @@ mod host;
 mod http;
 mod lab;
 mod link;
+mod metrics;
 pub mod paths;
 mod pinned;
 mod process;

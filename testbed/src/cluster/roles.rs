@@ -1,26 +1,13 @@
 //! Seeing which node announces, and moving that role.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::addresses::VIPS;
-use super::{AGENTS, Cluster, Node, Outside, Pod, ULB_NAMESPACE};
+use super::{AGENTS, Cluster, Outside, Pod, ULB_NAMESPACE};
 use crate::{Host, Signal, wait_for};
-
-const AGENT_HTTP_PORT: u16 = 9478;
-
-impl Node {
-    /// The sum of the agent's series with this name that have all of these labels, such as `state="missing"`.
-    pub fn metric(&self, name: &str, labels: &[&str]) -> Result<f64> {
-        let (status, page) = self.http_get((Ipv4Addr::LOCALHOST, AGENT_HTTP_PORT).into(), "/metrics")?;
-        ensure!(status == 200, "{status} {page}");
-        let series = page.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
-        let chosen = series.filter(|line| labels.iter().all(|label| line.contains(label)));
-        chosen.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
-    }
-}
 
 impl Cluster {
     pub fn agent_on(&self, index: usize) -> Result<Pod> {

@@ -5,7 +5,6 @@ use std::fs;
 use anyhow::{Result, ensure};
 use ulb_testbed::{Process, wait_for};
 
-use crate::metrics;
 use crate::site::{PORT, Site, served_by};
 
 in_variants!([v4_native, v6_generic]: only_a_removed_servers_clients_move);
@@ -84,8 +83,8 @@ fn a_failed_map_write_is_reported_and_retried_and_half_makes_nothing(site: &Site
         Ok(())
     })?;
     wait_for("the write to be tried again", || {
-        let failures = metrics::values(site, &["ulb_reconcile_errors_total"])?;
-        ensure!(failures.iter().sum::<u64>() >= 3, "it has failed {failures:?} times");
+        let failures = site.balancer.metric("ulb_reconcile_errors_total", &[])?;
+        ensure!(failures >= 3.0, "it has failed {failures} times");
         Ok(())
     })?;
     // The new server could not answer, so it must not be picked.

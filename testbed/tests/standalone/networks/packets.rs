@@ -28,6 +28,7 @@ fn every_kind_of_packet(xdp_mode: &str) -> Result<()> {
     paths::ensure_none(&faults)?;
     let drops = stand.status()?["drops"].take();
     assert!(["malformed", "ttl_expired"].iter().all(|reason| drops[reason].as_u64() > Some(0)), "{drops}");
+    assert!(stand.balancer.metric("ulb_dropped_packets_total", &[r#"reason="unclaimed""#])? > 0.0);
     Ok(())
 }
 
