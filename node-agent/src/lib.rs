@@ -5,6 +5,7 @@ pub mod commands;
 pub mod dataplane;
 pub mod engine;
 pub mod health;
+mod heap;
 pub mod homes;
 pub mod http;
 pub mod inspect;

@@ -28,6 +28,7 @@ use self::reconcile::Reconciler;
 pub use self::tracer::{Subscription, Tracer};
 use crate::dataplane::{self, Dataplane, Pins};
 pub use crate::dataplane::{Sizes, mount_bpffs};
+use crate::heap;
 use crate::netlink::Netlink;
 
 #[derive(Clone, Debug)]
@@ -52,7 +53,8 @@ impl Engine {
     /// has a desired state.
     pub async fn start(settings: Settings) -> Result<Self> {
         let dataplane = Dataplane::open(&settings.pin_dir, &settings.sizes)?;
-        return_free_memory();
+        // Loading took some 10 MB for a moment, which glibc would keep for good.
+        heap::trim();
         let tracer = Tracer::start(Arc::clone(&dataplane.maps), dataplane.trace_ring()?)?;
         let netlink = Netlink::connect()?;
         let network = netlink.watch().await?;
@@ -109,15 +111,6 @@ impl Engine {
                 self.reconciler.reconcile(&wanted, &network).await;
             }
         }
-    }
-}
-
-/// Loading the programs takes some 10 MB for a moment, which glibc would keep for good.
-fn return_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it touches only memory that is free.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }
 

@@ -10,6 +10,7 @@ use ulb_core::plan;
 use ulb_layout::{BackendCounters, DropReason, PoolCounters};
 
 use super::ledger::Ledger;
+use crate::heap;
 use crate::homes::announce::announced;
 use crate::inspect::{Agent, snake_case};
 
@@ -37,6 +38,9 @@ fn node(registry: &mut Registry, agent: &Agent) {
     build.get_or_create(&vec![("version", env!("CARGO_PKG_VERSION").into())]).set(1);
     add::<Counter>(registry, "reconcile_errors", "Attempts to program the kernel that failed")
         .inc_by(agent.inspector.snapshot.borrow().failures);
+    if let Some(bytes) = heap::in_use() {
+        add::<Gauge>(registry, "agent_heap_bytes", "Memory that the agent has allocated").set(bytes as i64);
+    }
 
     let programmed = agent.programmed();
     let is_programmed = programmed.as_ref().is_some_and(|programmed| programmed.problem.is_none());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 use ulb_testbed::cluster::manifests;
 use ulb_testbed::paths::PORTS;
@@ -15,6 +15,8 @@ const BALANCERS: u32 = 10;
 const BACKENDS_EACH: u32 = 1000;
 /// Each replaces every backend: 100,000 in all, which is more than there are ids.
 const ROUNDS: u32 = 10;
+/// What stays at its largest size takes about half of this. One least block for each backend would be 3.2 MB.
+const KEPT_BYTES: f64 = 1.5e6;
 
 /// With servers that no other round has, behind the round's own interface.
 fn manifests_of(round: u32) -> String {
@@ -47,12 +49,6 @@ fn census(stand: &Stand, agent: &Process) -> Result<BTreeMap<String, usize>> {
     Ok(census)
 }
 
-fn resident_kib(agent: &Process) -> Result<u64> {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", agent.pid()))?;
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no RssAnon")?;
-    Ok(line.trim_end_matches("kB").trim().parse()?)
-}
-
 #[test]
 fn nothing_leaks_in_100_000_backend_changes() -> Result<()> {
     let stand = Stand::new()?;
@@ -69,9 +65,10 @@ fn nothing_leaks_in_100_000_backend_changes() -> Result<()> {
     let clients = stand.clients()?;
     let serve = || clients.iter().try_for_each(|client| client.ask().map(drop));
     serve()?;
-    let before = census(&stand, &agent)?;
+    let heap = || stand.balancer.metric("ulb_agent_heap_bytes", &[]);
+    let (before, heap_before) = (census(&stand, &agent)?, heap()?);
+    assert!(heap_before > 0.0);
 
-    let mut resident = Vec::new();
     for round in 1..=ROUNDS {
         stand.write(&format!("{steady}\n{}", manifests_of(round)))?;
         wait_for(&format!("round {round} to be programmed"), || {
@@ -81,7 +78,6 @@ fn nothing_leaks_in_100_000_backend_changes() -> Result<()> {
             Ok(())
         })?;
         serve()?;
-        resident.push(resident_kib(&agent)?);
     }
     assert!(!agent.log().contains("can't"), "{}", agent.log());
 
@@ -95,8 +91,9 @@ fn nothing_leaks_in_100_000_backend_changes() -> Result<()> {
         ensure!(after.iter().all(is_as_before), "{before:?} became {after:?}");
         Ok(())
     })?;
-    // The allocator grows by steps now and then, as another thread takes a turn. A leak grows in every round.
-    let least_growth = resident.array_windows().map(|[first, _, _, last]| last.saturating_sub(*first)).min();
-    assert!(least_growth.context("too few rounds")? < 1024, "resident KiB after each round: {resident:?}");
-    Ok(())
+    wait_for("the memory to be freed", || {
+        let growth = heap()? - heap_before;
+        ensure!(growth < KEPT_BYTES, "the heap has grown by {growth} bytes");
+        Ok(())
+    })
 }
