@@ -24,7 +24,10 @@ impl Lab {
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
         let path = tempfile::Builder::new().prefix("ulb-lab-").tempdir()?.keep();
-        let remover = Tether::finally(r#"rm -rf "$1""#, &path)?;
+        // After a Ctrl-C, the hosts' programs may write there for a moment more.
+        let remove =
+            r#"for _ in $(seq 300); do rm -rf "$1" 2>/dev/null; sleep 0.1; [ -e "$1" ] || break; done"#;
+        let remover = Tether::finally(remove, &path)?;
         Ok(Self(Arc::new(Folder { path, _remover: remover })))
     }
 
