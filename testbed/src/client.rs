@@ -2,10 +2,12 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::ops::Deref;
+use std::ops::{Deref, Range};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{Answer, Host, wait_for};
 
@@ -34,7 +36,7 @@ impl Client {
     pub fn connect_here(server: SocketAddr) -> Result<Self> {
         let any: IpAddr =
             if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        Self::on_socket(UdpSocket::bind((any, 0))?, server)
+        Self::on_socket(bind_to_unused_port(any)?, server)
     }
 
     pub fn on_socket(socket: UdpSocket, server: SocketAddr) -> Result<Self> {
@@ -96,6 +98,20 @@ impl Client {
             _ => Ok(number),
         }
     }
+}
+
+/// The kernel picks ports at random, so a new client would now and then inherit an old one's association.
+fn bind_to_unused_port(address: IpAddr) -> Result<UdpSocket> {
+    const PORTS: Range<u16> = 32768..61000;
+    static TURN: LazyLock<AtomicUsize> = LazyLock::new(|| (std::process::id() as usize * 997).into());
+    for _ in PORTS {
+        let port = PORTS.start + (TURN.fetch_add(1, Ordering::Relaxed) % PORTS.len()) as u16;
+        match UdpSocket::bind((address, port)) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+            bound => return Ok(bound?),
+        }
+    }
+    bail!("all of the ports {PORTS:?} are in use")
 }
 
 fn is_icmp(error: &std::io::Error) -> bool {
