@@ -4,8 +4,9 @@ use std::num::NonZeroUsize;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::{Array, Map, MapData, MapType};
+use aya::maps::{Array, HashMap, Map, MapData, MapType};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use ulb_layout::{Homes, MAX_HOMES, PoolId};
 
 use crate::{Host, wait_for};
 
@@ -20,6 +21,18 @@ impl Host {
         }
         let dump = self.run(Command::new("bpftool").args(["--json", "map", "dump", "pinned", &pin]))?;
         Ok(serde_json::from_str::<Vec<serde_json::Value>>(&dump)?.len())
+    }
+
+    /// For each pool, a digest of each node that this one takes for a home.
+    pub fn homes(&self) -> Result<Vec<Vec<u32>>> {
+        let pin = self.path(&format!("/sys/fs/bpf/ulb/v{}/maps/HOMES", ulb_layout::VERSION));
+        let entries: HashMap<_, PoolId, [u32; size_of::<Homes>() / 4]> =
+            Map::HashMap(MapData::from_pin(pin)?).try_into()?;
+        let seeds = |entry: &[u32]| {
+            let places = &entry[std::mem::offset_of!(Homes, seeds) / 4..][..MAX_HOMES];
+            places.iter().copied().filter(|seed| *seed != 0).collect()
+        };
+        entries.iter().map(|entry| Ok(seeds(&entry?.1))).collect()
     }
 
     /// Fills one of ulb's pinned arrays with zeroes, as if all its entries had been evicted.

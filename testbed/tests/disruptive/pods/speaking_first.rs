@@ -32,9 +32,9 @@ fn pods_reach_clients_that_are_long_silent_or_new_and_of_two_that_race_one_wins(
         let fields = json!({"algorithm": "RoundRobin", "addresses": addresses, "ports": ports});
         with_puppets(tenant, fields, |puppets| {
             after_long_silence(tenant, puppets, more.map(|vip| SocketAddr::new(vip, SECOND_PORT)))?;
-            for announce in ["Layer2", "None"] {
+            for (announce, homes) in [("Layer2", 1), ("None", puppets.len())] {
                 tenant.apply(&[tenant.balancer(to_the_client(tenant, announce))])?;
-                tenant.wait_until_ready("echo")?;
+                wait_for_homes(tenant, homes)?;
                 for puppet in &*puppets {
                     greet_new_clients(tenant, puppet.socket()?, &puppet.pod.name)
                         .with_context(|| format!("from {}, with announce {announce}", puppet.pod.name))?;
@@ -59,7 +59,7 @@ fn outside_servers_speak_first_through_any_node() -> Result<()> {
         let mut fields = to_the_client(tenant, "None");
         fields["backends"] = json!({"static": addresses});
         tenant.apply(&[tenant.balancer(fields)])?;
-        tenant.wait_until_ready("echo")?;
+        wait_for_homes(tenant, servers.len())?;
         servers.iter().try_for_each(|(server, host)| greet_new_clients(tenant, server.socket(), host.name()))
     })
 }
@@ -89,7 +89,7 @@ fn after_long_silence(tenant: &Tenant, puppets: &[Puppet], frontends: [SocketAdd
 
 /// For each node as the client's way in, and each family. Nothing is sent twice.
 fn greet_new_clients(tenant: &Tenant, server: &UdpSocket, name: &str) -> Result<()> {
-    wait_for_homes(tenant, server)?;
+    wait_until_heard(tenant, server)?;
     for node in &tenant.cluster.nodes {
         tenant.client.route_through(node)?;
         for client in tenant.clients(3)?.iter() {
@@ -102,8 +102,23 @@ fn greet_new_clients(tenant: &Tenant, server: &UdpSocket, name: &str) -> Result<
     Ok(())
 }
 
-/// A change of homes takes a moment more than `Ready` says.
-fn wait_for_homes(tenant: &Tenant, server: &UdpSocket) -> Result<()> {
+/// That takes a moment more than `Ready` says, and until then two nodes may each let another backend win.
+fn wait_for_homes(tenant: &Tenant, count: usize) -> Result<()> {
+    tenant.wait_until_ready("echo")?;
+    wait_for("the nodes to agree on the homes", || {
+        let views =
+            tenant.cluster.nodes.iter().map(|node| node.homes()).collect::<Result<Vec<_>>>()?.concat();
+        let pools = tenant.vips.len() * tenant.cluster.nodes.len();
+        ensure!(
+            views.len() == pools && views.iter().all(|homes| homes.len() == count && *homes == views[0]),
+            "they have {views:?}"
+        );
+        Ok(())
+    })
+}
+
+/// Each agent follows the endpoints by itself.
+fn wait_until_heard(tenant: &Tenant, server: &UdpSocket) -> Result<()> {
     wait_for("every home to take a server's first packet", || {
         tenant.clients(12)?.iter().try_for_each(|client| {
             server.send_to(b"anyone?", client.address())?;
@@ -113,7 +128,9 @@ fn wait_for_homes(tenant: &Tenant, server: &UdpSocket) -> Result<()> {
 }
 
 fn race(tenant: &Tenant, puppets: &[Puppet]) -> Result<()> {
-    let (clients, dropped) = (tenant.clients(10)?, drops(tenant, "wrong_backend")?);
+    // A loser that comes while the winner holds the lock finds the table busy.
+    let losses = || anyhow::Ok(drops(tenant, "wrong_backend")? + drops(tenant, "table_busy")?);
+    let (clients, dropped) = (tenant.clients(10)?, losses()?);
     let addresses: Vec<_> = clients.iter().map(Client::address).collect();
     let (rivals, start) = ([&puppets[1], &puppets[2]], Barrier::new(2));
     std::thread::scope(|scope| {
@@ -130,7 +147,7 @@ fn race(tenant: &Tenant, puppets: &[Puppet]) -> Result<()> {
         anyhow::Ok(())
     })?;
     wait_for("each loser's packet to be counted", || {
-        let count = drops(tenant, "wrong_backend")? - dropped;
+        let count = losses()? - dropped;
         ensure!(count == clients.len() as f64, "{count} of {} are", clients.len());
         Ok(())
     })?;
