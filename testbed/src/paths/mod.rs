@@ -79,14 +79,17 @@ pub const BY_SOCKETS_ON_A_NODE: &[Check] = BY_SOCKETS.split_at(BY_SOCKETS.len() 
 /// Those that write their own frames.
 pub const BY_FRAMES: &[Check] = checks![
     datagrams::padding_is_not_payload,
-    datagrams::a_priority_tag_names_no_vlan,
     datagrams::absent_and_wrong_checksums_stay_so,
     headers::options_and_extension_headers_are_carried,
     headers::contradictions_make_no_association,
     fragments::fragments_arrive_in_any_order,
     fragments::datagrams_may_mingle,
     icmp::unreachable_about_a_reply_reaches_the_backend,
+    datagrams::a_priority_tag_names_no_vlan,
 ];
+
+/// All but the last, whose frame no node's kernel would send on an untagged uplink.
+pub const BY_FRAMES_ON_A_NODE: &[Check] = BY_FRAMES.split_at(BY_FRAMES.len() - 1).0;
 
 /// Those that change neighbours. The new MAC address comes first: while the agent takes a neighbour for
 /// unresolved, no packet shows which address it will write next.

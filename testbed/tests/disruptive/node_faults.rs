@@ -1,9 +1,10 @@
 //! Nodes that are cut off, whose uplinks change, or that lose their hooks.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use ulb_testbed::cluster::{Layout, Node, alone, manifests};
 use ulb_testbed::{Clients, wait_for};
 
@@ -71,17 +72,27 @@ fn change_mac_address(node: &Node) -> Result<()> {
     uplink.set(&format!("address 02:ad{}", &uplink.mac()?["02:ad".len()..]))
 }
 
-/// Those of the uplink, of the pods and of the hand-off device.
+/// Those of the uplink, of the pods and of the hand-off device. An earlier test's pod may go meanwhile.
 fn remove_hooks(node: &Node) -> Result<()> {
-    let pins = "$(find /sys/fs/bpf/ulb/links -type f | sort)";
-    let links = || node.sh(&format!("for pin in {pins}; do bpftool link show pinned $pin | head -n 1; done"));
-    let before = links()?;
-    node.sh(&format!("for pin in {pins}; do bpftool link detach pinned $pin; done"))?;
+    let for_each_link = |verb: &str| {
+        node.sh(&format!(
+            "for pin in /sys/fs/bpf/ulb/links/*; do bpftool --json link {verb} pinned $pin || [ ! -e $pin ]; done"
+        ))
+    };
+    let each = |field: &str| {
+        let links = for_each_link("show")?;
+        let links = links.lines().map(serde_json::from_str::<Value>).collect::<Result<Vec<_>, _>>()?;
+        anyhow::Ok(BTreeSet::from_iter(links.iter().filter_map(|link| link[field].as_u64())))
+    };
+    let (links, programs) = (each("id")?, each("prog_id")?);
+    ensure!(programs.len() == 6, "it has the programs {programs:?}");
+    for_each_link("detach")?;
     wait_for("the hooks to be put back", || {
-        let now = links()?;
-        let id = |link: &str| link.split(':').next().map(str::to_owned);
-        let is_new = |link| before.lines().all(|old| id(old) != id(link));
-        ensure!(now.lines().filter(|link| is_new(link)).count() == before.lines().count(), "{before}{now}");
+        ensure!(
+            each("id")?.is_disjoint(&links) && each("prog_id")? == programs,
+            "{}",
+            for_each_link("show")?
+        );
         Ok(())
     })
 }

@@ -42,10 +42,12 @@ fn wait_until_rolled_out(cluster: &Cluster) -> Result<()> {
 }
 
 fn leader(cluster: &Cluster) -> Result<Pod> {
-    let lease = cluster.get("/apis/coordination.k8s.io/v1/namespaces/ulb-system/leases/ulb-operator")?;
-    let holder = &lease["spec"]["holderIdentity"];
-    let mut pods = cluster.pods(ULB_NAMESPACE, OPERATORS)?.into_iter();
-    pods.find(|pod| pod.ready && *holder == pod.name).with_context(|| format!("{holder} is no ready pod"))
+    wait_for("a ready leader", || {
+        let lease = cluster.get("/apis/coordination.k8s.io/v1/namespaces/ulb-system/leases/ulb-operator")?;
+        let holder = &lease["spec"]["holderIdentity"];
+        let mut pods = cluster.pods(ULB_NAMESPACE, OPERATORS)?.into_iter();
+        pods.find(|pod| pod.ready && *holder == pod.name).with_context(|| format!("{holder} is no ready pod"))
+    })
 }
 
 fn metrics(cluster: &Cluster, operator: &Pod) -> Result<String> {

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result, ensure};
 use ulb_testbed::cluster::{Layout, Node, PORT, PodNetwork, ProxyMode, alone};
 use ulb_testbed::paths::{
-    self, BY_FRAMES, BY_SOCKETS, BY_SOCKETS_ON_A_NODE, Course, NARROW_BACKEND, NEXT_HOPS,
+    self, BY_FRAMES, BY_FRAMES_ON_A_NODE, BY_SOCKETS, BY_SOCKETS_ON_A_NODE, Course, NARROW_BACKEND, NEXT_HOPS,
 };
 use ulb_testbed::{Client, program, wait_for};
 
@@ -117,7 +117,7 @@ fn every_kind_of_packet_to_a_hosts_network(proxy_mode: ProxyMode) -> Result<()> 
     alone(&Layout { proxy_mode, ..Layout::TWO_NODES }, |tenant| {
         tenant.spoil();
         let course = Course::to_host_network_pod(tenant, &tenant.cluster.nodes[1])?;
-        let mut faults = course.faults_by_each_node(false, &[BY_SOCKETS_ON_A_NODE, BY_FRAMES])?;
+        let mut faults = course.faults_by_each_node(false, &[BY_SOCKETS_ON_A_NODE, BY_FRAMES_ON_A_NODE])?;
         faults.extend(course.faults_by_each_node(true, &[BY_SOCKETS_ON_A_NODE])?);
         paths::ensure_none(&faults)
     })
