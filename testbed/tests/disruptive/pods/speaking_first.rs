@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use ulb_testbed::cluster::{Layout, PORT, Tenant, alone};
+use ulb_testbed::cluster::{Addresses, Layout, Node, PORT, Tenant, alone};
 use ulb_testbed::{Client, DEADLINE, EchoServer, wait_for};
 
 use super::{Puppet, drops, with_puppets};
@@ -77,7 +77,7 @@ fn after_long_silence(tenant: &Tenant, puppets: &[Puppet], frontends: [SocketAdd
     for node in &tenant.cluster.nodes {
         assert_ne!(node.map_entries("REPLY_RECORDS")?, 0);
         node.wipe_array("REPLY_RECORDS")?;
-        node.sh("for family in ipv4 ipv6; do conntrack --delete --family $family --proto udp; done")?;
+        forget_flows(node, tenant.client.addresses)?;
     }
     for (server, client) in &sleepers {
         let puppet = puppets.iter().find(|puppet| puppet.pod.name == *server).context("an unknown pod")?;
@@ -85,6 +85,19 @@ fn after_long_silence(tenant: &Tenant, puppets: &[Puppet], frontends: [SocketAdd
         expect(client, "wake up").with_context(|| format!("from {server}"))?;
     }
     Ok(())
+}
+
+fn forget_flows(node: &Node, clients: Addresses) -> Result<()> {
+    clients.into_iter().try_for_each(|client| {
+        wait_for("conntrack to forget the client", || {
+            // Deleting also fails if there is no entry, or if one expires meanwhile.
+            let left = node.sh(&format!(
+                "conntrack --delete --orig-src {client} >/dev/null 2>&1 || true; conntrack --dump --orig-src {client}"
+            ))?;
+            ensure!(left.is_empty(), "it has {left}");
+            Ok(())
+        })
+    })
 }
 
 /// For each node as the client's way in, and each family. Nothing is sent twice.
