@@ -3,6 +3,8 @@
 //! Readers ignore fields that they don't know, so that a release can add one without raising
 //! [`VERSION`].
 
+mod routing;
+
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -13,6 +15,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+pub use self::routing::{BfdConfig, BgpPeerConfig, PASSWORD_SECRET, PeerAddress, Routing};
 use crate::endpoints::ServiceKey;
 use crate::health::HealthResults;
 use crate::pods::Pods;
@@ -59,6 +62,9 @@ pub struct ClusterConfig {
     /// The UIDs of the balancers that should run. An agent drops a balancer only once it is not
     /// listed here, so a ConfigMap deleted by mistake costs no association.
     pub balancers: BTreeSet<String>,
+    /// By name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub bgp_peers: BTreeMap<String, BgpPeerConfig>,
 }
 
 impl ClusterConfig {
@@ -108,11 +114,15 @@ pub struct BalancerConfig {
     /// The nodes that take clients' packets. `None` is every node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ingress_nodes: Option<BTreeSet<String>>,
+    /// Whether a node answers ARP and NDP for the addresses.
     #[serde(default)]
     pub announce: bool,
     /// Whether an address is announced even if another host answers for it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub force_announce: bool,
+    /// Never set together with `announce`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub routing: Option<Routing>,
     /// The clients to which a backend may speak first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub server_initiated: Vec<IpNet>,
@@ -166,6 +176,7 @@ impl BalancerConfig {
     pub fn features(&self) -> impl Iterator<Item = Feature> {
         let used = [
             (self.ports.is_empty(), Feature::NoPorts),
+            (self.routing.is_some(), Feature::Routing),
             (matches!(self.backends, BackendsConfig::Services { .. }), Feature::Services),
             (self.takes_over.is_some(), Feature::TakeOver),
         ];
@@ -182,6 +193,8 @@ pub enum Feature {
     /// An earlier agent would announce a pool's address while MetalLB still does.
     #[strum(serialize = "pools")]
     Pools,
+    #[strum(serialize = "routing")]
+    Routing,
     #[strum(serialize = "services")]
     Services,
     #[strum(serialize = "takeOver")]

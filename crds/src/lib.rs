@@ -1,7 +1,8 @@
-//! The `UdpBalancer` and `AddressPool` resources, their validation, and what operator and agents tell each other.
+//! ulb's resources, their validation, and what operator and agents tell each other.
 
 #![forbid(unsafe_code)]
 
+mod bgp_peer;
 pub mod config;
 pub mod endpoints;
 mod frontends;
@@ -19,15 +20,17 @@ pub mod startup;
 mod status;
 mod validate;
 
+pub use bgp_peer::{Bfd, BgpPeer, BgpPeerSpec, DefaultGateway, GatewayFamily, SecretRef};
 pub use frontends::Frontends;
 pub use pool::{AddressPool, AddressPoolSpec, AddressPoolStatus, AddressRange, IpFamily};
 pub use reason::FaultReason;
 pub use resolve::BalancerIdentity;
 pub use spec::{
     AddressesFrom, Affinity, AffinityBy, Algorithm, Announce, AnnounceMode, BackendPort, Backends,
-    ConnectionId, Dtls, FromNodes, FromPool, HealthCheck, Limits, NodeAddressType, NodeLimits, NodeSelector,
-    Operator, Payload, Port, ProbeProtocol, QuicLb, ReplyPath, Requirement, ServerInitiated, ServiceRef,
-    StaticBackend, UdpBalancer, UdpBalancerSpec, WeightedServiceRef,
+    BgpOptions, Community, ConnectionId, Dtls, FromNodes, FromPool, HealthCheck, Limits, NodeAddressType,
+    NodeLimits, NodeSelector, NotACommunity, Operator, Payload, Port, ProbeProtocol, QuicLb, ReplyPath,
+    Requirement, ServerInitiated, ServiceRef, StaticBackend, UdpBalancer, UdpBalancerSpec,
+    WeightedServiceRef,
 };
 pub use status::{BackendCounts, NodeCounts, Summary, UdpBalancerStatus, condition};
 pub use validate::{Invalid, is_unicast, validate};

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
@@ -56,6 +57,12 @@ pub struct NodeReport {
     /// The VNIs of the balancers whose addresses the node announces.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub announcing: BTreeSet<u32>,
+    /// The VNIs of the balancers for whose addresses the node has routes out, by BGP or in its kernel table. An
+    /// address whose family has no backend needs none.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub routed: BTreeSet<u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bgp_sessions: Vec<BgpSessionReport>,
     /// By VNI, an address that this node announces or holds back, and that another host answers for.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub conflicts: BTreeMap<u32, AddressConflict>,
@@ -100,6 +107,30 @@ pub struct AddressConflict {
     pub mac: String,
     /// False if the node waits for the other host to let go.
     pub announced: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BgpSessionReport {
+    /// The `BgpPeer`'s name.
+    pub peer: String,
+    /// `None` if the node has no default gateway.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    pub established: bool,
+    /// When `established` last changed.
+    pub since: Time,
+    /// Why the session is down or holds routes back, with the remedy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// How many routes have been sent.
+    pub routes: u32,
+    /// The first few of their addresses.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub first_routes: Vec<IpAddr>,
+    /// `AdminDown`, `Down`, `Init` or `Up`. `None` without BFD.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bfd: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

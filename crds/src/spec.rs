@@ -2,6 +2,7 @@
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns repeat their types")]
 
+mod announce;
 mod associations;
 mod connection_id;
 mod health_check;
@@ -15,6 +16,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::announce::{Announce, AnnounceMode, BgpOptions, Community, NotACommunity};
 pub use self::associations::{Affinity, AffinityBy, Limits, NodeLimits, ServerInitiated};
 pub use self::connection_id::{ConnectionId, Dtls, QuicLb};
 pub use self::health_check::{HealthCheck, Payload, ProbeProtocol};
@@ -271,28 +273,6 @@ pub enum Algorithm {
     #[default]
     Maglev,
     RoundRobin,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Announce {
-    /// With `Layer2`, one node answers ARP and NDP for each address that is no node's own. With `None`,
-    /// something else must bring the packets to an ingress node: a route, BGP or a cloud.
-    pub mode: AnnounceMode,
-    /// Under `Layer2`, announces a new address even if another host answers for it. Otherwise the address
-    /// waits until that host lets go.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub force: bool,
-}
-
-impl Announce {
-    pub const LAYER_2: Self = Self { mode: AnnounceMode::Layer2, force: false };
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum AnnounceMode {
-    Layer2,
-    None,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

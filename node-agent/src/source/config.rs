@@ -45,6 +45,7 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         vip_owners: config.address_owners.values().cloned().collect(),
         announce: config.announce,
         force_announce: config.force_announce,
+        routing: config.routing.as_ref().map(super::routing::routing),
         algorithm: match config.algorithm {
             ulb_crds::Algorithm::Maglev => Algorithm::Maglev,
             ulb_crds::Algorithm::RoundRobin => Algorithm::RoundRobin,

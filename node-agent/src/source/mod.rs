@@ -3,3 +3,4 @@
 mod config;
 pub mod file;
 pub mod kubernetes;
+mod routing;

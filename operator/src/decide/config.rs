@@ -145,6 +145,7 @@ fn cluster_config(
     let pods = world.nodes.values().flat_map(|node| &node.pod_ranges);
     let services = world.service_ranges.values().flat_map(|ranges| &ranges.0);
     ClusterConfig {
+        bgp_peers: Default::default(),
         version: config::VERSION,
         nodes: nodes().map(|(name, node)| (name, node.addresses.clone())).collect(),
         without_agent: nodes().map(|(name, _)| name).filter(|name| !agents.contains(name)).collect(),

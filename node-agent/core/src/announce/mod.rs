@@ -1,9 +1,11 @@
 //! How the network learns which node takes an address. Each way of announcing has a file here for its
 //! decisions, and one in the agent's `announce/` for its I/O.
 
+pub mod bgp;
 pub mod gate;
 pub mod layer2;
 pub mod probes;
+pub mod routes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;

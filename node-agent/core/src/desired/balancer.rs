@@ -9,6 +9,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use ulb_layout::connection_id::IdFormat;
 
+use super::routing::Routing;
 use super::split::{ServiceSet, Split};
 use crate::family::Family;
 
@@ -36,6 +37,8 @@ pub struct Balancer {
     pub announce: bool,
     /// Whether it does so even if another host answers for one.
     pub force_announce: bool,
+    /// Never set together with `announce`.
+    pub routing: Option<Routing>,
     pub algorithm: Algorithm,
     pub affinity: Affinity,
     /// The generation that last changed `affinity`. 0 if none did, and on a single host.

@@ -26,7 +26,7 @@ pub struct Desired {
 impl Desired {
     /// A balancer keeps the `Arc` that it has in `previous` unless its config or its health has changed.
     pub fn join(checked: &CheckedConfig, roles: &Arc<Roles>, previous: &Self) -> Self {
-        let Config { mut balancers, unconfigured, cluster } = Config::clone(&checked.config);
+        let Config { mut balancers, unconfigured, cluster, .. } = Config::clone(&checked.config);
         let mut before_ejection = BTreeMap::new();
         for (uid, health) in &checked.health {
             let Some(balancer) = balancers.get_mut(uid) else { continue };

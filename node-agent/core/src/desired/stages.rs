@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::balancer::{Backend, Balancer};
 use super::cluster::Cluster;
+use super::routing::BgpPeer;
 
 /// What a source, Kubernetes or a file, asks of this host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,6 +17,8 @@ pub struct Config {
     pub unconfigured: BTreeSet<String>,
     /// `None` on a single host.
     pub cluster: Option<Arc<Cluster>>,
+    /// The routers that this host talks to, by name.
+    pub bgp_peers: Arc<BTreeMap<String, BgpPeer>>,
 }
 
 impl Config {
@@ -23,7 +26,8 @@ impl Config {
     /// backends, and should wait for neither.
     pub fn affects_roles(&self, old: &Self) -> bool {
         fn outline(it: &Balancer) -> impl PartialEq {
-            (&it.uid, &it.vips, it.announce, it.force_announce, &it.ingress_nodes, it.period_shift())
+            let announcing = (it.announce, it.force_announce, it.routing.is_some());
+            (&it.uid, &it.vips, announcing, &it.ingress_nodes, it.period_shift())
         }
         let differ = |(old, new)| !Arc::ptr_eq(old, new) && outline(old) != outline(new);
         old.cluster != self.cluster

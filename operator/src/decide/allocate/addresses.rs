@@ -96,7 +96,7 @@ impl<'a> AddressAllocator<'a> {
         kept.pooled.extend(intent.recorded.addresses.iter().filter(|_| intent.recorded.is_assigned));
         let mode = if config.announce { AnnounceMode::Layer2 } else { AnnounceMode::None };
         let as_before = Placement {
-            announce: Some(Announce { mode, force: config.force_announce }),
+            announce: Some(Announce { mode, force: config.force_announce, bgp: None }),
             ..Placement::default()
         };
         let kept = match &config.address_service {

@@ -1,0 +1,5 @@
+//! An announce-only BGP speaker's decisions.
+
+mod status;
+
+pub use self::status::{BfdState, SessionState, SessionStatus};
