@@ -2,7 +2,7 @@
 # Installs what ulb's builds and tests need, and nothing that is already there.
 #
 #   scripts/setup.sh [clippy] [build] [musl] [test] [hosts] [cluster] [oldest] [helm] [delivery] [lint]
-#                    [monitoring] [protocols] [kernels] [arm64] [images] [fuzz] [bench]
+#                    [monitoring] [protocols] [routers] [kernels] [arm64] [images] [fuzz] [bench]
 #
 # System packages come from apt, which takes root on Debian; elsewhere they are only named.
 # All else goes into .tools/.
@@ -61,7 +61,8 @@ apt_install() (
         case $package in
             etcd-server) systemctl --quiet disable etcd || true ;;
             nginx-light) systemctl --quiet disable nginx || true ;;
-            containerd | prometheus | redis-server) systemctl --quiet disable "$package" || true ;;
+            bird2) systemctl --quiet disable bird || true ;;
+            containerd | frr | gobgpd | prometheus | redis-server) systemctl --quiet disable "$package" || true ;;
         esac
     done
 )
@@ -202,12 +203,15 @@ group_protocols() {
     conda mbedtls "mbedtls=$MBEDTLS"
 }
 
+group_routers() { system frr:/usr/lib/frr/bgpd bird2:bird gobgpd:gobgpd; }
+
 # All that `make test` needs.
 group_test() {
     system python3:python3
     group_cluster
     group_monitoring
     group_protocols
+    group_routers
 }
 
 # unpack FOLDER PACKAGE... puts the files of Debian packages into an empty .tools/FOLDER, and installs nothing.
@@ -291,6 +295,7 @@ group_fuzz() {
 
 group_bench() {
     group_cluster
+    group_routers
     system hping3:hping3 nginx-light:nginx libnginx-mod-stream:/usr/lib/nginx/modules/ngx_stream_module.so
 }
 

@@ -42,6 +42,7 @@ mod pinned;
 mod ports;
 mod process;
 pub mod recipes;
+pub mod router;
 mod second_network;
 mod speaker;
 mod tether;

@@ -9,7 +9,10 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ulb_testbed::{Capture, Client, Clients, EchoServer, Host, Lab, Signal, Switch, Traffic, wait_for};
+use ulb_testbed::router::{BfdState, Daemon, Neighbor, Router, RouterConfig};
+use ulb_testbed::{
+    Capture, Client, Clients, EchoServer, Host, Lab, Signal, Switch, Traffic, wait_for, wait_until,
+};
 
 const SERVERS: [&str; 2] = ["10.0.0.2:7", "[fd00::2]:7"];
 
@@ -121,5 +124,55 @@ fn killing_the_owner_removes_its_hosts_processes_and_files() -> Result<()> {
     wait_for("the lab to go", || {
         ensure!(!traces.iter().any(|trace| Path::exists(trace)), "some are left of {traces:?}");
         Ok(())
+    })
+}
+
+#[test]
+fn each_routing_daemon_shows_what_a_neighbour_sent() -> Result<()> {
+    const NEIGHBOR: &str = r#"
+        router id 10.0.0.1;
+        protocol device {}
+        protocol bfd { interface "*" { interval 100 ms; }; }
+        protocol static { ipv4; route 192.0.2.1/32 blackhole; }
+        protocol static { ipv6; route 2001:db8::1/128 blackhole; }
+        filter tagged { bgp_community.add((1, 2)); bgp_large_community.add((3, 4, 5)); accept; }
+        protocol bgp {
+            local as 4200000000; neighbor 10.0.0.2 as 64512; password "secret";
+            bfd on; graceful restart on; connect delay time 1; connect retry time 1; error wait time 1, 1;
+            ipv4 { import none; export filter tagged; };
+            ipv6 { import none; export filter tagged; };
+        }"#;
+    let check = |daemon| {
+        let (client, server, _lan) = client_and_server()?;
+        let (peer, has_bfd) = ("10.0.0.1".parse()?, daemon != Daemon::GoBgp);
+        let neighbor =
+            Neighbor { password: Some("secret".into()), bfd: has_bfd, ..Neighbor::at(peer, 4_200_000_000) };
+        let mut router = Router::start(&server, daemon, &RouterConfig::new(64512, [neighbor]))?;
+        let mut sender = Router::start_with_text(&client, Daemon::Bird, NEIGHBOR)?;
+        for (address, next_hop) in [("192.0.2.1", peer), ("2001:db8::1", "fd00::1".parse()?)] {
+            let route = &router.wait_for_next_hops(address.parse()?, &[next_hop])?[0];
+            assert_eq!((route.peer, &route.as_path[..]), (peer, &[4_200_000_000][..]));
+            assert_eq!(route.communities, ["1:2".into()].into());
+            assert_eq!(route.large_communities, ["3:4:5".into()].into());
+        }
+        let first = router.wait_for_session(peer)?;
+        if has_bfd {
+            router.wait_for_bfd(peer, BfdState::Up)?;
+            router.request_refresh(peer)?;
+            wait_until("the routes again", || Ok(router.wait_for_session(peer)?.updates > first.updates))?;
+        } else {
+            sender.stop(Signal::SIGKILL)?;
+            wait_until("stale routes", || Ok(router.routes()?.iter().any(|route| route.stale)))?;
+            sender.start_again()?;
+        }
+        router.stop(Signal::SIGKILL)?;
+        router.start_again()?;
+        assert_ne!(router.wait_for_session(peer)?.connection, first.connection);
+        anyhow::Ok(())
+    };
+    std::thread::scope(|scope| {
+        let runs =
+            Daemon::ALL.map(|daemon| scope.spawn(move || check(daemon).context(format!("{daemon:?}"))));
+        runs.into_iter().try_for_each(|run| run.join().expect("a check panicked"))
     })
 }
