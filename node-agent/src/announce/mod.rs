@@ -3,6 +3,8 @@
 //! Each way of announcing is a module beside [`layer2`], and [`Announcer::run`] updates each of them
 //! from what the engine has programmed. [`ulb_core::announce`] has their decisions.
 
+#[allow(dead_code, reason = "the speaker does not open sessions yet")]
+mod bfd;
 mod gate;
 mod layer2;
 

@@ -1,6 +1,7 @@
 //! How the network learns which node takes an address. Each way of announcing has a file here for its
 //! decisions, and one in the agent's `announce/` for its I/O.
 
+pub mod bfd;
 pub mod bgp;
 pub mod gate;
 pub mod layer2;

@@ -7,6 +7,7 @@
 mod agents;
 mod alone;
 mod announcing;
+mod bfd;
 mod clients;
 mod election;
 mod faults;
