@@ -64,6 +64,8 @@ generate crds/udpbalancers.yaml "$crdgen" crd
 generate charts/ulb/files/udpbalancers.yaml "$crdgen" crd
 generate crds/addresspools.yaml "$crdgen" pool-crd
 generate charts/ulb/files/addresspools.yaml "$crdgen" pool-crd
+generate crds/bgppeers.yaml "$crdgen" peer-crd
+generate charts/ulb/files/bgppeers.yaml "$crdgen" peer-crd
 generate docs/reference.md "$crdgen" reference
 generate deploy/install.yaml install_manifest
 generate deploy/uninstall.yaml render --set uninstall.renderJob=true --show-only templates/uninstall.yaml

@@ -221,6 +221,45 @@ spec:
                   is `Layer2`.
                 nullable: true
                 properties:
+                  bgp:
+                    description: Under `Bgp`, which peers get the routes, and with
+                      which attributes.
+                    nullable: true
+                    properties:
+                      communities:
+                        description: Communities, as in `64512:100`, and large communities,
+                          as in `64512:1:2`.
+                        items:
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be two numbers up to 65535, as in 64512:100,
+                              or three up to 4294967295, as in 64512:1:2
+                            rule: 'self.matches(''^[0-9]{1,10}(:[0-9]{1,10}){1,2}$'')
+                              && self.split('':'', 3).all(n, int(n) <= (size(self.split('':'',
+                              3)) == 2 ? 65535 : 4294967295))'
+                        maxItems: 32
+                        type: array
+                      localPreference:
+                        description: Sent only to peers in the node's own AS. The
+                          default is 100.
+                        format: int64
+                        maximum: 4294967295
+                        minimum: 0
+                        nullable: true
+                        type: integer
+                      peers:
+                        description: The names of the `BgpPeer`s that get the routes.
+                          If unset, all do.
+                        items:
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        maxItems: 64
+                        minItems: 1
+                        nullable: true
+                        type: array
+                    type: object
                   force:
                     description: |-
                       Under `Layer2`, announces a new address even if another host answers for it. Otherwise the address
@@ -228,15 +267,25 @@ spec:
                     type: boolean
                   mode:
                     description: |-
-                      With `Layer2`, one node answers ARP and NDP for each address that is no node's own. With `None`,
-                      something else must bring the packets to an ingress node: a route, BGP or a cloud.
+                      With `Layer2`, one node answers ARP and NDP for each address that is no node's own. With `Bgp`, every
+                      ingress node announces a host route to its `BgpPeer`s. With `Route`, it puts that route into a kernel table,
+                      for its own routing daemon to export. With `None`, something else must bring the packets to an ingress node.
                     enum:
                     - Layer2
+                    - Bgp
+                    - Route
                     - None
                     type: string
                 required:
                 - mode
                 type: object
+                x-kubernetes-validations:
+                - message: 'bgp is for the mode Bgp: remove it, or use that mode'
+                  rule: self.mode == 'Bgp' || !has(self.bgp)
+                - message: 'force is for the mode Layer2, since a route waits for
+                    no other host: remove it'
+                  rule: '!(self.mode in [''Bgp'', ''Route'']) || !has(self.force)
+                    || !self.force'
               autoAssign:
                 default: true
                 description: With `false`, the pool gives addresses only to those
@@ -446,6 +495,387 @@ metadata:
     app.kubernetes.io/instance: ulb
     app.kubernetes.io/name: ulb
     app.kubernetes.io/version: 0.1.0
+  name: bgppeers.ulb.dev
+spec:
+  group: ulb.dev
+  names:
+    kind: BgpPeer
+    plural: bgppeers
+    shortNames:
+    - ulbpeer
+    singular: bgppeer
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.summary.address
+      name: Address
+      type: string
+    - jsonPath: .spec.asn
+      name: ASN
+      type: integer
+    - jsonPath: .spec.localAsn
+      name: Local-ASN
+      type: integer
+    - jsonPath: .status.summary.sessions
+      name: Sessions
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].reason
+      name: Reason
+      type: string
+    - jsonPath: .spec.bfd.interval
+      name: BFD
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A router to which the nodes announce addresses.
+        properties:
+          spec:
+            description: The router, and how the nodes talk to it.
+            properties:
+              address:
+                description: The router's address. Give this or `gateway`.
+                maxLength: 45
+                type: string
+                x-kubernetes-validations:
+                - message: must be an IPv4 or IPv6 address with no prefix length,
+                    such as 203.0.113.10
+                  rule: isIP(self)
+                - message: 'must be a unicast address: not unspecified, loopback,
+                    link-local, multicast or broadcast'
+                  rule: '!isIP(self) || ip(self).isGlobalUnicast()'
+              asn:
+                description: The router's AS number.
+                format: int64
+                maximum: 4294967294
+                minimum: 1
+                type: integer
+                x-kubernetes-validations:
+                - message: '23456 and 65535 are reserved: use a private AS number,
+                    such as 64512'
+                  rule: '!(self in [23456, 65535])'
+              bfd:
+                description: Runs BFD beside each session, so that the router notices
+                  a dead node in a fraction of a second.
+                nullable: true
+                properties:
+                  interval:
+                    default: 100ms
+                    description: The time between packets, from `50ms` to `10s`. The
+                      router may ask for more.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration from 50ms to 10s, in the units h,
+                        m, s and ms
+                      rule: duration(self) >= duration('50ms') && duration(self) <=
+                        duration('10s')
+                  multiplier:
+                    default: 3
+                    description: How many packets in a row the router may miss.
+                    format: int32
+                    maximum: 255
+                    minimum: 1
+                    type: integer
+                type: object
+              ebgpMultihop:
+                description: How many hops away a router in another AS may be. If
+                  unset, it must be on the node's own link.
+                format: int32
+                maximum: 255
+                minimum: 1
+                nullable: true
+                type: integer
+              gateway:
+                description: Each node talks to its own default gateway, or to each
+                  of them if its default route has several.
+                nullable: true
+                properties:
+                  family:
+                    description: Which default route to follow. If unset, the IPv4
+                      one, or on a node without any the IPv6 one.
+                    enum:
+                    - IPv4
+                    - IPv6
+                    - null
+                    nullable: true
+                    type: string
+                type: object
+              holdTime:
+                default: 9s
+                description: |-
+                  How long either side waits for a message before it ends the session, from `3s` to `1h`. The router may
+                  ask for less.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration from 3s to 1h, in the units h, m, s
+                    and ms
+                  rule: duration(self) >= duration('3s') && duration(self) <= duration('1h')
+                - message: 'BGP counts this time in whole seconds: round it'
+                  rule: duration(self).getMilliseconds() % 1000 == 0
+              localAsn:
+                description: The nodes' AS number. If it is the same as `asn`, the
+                  sessions are iBGP.
+                format: int64
+                maximum: 4294967294
+                minimum: 1
+                type: integer
+                x-kubernetes-validations:
+                - message: '23456 and 65535 are reserved: use a private AS number,
+                    such as 64512'
+                  rule: '!(self in [23456, 65535])'
+              nodeSelector:
+                description: The nodes that talk to this router. If unset, every node
+                  that runs an agent does.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: Requirements that must all be met.
+                    items:
+                      properties:
+                        key:
+                          description: The label's key.
+                          type: string
+                        operator:
+                          description: How the label relates to `values`.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: Needed by `In` and `NotIn`, and refused with
+                            the others.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and Exists and DoesNotExist
+                          take none
+                        rule: (self.operator in ['In', 'NotIn']) == (has(self.values)
+                          && size(self.values) > 0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: Labels that must all be present.
+                    type: object
+                type: object
+                x-kubernetes-map-type: atomic
+              passwordSecret:
+                description: |-
+                  A Secret in ulb's namespace, whose key `password` holds the TCP MD5 password, of 1 to 80 bytes. A newline at
+                  its end is dropped.
+                nullable: true
+                properties:
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'ulb keeps its own copies in the Secret ulb-bgp: give
+                        yours another name'
+                      rule: self != 'ulb-bgp'
+                required:
+                - name
+                type: object
+              restartTime:
+                default: 30s
+                description: |-
+                  How long the router keeps a node's routes while its agent restarts, up to `1h`. `0s` turns graceful
+                  restart off.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration from 0s to 1h, in the units h, m, s
+                    and ms
+                  rule: duration(self) >= duration('0s') && duration(self) <= duration('1h')
+                - message: 'BGP counts this time in whole seconds: round it'
+                  rule: duration(self).getMilliseconds() % 1000 == 0
+            required:
+            - asn
+            - localAsn
+            type: object
+            x-kubernetes-validations:
+            - message: set exactly one of address and gateway
+              rule: has(self.address) != has(self.gateway)
+          status:
+            description: What the operator last saw. Only it writes here.
+            nullable: true
+            properties:
+              conditions:
+                description: |-
+                  `Accepted`, and `Ready` for whether every session is established and sends its routes. While a new spec
+                  or password is refused, the last accepted one stays in use.
+                items:
+                  description: Condition contains details for one aspect of the current
+                    state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition
+                        transitioned from one status to another. This should be when
+                        the underlying condition changed.  If that is not known, then
+                        using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating
+                        details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation
+                        that the condition was set based upon. For instance, if .metadata.generation
+                        is currently 12, but the .status.conditions[x].observedGeneration
+                        is 9, the condition is out of date with respect to the current
+                        state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating
+                        the reason for the condition's last transition. Producers
+                        of specific condition types may define expected values and
+                        meanings for this field, and whether the values are considered
+                        a guaranteed API. The value should be a CamelCase string.
+                        This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              sessionCounts:
+                description: Counts of the sessions of the selected nodes that are
+                  Ready and should run an agent.
+                nullable: true
+                properties:
+                  established:
+                    description: The sessions that are established.
+                    format: int32
+                    type: integer
+                  total:
+                    description: The sessions in any state.
+                    format: int32
+                    type: integer
+                required:
+                - established
+                - total
+                type: object
+              sessions:
+                description: Those sessions. The ones that are down come first, since
+                  a large cluster's don't all fit.
+                items:
+                  properties:
+                    address:
+                      description: The router's address.
+                      nullable: true
+                      type: string
+                    bfd:
+                      description: 'The state of BFD: `AdminDown`, `Down`, `Init`
+                        or `Up`.'
+                      nullable: true
+                      type: string
+                    firstRoutes:
+                      description: The first few of those addresses.
+                      items:
+                        type: string
+                      type: array
+                    node:
+                      description: The node's name.
+                      type: string
+                    problem:
+                      description: Why the session is down or holds routes back, with
+                        the remedy.
+                      nullable: true
+                      type: string
+                    routes:
+                      description: How many addresses the node announces to the router.
+                      format: int32
+                      type: integer
+                    since:
+                      description: When the session came up or went down, or when
+                        it was first tried.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    state:
+                      description: It is `Unknown` while the node's agent has not
+                        reported the session, or the node answers no other.
+                      enum:
+                      - Down
+                      - Unknown
+                      - Established
+                      type: string
+                  required:
+                  - node
+                  - routes
+                  - state
+                  type: object
+                maxItems: 100
+                type: array
+              summary:
+                description: 'The columns of `kubectl get`. They are for people: programs
+                  should read the other fields.'
+                nullable: true
+                properties:
+                  address:
+                    description: The router's address, or the word `gateway`.
+                    type: string
+                  sessions:
+                    description: Established sessions, of all.
+                    type: string
+                required:
+                - address
+                - sessions
+                type: object
+            type: object
+        required:
+        - spec
+        title: BgpPeer
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+# Source: ulb/templates/crd.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
+  labels:
+    app.kubernetes.io/instance: ulb
+    app.kubernetes.io/name: ulb
+    app.kubernetes.io/version: 0.1.0
   name: udpbalancers.ulb.dev
 spec:
   group: ulb.dev
@@ -480,6 +910,10 @@ spec:
       name: Announcer
       priority: 1
       type: string
+    - jsonPath: .status.routingNodes
+      name: Routing
+      priority: 1
+      type: integer
     - jsonPath: .spec.algorithm
       name: Algorithm
       priority: 1
@@ -630,6 +1064,45 @@ spec:
                   own with addresses from a pool, and otherwise `None`.
                 nullable: true
                 properties:
+                  bgp:
+                    description: Under `Bgp`, which peers get the routes, and with
+                      which attributes.
+                    nullable: true
+                    properties:
+                      communities:
+                        description: Communities, as in `64512:100`, and large communities,
+                          as in `64512:1:2`.
+                        items:
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be two numbers up to 65535, as in 64512:100,
+                              or three up to 4294967295, as in 64512:1:2
+                            rule: 'self.matches(''^[0-9]{1,10}(:[0-9]{1,10}){1,2}$'')
+                              && self.split('':'', 3).all(n, int(n) <= (size(self.split('':'',
+                              3)) == 2 ? 65535 : 4294967295))'
+                        maxItems: 32
+                        type: array
+                      localPreference:
+                        description: Sent only to peers in the node's own AS. The
+                          default is 100.
+                        format: int64
+                        maximum: 4294967295
+                        minimum: 0
+                        nullable: true
+                        type: integer
+                      peers:
+                        description: The names of the `BgpPeer`s that get the routes.
+                          If unset, all do.
+                        items:
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        maxItems: 64
+                        minItems: 1
+                        nullable: true
+                        type: array
+                    type: object
                   force:
                     description: |-
                       Under `Layer2`, announces a new address even if another host answers for it. Otherwise the address
@@ -637,15 +1110,25 @@ spec:
                     type: boolean
                   mode:
                     description: |-
-                      With `Layer2`, one node answers ARP and NDP for each address that is no node's own. With `None`,
-                      something else must bring the packets to an ingress node: a route, BGP or a cloud.
+                      With `Layer2`, one node answers ARP and NDP for each address that is no node's own. With `Bgp`, every
+                      ingress node announces a host route to its `BgpPeer`s. With `Route`, it puts that route into a kernel table,
+                      for its own routing daemon to export. With `None`, something else must bring the packets to an ingress node.
                     enum:
                     - Layer2
+                    - Bgp
+                    - Route
                     - None
                     type: string
                 required:
                 - mode
                 type: object
+                x-kubernetes-validations:
+                - message: 'bgp is for the mode Bgp: remove it, or use that mode'
+                  rule: self.mode == 'Bgp' || !has(self.bgp)
+                - message: 'force is for the mode Layer2, since a route waits for
+                    no other host: remove it'
+                  rule: '!(self.mode in [''Bgp'', ''Route'']) || !has(self.force)
+                    || !self.force'
               backends:
                 description: The servers that get the packets. Set exactly one field.
                 properties:
@@ -1232,6 +1715,12 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              routingNodes:
+                description: Under `Bgp` and `Route`, how many nodes have a route
+                  out for the addresses.
+                format: int32
+                nullable: true
+                type: integer
               summary:
                 description: 'The columns of `kubectl get`. They are for people: programs
                   should read the other fields.'
@@ -1301,10 +1790,10 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 rules:
   - apiGroups: [ulb.dev]
-    resources: [addresspools, udpbalancers]
+    resources: [addresspools, bgppeers, udpbalancers]
     verbs: [list, watch]
   - apiGroups: [ulb.dev]
-    resources: [addresspools/status, udpbalancers/status]
+    resources: [addresspools/status, bgppeers/status, udpbalancers/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [namespaces, nodes, services]
@@ -1354,7 +1843,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [ulb.dev]
-    resources: [udpbalancers, addresspools]
+    resources: [udpbalancers, addresspools, bgppeers]
     verbs: [get, list, watch]
   # The other kinds of balancer, for `kubectl ulb`.
   - apiGroups: [""]
@@ -1422,7 +1911,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [ulb-hand-off]
+    resourceNames: [ulb-bgp, ulb-hand-off]
     verbs: [get, list, watch]
   # Its report.
   - apiGroups: [coordination.k8s.io]
@@ -1445,14 +1934,15 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch, create, patch, delete]
-  # The hand-off key. RBAC can't limit `create` to a name.
+  # RBAC can't limit `create` to a name, and each BgpPeer may name any Secret here for its password.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [create]
+    verbs: [list, watch, create]
+  # The agents' copies of those passwords, and the hand-off key.
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [ulb-hand-off]
-    verbs: [list, watch, patch]
+    resourceNames: [ulb-bgp, ulb-hand-off]
+    verbs: [patch]
   - apiGroups: [apps]
     resources: [daemonsets]
     resourceNames: [ulb-agent]

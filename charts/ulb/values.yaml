@@ -19,9 +19,10 @@ logFormat: text
 priorityQuota: auto
 
 crds:
-  # Install and upgrade the UdpBalancer and AddressPool definitions with the chart.
+  # Install and upgrade the UdpBalancer, AddressPool and BgpPeer definitions with the chart.
   enabled: true
-  # Leave the definitions, and so every balancer and pool, in place at an uninstall, and when Argo CD or Flux prunes.
+  # Leave the definitions, and so every balancer, pool and peer, in place at an uninstall, and when Argo CD or Flux
+  # prunes.
   keep: true
 
 services:

@@ -20,7 +20,10 @@ pub mod startup;
 mod status;
 mod validate;
 
-pub use bgp_peer::{Bfd, BgpPeer, BgpPeerSpec, DefaultGateway, GatewayFamily, SecretRef};
+pub use bgp_peer::{
+    Bfd, BgpPeer, BgpPeerSpec, BgpPeerStatus, BgpPeerSummary, BgpSession, BgpSessionState, DefaultGateway,
+    GatewayFamily, SecretRef, SessionCounts,
+};
 pub use frontends::Frontends;
 pub use pool::{AddressPool, AddressPoolSpec, AddressPoolStatus, AddressRange, IpFamily};
 pub use reason::FaultReason;
@@ -33,7 +36,7 @@ pub use spec::{
     WeightedServiceRef,
 };
 pub use status::{BackendCounts, NodeCounts, Summary, UdpBalancerStatus, condition};
-pub use validate::{Invalid, is_unicast, validate};
+pub use validate::{Invalid, is_unicast, validate, validate_bgp_peer};
 
 /// How much a balancer, and a cluster, may hold.
 pub mod limits {
@@ -57,6 +60,20 @@ pub mod limits {
     pub const SERVER_ID_LENGTH: u8 = 6;
     pub const SERVER_ID: u64 = (1 << (8 * SERVER_ID_LENGTH)) - 1;
     pub const ASSOCIATIONS: u32 = 1 << 25;
+    pub const BGP_PEERS: usize = 64;
+    pub const COMMUNITIES: usize = 32;
+    /// The sessions in a `BgpPeer`'s status.
+    pub const LISTED_SESSIONS: usize = 100;
+    /// Linux's `TCP_MD5SIG_MAXKEYLEN`, in bytes.
+    pub const PASSWORD_LENGTH: usize = 80;
+    /// RFC 7607 reserves 0, and RFC 7300 the last number.
+    pub(crate) const ASN: RangeInclusive<u32> = 1..=u32::MAX - 1;
+    /// `AS_TRANS` of RFC 6793, and the last two-byte number.
+    pub(crate) const RESERVED_ASNS: [u32; 2] = [23456, 65535];
+    pub(crate) const HOLD_TIME: RangeInclusive<Duration> = Duration::from_secs(3)..=Duration::from_hours(1);
+    pub(crate) const RESTART_TIME: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_hours(1);
+    pub(crate) const BFD_INTERVAL: RangeInclusive<Duration> =
+        Duration::from_millis(50)..=Duration::from_secs(10);
     pub(crate) const NEW_CLIENTS_PER_SECOND: u32 = 100_000_000;
     pub(crate) const IDLE_TIMEOUT: RangeInclusive<Duration> =
         Duration::from_secs(1)..=Duration::from_hours(8760);
@@ -70,4 +87,5 @@ pub mod limits {
     pub(crate) const PAYLOAD_LENGTH: usize = 1024;
     pub(crate) const SELECTOR_EXPRESSIONS: usize = 64;
     pub(crate) const NAME_LENGTH: usize = 63;
+    pub(crate) const OBJECT_NAME_LENGTH: usize = 253;
 }

@@ -23,6 +23,13 @@ pub const LONG_QUIC_ID: &str = "serverIdLength and nonceLength may add up to 19 
 pub const LONG_TIMEOUT: &str = "timeout is longer than interval: lower it";
 pub const NOTHING_TO_SEND: &str = "Custom needs send";
 pub const NOT_CUSTOM: &str = "send and expect are for the protocol Custom: remove them, or use it";
+pub const NOT_BGP: &str = "bgp is for the mode Bgp: remove it, or use that mode";
+pub const FORCED_ROUTES: &str =
+    "force is for the mode Layer2, since a route waits for no other host: remove it";
+pub const ONE_PEER_ADDRESS: &str = "set exactly one of address and gateway";
+pub const RESERVED_ASN: &str = "23456 and 65535 are reserved: use a private AS number, such as 64512";
+pub const OWN_SECRET: &str = "ulb keeps its own copies in the Secret ulb-bgp: give yours another name";
+pub const PART_OF_A_SECOND: &str = "BGP counts this time in whole seconds: round it";
 
 pub fn duration(range: &RangeInclusive<Duration>) -> String {
     let [least, most] = [*range.start(), *range.end()].map(written);

@@ -3,11 +3,13 @@
 //! The API server prices a CEL rule at its worst case, so every list and string that one reads has
 //! a bound.
 
+mod bgp;
 mod options;
 
 use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
+pub use self::bgp::*;
 pub use self::options::*;
 use crate::{limits, refusal};
 
@@ -22,9 +24,9 @@ fn set(schema: &mut Schema, keywords: Value) {
 }
 
 fn rules(schema: &mut Schema, rules: &[(&str, &str)]) {
-    let rules: Vec<_> =
-        rules.iter().map(|(rule, message)| json!({"rule": rule, "message": message})).collect();
-    set(schema, json!({"x-kubernetes-validations": rules}));
+    if let Value::Array(all) = schema.ensure_object().entry("x-kubernetes-validations").or_insert(json!([])) {
+        all.extend(rules.iter().map(|(rule, message)| json!({"rule": rule, "message": message})));
+    }
 }
 
 pub fn spec_rules(schema: &mut Schema) {

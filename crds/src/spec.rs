@@ -49,6 +49,7 @@ use crate::{UdpBalancerStatus, limits, schema};
         json_path = ".status.conditions[?(@.type=='Ready')].reason"
     ),
     printcolumn(name = "Announcer", type_ = "string", json_path = ".status.announcingNode", priority = "1"),
+    printcolumn(name = "Routing", type_ = "integer", json_path = ".status.routingNodes", priority = "1"),
     printcolumn(name = "Algorithm", type_ = "string", json_path = ".spec.algorithm", priority = "1"),
     printcolumn(name = "Affinity", type_ = "string", json_path = ".spec.affinity.by", priority = "1"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")

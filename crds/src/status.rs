@@ -18,6 +18,7 @@ pub struct UdpBalancerStatus {
     /// `AddressesUnique` appears while another host answers for an announced address.
     /// `AddressesAssigned` appears once a pool has given it an address, and `AddressesInPool` while no pool has that.
     /// `TcpServed` appears while nothing serves its Service's TCP port of the same number.
+    /// `PeersFound` appears while `announce.bgp.peers` names a `BgpPeer` that does not run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -34,6 +35,10 @@ pub struct UdpBalancerStatus {
     /// The node that answers ARP and NDP for the addresses.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub announcing_node: Option<String>,
+    /// Under `Bgp` and `Route`, how many nodes have a route out for the addresses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>")]
+    pub routing_nodes: Option<u32>,
     /// The number that names the balancer in hand-offs between nodes: their VXLAN network identifier.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>")]

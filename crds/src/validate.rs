@@ -1,5 +1,6 @@
 //! The schema's checks, for specs that have not passed through an API server.
 
+mod bgp;
 mod options;
 
 use std::collections::HashSet;
@@ -10,7 +11,8 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 
-use crate::{BackendPort, NodeSelector, Operator, Port, UdpBalancerSpec, limits, refusal};
+pub use self::bgp::validate_bgp_peer;
+use crate::{AnnounceMode, BackendPort, NodeSelector, Operator, Port, UdpBalancerSpec, limits, refusal};
 
 /// Each may quote a long value.
 const MOST_FINDINGS: usize = 100;
@@ -36,9 +38,12 @@ pub fn validate(spec: &UdpBalancerSpec) -> Result<(), Vec<Invalid>> {
     }
     found.options(spec);
     if let Some(selector) = &spec.ingress_node_selector {
-        found.selector(selector);
+        found.selector(".ingressNodeSelector", selector);
     }
-    if found.0.is_empty() { Ok(()) } else { Err(found.0) }
+    if let Some(announce) = &spec.announce {
+        found.announce(announce);
+    }
+    found.into_result()
 }
 
 /// Whether an address may be a VIP or a backend's.
@@ -50,10 +55,21 @@ pub fn is_unicast(address: IpAddr) -> bool {
     !(special || address.is_unspecified() || address.is_loopback() || address.is_multicast())
 }
 
+/// Of any length.
+fn is_dns_label(text: &str) -> bool {
+    !text.is_empty()
+        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && text.trim_matches('-') == text
+}
+
 #[derive(Default)]
 struct Findings(Vec<Invalid>);
 
 impl Findings {
+    fn into_result(self) -> Result<(), Vec<Invalid>> {
+        if self.0.is_empty() { Ok(()) } else { Err(self.0) }
+    }
+
     fn add(&mut self, field: impl Display, problem: impl Display) {
         if self.0.len() < MOST_FINDINGS {
             self.0.push(Invalid { field: format!("spec{field}"), problem: problem.to_string() });
@@ -72,7 +88,8 @@ impl Findings {
             }
         }
         if let Some(from) = &spec.addresses_from {
-            if from.nodes.is_some() && spec.announces() {
+            if from.nodes.is_some() && spec.announce.as_ref().is_some_and(|it| it.mode != AnnounceMode::None)
+            {
                 self.add(".announce.mode", refusal::ANNOUNCED_NODES);
             }
             let given = [from.nodes.is_some(), from.service.is_some(), from.pool.is_some()];
@@ -183,8 +200,8 @@ impl Findings {
         }
     }
 
-    fn selector(&mut self, selector: &NodeSelector) {
-        let field = ".ingressNodeSelector.matchExpressions";
+    fn selector(&mut self, field: &str, selector: &NodeSelector) {
+        let field = &format!("{field}.matchExpressions");
         self.at_most(field, selector.match_expressions.len(), limits::SELECTOR_EXPRESSIONS);
         for (i, requirement) in selector.match_expressions.iter().enumerate() {
             if matches!(requirement.operator, Operator::In | Operator::NotIn) == requirement.values.is_empty()
@@ -216,10 +233,7 @@ impl Findings {
     }
 
     fn name(&mut self, field: &str, name: &str) {
-        let fits = (1..=limits::NAME_LENGTH).contains(&name.len())
-            && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-            && name.trim_matches('-') == name;
-        if !fits {
+        if name.len() > limits::NAME_LENGTH || !is_dns_label(name) {
             let most = limits::NAME_LENGTH;
             self.add(
                 field,

@@ -43,6 +43,40 @@ spec:
                   is `Layer2`.
                 nullable: true
                 properties:
+                  bgp:
+                    description: Under `Bgp`, which peers get the routes, and with which attributes.
+                    nullable: true
+                    properties:
+                      communities:
+                        description: Communities, as in `64512:100`, and large communities, as in `64512:1:2`.
+                        items:
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: >-
+                              must be two numbers up to 65535, as in 64512:100, or three up to 4294967295, as
+                              in 64512:1:2
+                            rule: "self.matches('^[0-9]{1,10}(:[0-9]{1,10}){1,2}$') && self.split(':', 3).all(n, int(n) <= (size(self.split(':', 3)) == 2 ? 65535 : 4294967295))"
+                        maxItems: 32
+                        type: array
+                      localPreference:
+                        description: Sent only to peers in the node's own AS. The default is 100.
+                        format: int64
+                        maximum: 4294967295.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      peers:
+                        description: The names of the `BgpPeer`s that get the routes. If unset, all do.
+                        items:
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        maxItems: 64
+                        minItems: 1
+                        nullable: true
+                        type: array
+                    type: object
                   force:
                     description: |-
                       Under `Layer2`, announces a new address even if another host answers for it. Otherwise the address
@@ -50,15 +84,23 @@ spec:
                     type: boolean
                   mode:
                     description: |-
-                      With `Layer2`, one node answers ARP and NDP for each address that is no node's own. With `None`,
-                      something else must bring the packets to an ingress node: a route, BGP or a cloud.
+                      With `Layer2`, one node answers ARP and NDP for each address that is no node's own. With `Bgp`, every
+                      ingress node announces a host route to its `BgpPeer`s. With `Route`, it puts that route into a kernel table,
+                      for its own routing daemon to export. With `None`, something else must bring the packets to an ingress node.
                     enum:
                     - Layer2
+                    - Bgp
+                    - Route
                     - None
                     type: string
                 required:
                 - mode
                 type: object
+                x-kubernetes-validations:
+                - message: "bgp is for the mode Bgp: remove it, or use that mode"
+                  rule: self.mode == 'Bgp' || !has(self.bgp)
+                - message: "force is for the mode Layer2, since a route waits for no other host: remove it"
+                  rule: "!(self.mode in ['Bgp', 'Route']) || !has(self.force) || !self.force"
               autoAssign:
                 default: true
                 description: >-

@@ -1,5 +1,5 @@
 {{- if .Values.crds.enabled }}
-{{- range list "addresspools" "udpbalancers" }}
+{{- range list "addresspools" "bgppeers" "udpbalancers" }}
 {{- $crd := $.Files.Get (printf "files/%s.yaml" .) | fromYaml }}
 {{- $_ := set $crd.metadata "labels" (include "ulb.labels" $ | fromYaml) }}
 {{- if $.Values.crds.keep }}

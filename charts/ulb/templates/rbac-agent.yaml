@@ -23,7 +23,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [ulb-hand-off]
+    resourceNames: [ulb-bgp, ulb-hand-off]
     verbs: [get, list, watch]
   # Its report.
   - apiGroups: [coordination.k8s.io]

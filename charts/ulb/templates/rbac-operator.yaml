@@ -7,10 +7,10 @@ metadata:
   labels: {{- include "ulb.labels" . | nindent 4 }}
 rules:
   - apiGroups: [ulb.dev]
-    resources: [addresspools, udpbalancers]
+    resources: [addresspools, bgppeers, udpbalancers]
     verbs: [list, watch]
   - apiGroups: [ulb.dev]
-    resources: [addresspools/status, udpbalancers/status]
+    resources: [addresspools/status, bgppeers/status, udpbalancers/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [namespaces, nodes, services]
@@ -56,14 +56,15 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch, create, patch, delete]
-  # The hand-off key. RBAC can't limit `create` to a name.
+  # RBAC can't limit `create` to a name, and each BgpPeer may name any Secret here for its password.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [create]
+    verbs: [list, watch, create]
+  # The agents' copies of those passwords, and the hand-off key.
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [ulb-hand-off]
-    verbs: [list, watch, patch]
+    resourceNames: [ulb-bgp, ulb-hand-off]
+    verbs: [patch]
   - apiGroups: [apps]
     resources: [daemonsets]
     resourceNames: [ulb-agent]

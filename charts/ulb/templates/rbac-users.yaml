@@ -7,7 +7,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [ulb.dev]
-    resources: [udpbalancers, addresspools]
+    resources: [udpbalancers, addresspools, bgppeers]
     verbs: [get, list, watch]
   # The other kinds of balancer, for `kubectl ulb`.
   - apiGroups: [""]

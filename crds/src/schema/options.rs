@@ -11,7 +11,7 @@ use crate::{QuicLb, limits, refusal};
 
 const DURATION_LENGTH: usize = 32;
 
-fn duration(schema: &mut Schema, range: &RangeInclusive<Duration>) {
+pub(super) fn duration(schema: &mut Schema, range: &RangeInclusive<Duration>) {
     set(schema, json!({"maxLength": DURATION_LENGTH}));
     let [least, most] = [*range.start(), *range.end()].map(refusal::written);
     let rule = format!("duration(self) >= duration('{least}') && duration(self) <= duration('{most}')");

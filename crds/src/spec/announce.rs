@@ -7,9 +7,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Routing;
+use crate::schema;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(transform = schema::announce_rules)]
 pub struct Announce {
     /// With `Layer2`, one node answers ARP and NDP for each address that is no node's own. With `Bgp`, every
     /// ingress node announces a host route to its `BgpPeer`s. With `Route`, it puts that route into a kernel table,
@@ -49,9 +51,11 @@ pub enum AnnounceMode {
 pub struct BgpOptions {
     /// The names of the `BgpPeer`s that get the routes. If unset, all do.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = schema::peer_names)]
     pub peers: Option<Vec<String>>,
     /// Communities, as in `64512:100`, and large communities, as in `64512:1:2`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(transform = schema::communities)]
     pub communities: Vec<String>,
     /// Sent only to peers in the node's own AS. The default is 100.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -84,7 +88,11 @@ impl FromStr for Community {
 
     fn from_str(text: &str) -> Result<Self, NotACommunity> {
         fn number<T: FromStr>(digits: &str) -> Result<T, NotACommunity> {
-            digits.parse().ok().filter(|_| !digits.starts_with('+')).ok_or(NotACommunity)
+            digits
+                .parse()
+                .ok()
+                .filter(|_| digits.len() <= 10 && !digits.starts_with('+'))
+                .ok_or(NotACommunity)
         }
         match text.split(':').collect::<Vec<_>>()[..] {
             [asn, value] => Ok(Self::Standard(number(asn)?, number(value)?)),

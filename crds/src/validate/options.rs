@@ -94,7 +94,7 @@ impl Findings {
         }
     }
 
-    fn duration(
+    pub(super) fn duration(
         &mut self,
         field: &str,
         given: Option<kube::core::Duration>,

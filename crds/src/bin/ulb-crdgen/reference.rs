@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-/// Takes the two resources' definitions.
-pub fn page(balancer: &Value, pool: &Value) -> String {
+/// Takes the three resources' definitions.
+pub fn page(balancer: &Value, pool: &Value, peer: &Value) -> String {
     let part = |crd: &Value, name| {
         table(&crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"][name])
     };
@@ -12,6 +12,8 @@ pub fn page(balancer: &Value, pool: &Value) -> String {
         .replace("{status}\n", &part(balancer, "status"))
         .replace("{pool spec}\n", &part(pool, "spec"))
         .replace("{pool status}\n", &part(pool, "status"))
+        .replace("{peer spec}\n", &part(peer, "spec"))
+        .replace("{peer status}\n", &part(peer, "status"))
 }
 
 fn table(object: &Value) -> String {

@@ -72,6 +72,7 @@ fn resource_status(
         backends: Some(backends),
         nodes: Some(nodes),
         announcing_node: status.announcing_node.map(str::to_owned),
+        routing_nodes: None,
         vni: Some(status.vni),
         affinity_generation: status.affinity_generation.or(resource.status.affinity_generation),
         summary: Some(Summary {

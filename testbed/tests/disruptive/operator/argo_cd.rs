@@ -8,7 +8,7 @@ use ulb_testbed::wait_for;
 use super::release::{assert_removed, traces};
 use super::{DAEMON_SET, assert_undisturbed, keys, kubectl, steady_traffic, wait_until_rolled_out};
 
-const DEFINITIONS: [&str; 2] = ["addresspools.ulb.dev", "udpbalancers.ulb.dev"];
+const DEFINITIONS: [&str; 3] = ["addresspools.ulb.dev", "bgppeers.ulb.dev", "udpbalancers.ulb.dev"];
 
 fn chart(values: Value) -> Value {
     json!({"path": "charts/ulb", "helm": {"valuesObject": values}})
