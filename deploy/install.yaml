@@ -1646,6 +1646,7 @@ spec:
                   `AddressesUnique` appears while another host answers for an announced address.
                   `AddressesAssigned` appears once a pool has given it an address, and `AddressesInPool` while no pool has that.
                   `TcpServed` appears while nothing serves its Service's TCP port of the same number.
+                  `PeersFound` appears while `announce.bgp.peers` names a `BgpPeer` that does not run.
                 items:
                   description: Condition contains details for one aspect of the current
                     state of this API Resource.

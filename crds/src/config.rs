@@ -19,7 +19,9 @@ pub use self::routing::{BfdConfig, BgpPeerConfig, PASSWORD_SECRET, PeerAddress, 
 use crate::endpoints::ServiceKey;
 use crate::health::HealthResults;
 use crate::pods::Pods;
-use crate::{AffinityBy, Algorithm, ConnectionId, NodeLimits, ProbeProtocol, ReplyPath};
+use crate::{
+    AffinityBy, Algorithm, Announce, AnnounceMode, ConnectionId, NodeLimits, ProbeProtocol, ReplyPath,
+};
 
 /// The format of both kinds of config.
 pub const VERSION: u32 = 1;
@@ -151,6 +153,17 @@ impl BalancerConfig {
     /// Whether some node must answer ARP or NDP for the balancer's addresses.
     pub fn needs_announcer(&self) -> bool {
         self.announce && self.address_owners.len() < self.addresses.len()
+    }
+
+    /// The `announce` that gives this config.
+    pub fn announcement(&self) -> Announce {
+        let (mode, bgp) = match &self.routing {
+            Some(Routing::Bgp(options)) => (AnnounceMode::Bgp, Some(options.clone())),
+            Some(Routing::Route) => (AnnounceMode::Route, None),
+            None if self.announce => (AnnounceMode::Layer2, None),
+            None => (AnnounceMode::None, None),
+        };
+        Announce { mode, force: self.force_announce, bgp }
     }
 
     /// The Services whose endpoints are the backends, each once.

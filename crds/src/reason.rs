@@ -27,6 +27,10 @@ pub enum FaultReason {
     NoIngressNodes,
     #[strum(serialize = "NoNodes")]
     NoNodes,
+    #[strum(serialize = "NoPassword")]
+    NoPassword,
+    #[strum(serialize = "NoPeers")]
+    NoPeers,
     #[strum(serialize = "NoPool")]
     NoPool,
     #[strum(serialize = "NodeSilent")]
@@ -53,10 +57,14 @@ pub enum FaultReason {
     ReservedAddress,
     #[strum(serialize = "ReservedPort")]
     ReservedPort,
+    #[strum(serialize = "RoutesHeldBack")]
+    RoutesHeldBack,
     #[strum(serialize = "ServerIdTooLong")]
     ServerIdTooLong,
     #[strum(serialize = "ServiceNotFound")]
     ServiceNotFound,
+    #[strum(serialize = "SessionDown")]
+    SessionDown,
     #[strum(serialize = "SharedServerId")]
     SharedServerId,
     #[strum(serialize = "SomeFailing")]
@@ -65,6 +73,8 @@ pub enum FaultReason {
     TcpNotServed,
     #[strum(serialize = "TooManyBalancers")]
     TooManyBalancers,
+    #[strum(serialize = "TooManyPeers")]
+    TooManyPeers,
     #[strum(serialize = "TooManyPods")]
     TooManyPods,
     #[strum(serialize = "WrongSource")]

@@ -101,6 +101,8 @@ pub mod condition {
     pub const CONNECTION_IDS_SPREAD: &str = "ConnectionIdsSpread";
     /// No node's settings may lose packets for pods. A balancer has this only while it is false.
     pub const NODES_FIT: &str = "NodesFit";
+    /// Every `BgpPeer` that the balancer names runs. A balancer has this only while it is false.
+    pub const PEERS_FOUND: &str = "PeersFound";
     /// No pod's replies leave from another address than the VIP. A balancer has this only while it is false.
     pub const REPLIES_TRANSLATED: &str = "RepliesTranslated";
     /// Every Ready node that should run an agent has programmed this generation.
@@ -111,7 +113,7 @@ pub mod condition {
     /// it is false.
     pub const TCP_SERVED: &str = "TcpServed";
 
-    pub const ALL: [&str; 12] = [
+    pub const ALL: [&str; 13] = [
         ACCEPTED,
         ADDRESSES_ASSIGNED,
         ADDRESSES_IN_POOL,
@@ -120,6 +122,7 @@ pub mod condition {
         BACKENDS_HEALTHY,
         CONNECTION_IDS_SPREAD,
         NODES_FIT,
+        PEERS_FOUND,
         PROGRAMMED,
         READY,
         REPLIES_TRANSLATED,

@@ -5,6 +5,7 @@
 
 pub mod agents;
 mod balancers;
+mod bgp_peers;
 mod gateway_api;
 mod retry;
 pub mod status;

@@ -8,6 +8,7 @@
 //! ```
 //!
 //! Only [`translate`] and [`status`] know the kinds of resource. For the Gateway API, [`attach`] comes before both.
+//! The `BgpPeer`s have a stage of their own, [`peers`].
 //! Nothing here does I/O or reads a clock.
 
 // The stages, in the order in which they run.
@@ -16,6 +17,8 @@ mod attach;
 mod translate;
 
 mod allocate;
+
+mod peers;
 
 mod admit;
 
@@ -33,6 +36,7 @@ mod reserved;
 
 use std::collections::BTreeSet;
 
+use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 
@@ -50,11 +54,15 @@ use crate::world::{BalancerId, Key, StaleBalancers};
 /// What to write, and what to pass to the next call of [`decide`].
 pub struct PendingWrites<'a> {
     pub plan: Plan,
+    /// The agents' copies of the peers' passwords, if they are out of date.
+    pub passwords: Option<Secret>,
     pub config_maps: ConfigMapChanges,
     /// The name of each pool whose status is out of date, with its patch.
     pub pool_statuses: Vec<(String, Value)>,
     /// The same for GatewayClasses.
     pub class_statuses: Vec<(Key, Value)>,
+    /// The same for `BgpPeer`s.
+    pub peer_statuses: Vec<(String, StatusPatch<String>)>,
     /// Warnings about the balancers' pods. Each is given once.
     pub pod_warnings: Vec<Event>,
     /// The balancers whose status [`Self::take_statuses`] has yet to compute.
@@ -68,12 +76,14 @@ pub struct PendingWrites<'a> {
 /// Recomputes what `stale` names, and takes the rest from the `last` plan. A new leader has none.
 pub fn decide(inputs: Inputs<'_>, last: Option<Plan>, mut stale: StaleBalancers) -> PendingWrites<'_> {
     let Inputs { world, namespace, owner, now, .. } = inputs;
+    stale.plan |= stale.config_maps && last.as_ref().is_some_and(|last| last.peers.awaits_port);
     let (mut plan, mut affected, replanned) = match last {
         Some(plan) if !stale.plan => (plan, BTreeSet::new(), false),
         last => {
             let mut plan = make_plan(inputs, last.as_ref());
             let changed = plan.changed_since(last.as_ref());
             stale.statuses.extend(plan.only_statuses_changed_since(last.as_ref()));
+            stale.sessions |= last.as_ref().is_none_or(|last| plan.has_other_peers_than(last));
             plan.inherit_pod_faults(last);
             (plan, changed, true)
         }
@@ -85,10 +95,10 @@ pub fn decide(inputs: Inputs<'_>, last: Option<Plan>, mut stale: StaleBalancers)
 
     // Pods change far more often than specs do, so they are followed without a new plan.
     let pods = config::refresh_pods(&mut plan, &affected, world, now);
-    let config_maps = if replanned || pods.changed || stale.config_maps {
-        config::config_map_changes(&plan, world, namespace, owner)
+    let (passwords, config_maps) = if replanned || pods.changed || stale.config_maps {
+        (peers::password_change(&plan, inputs), config::config_map_changes(&plan, world, namespace, owner))
     } else {
-        ConfigMapChanges::default()
+        Default::default()
     };
     // A new address waits for the pass that follows the ledger's write, so these are left to that pass.
     let is_postponed = config_maps.ledger.is_some() && !stale.is_retry;
@@ -98,6 +108,8 @@ pub fn decide(inputs: Inputs<'_>, last: Option<Plan>, mut stale: StaleBalancers)
         Vec::new()
     };
     let class_statuses = if stale.class_statuses { status::class_patches(world, now) } else { Vec::new() };
+    let peer_statuses =
+        if replanned || stale.peer_statuses { status::peer_patches(&plan, inputs) } else { Vec::new() };
     let mut stale_statuses = stale.statuses;
     // The status of a route with several balancers is written under the id that names no Gateway.
     stale_statuses.extend(
@@ -107,9 +119,11 @@ pub fn decide(inputs: Inputs<'_>, last: Option<Plan>, mut stale: StaleBalancers)
     let next_hold_expiry = config::next_hold_expiry(&plan);
     PendingWrites {
         plan,
+        passwords,
         config_maps,
         pool_statuses,
         class_statuses,
+        peer_statuses,
         pod_warnings: pods.warnings,
         stale_statuses,
         next_hold_expiry,
@@ -125,8 +139,11 @@ fn make_plan(inputs @ Inputs { world, settings, .. }: Inputs<'_>, last: Option<&
     let reserved = ReservedRanges::new(world, settings);
     let (allocations, pools) =
         allocate::allocate(&intents, &previous, last.map(|last| &last.pools), &reserved, inputs);
-    let admissions = admit::admit(allocations, &reserved, inputs);
-    config::build(admissions, pools, &previous, inputs).with_attachments(attachments)
+    let (peer_configs, peers) = peers::admit(inputs, last, &previous);
+    let admissions = admit::admit(allocations, &reserved, &peer_configs, inputs);
+    config::build(admissions, pools, &previous, inputs)
+        .with_attachments(attachments)
+        .with_peers(peer_configs, peers)
 }
 
 impl PendingWrites<'_> {

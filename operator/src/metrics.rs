@@ -18,8 +18,17 @@ type Labels = Vec<(&'static str, String)>;
 
 const BACKEND_STATES: [&str; 2] = ["ready", "not_ready"];
 /// What the operator writes besides balancers' statuses.
-const RESOURCES: [&str; 8] =
-    ["addresspools", "configmaps", "daemonsets", "events", "gatewayclasses", "leases", "pods", "secrets"];
+const RESOURCES: [&str; 9] = [
+    "addresspools",
+    "bgppeers",
+    "configmaps",
+    "daemonsets",
+    "events",
+    "gatewayclasses",
+    "leases",
+    "pods",
+    "secrets",
+];
 
 pub struct Metrics {
     registry: Registry,

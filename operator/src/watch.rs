@@ -31,8 +31,8 @@ const SLICES_PER_PAGE: u32 = 250;
 const WATCH_SECONDS: u32 = 60;
 const QUEUE: usize = 1024;
 /// Kubernetes serves ServiceCIDRs only from 1.33 on. Whoever installs ulb's definitions apart from the chart may
-/// not have added that of pools.
-const OPTIONAL: [&str; 2] = ["servicecidrs", "addresspools"];
+/// not have added those of pools and peers.
+const OPTIONAL: [&str; 3] = ["servicecidrs", "addresspools", "bgppeers"];
 
 /// Dropping this ends the watches.
 pub struct Watches {
@@ -62,6 +62,7 @@ impl Watches {
         watches.cluster(Update::UdpBalancers, Config::default());
         watches.cluster(Update::Services, Config::default());
         watches.cluster(Update::Pools, Config::default());
+        watches.cluster(Update::BgpPeers, Config::default());
         watches.gateway_api(Update::GatewayClasses);
         watches.gateway_api(Update::Gateways);
         watches.gateway_api(Update::UdpRoutes);
@@ -87,6 +88,9 @@ impl Watches {
         );
         watches.namespace(Update::Warnings, own, Config::default().fields(startup::WARNINGS));
         watches.namespace(Update::KeySecret, own, named(config::KEY_SECRET));
+        // Helm's records of its releases are large, and hold no password.
+        watches.namespace(Update::PasswordSecrets, own, Config::default().fields("type!=helm.sh/release.v1"));
+        watches.namespace(Update::AgentPasswords, own, named(config::PASSWORD_SECRET));
         watches.namespace(Update::ConfigMaps, own, labelled(config::KIND_LABEL));
         watches
     }

@@ -1,6 +1,7 @@
 //! The operator's cache of the cluster. Each update also marks what it makes stale.
 
 mod address_pool;
+mod bgp_peer;
 mod cache;
 mod cluster;
 mod gateway_api;
@@ -23,6 +24,7 @@ use ulb_crds::report::NodeReport;
 use ulb_crds::startup::Warning;
 
 pub use self::address_pool::{CachedPool, Namespace};
+pub use self::bgp_peer::{AgentPasswords, CachedPeer, Password, PasswordSecret, RawBgpPeer};
 pub use self::cache::{Cache, Cached, Delta, Key, version};
 pub use self::cluster::{Node, ServiceRanges};
 pub use self::gateway_api::{GatewayApi, GatewayObject};
@@ -46,6 +48,9 @@ pub struct World {
     pub gateway_api: GatewayApi,
     pub pools: Cache<CachedPool>,
     pub ledger: Cache<StoredLedger>,
+    pub bgp_peers: Cache<CachedPeer>,
+    pub password_secrets: Cache<PasswordSecret>,
+    pub agent_passwords: Cache<AgentPasswords>,
     pub namespaces: Cache<Namespace>,
     pub service_ranges: Cache<ServiceRanges>,
     pub nodes: Cache<Node>,
@@ -75,6 +80,9 @@ pub enum Update {
     ReferenceGrants(Delta<GatewayObject<ReferenceGrant>>),
     Pools(Delta<CachedPool>),
     Ledger(Delta<StoredLedger>),
+    BgpPeers(Delta<CachedPeer>),
+    PasswordSecrets(Delta<PasswordSecret>),
+    AgentPasswords(Delta<AgentPasswords>),
     Namespaces(Delta<Namespace>),
     Slices(Delta<CachedSlice>),
     Nodes(Delta<Node>),
@@ -100,6 +108,7 @@ impl World {
         });
         let kinds = [
             ("addresspools", self.pools.is_listed()),
+            ("bgppeers", self.bgp_peers.is_listed()),
             ("gatewayclasses", self.gateway_api.classes.is_listed()),
             ("referencegrants", self.gateway_api.grants.is_listed()),
             ("namespaces", self.namespaces.is_listed()),
@@ -109,7 +118,12 @@ impl World {
             ("the ServiceAccount ulb-agent", self.owner.only().is_some()),
             ("daemonsets", self.daemon_set.is_listed()),
             ("configmaps", self.config_maps.is_listed() && self.ledger.is_listed()),
-            ("secrets", self.key_secret.is_listed()),
+            (
+                "secrets",
+                self.key_secret.is_listed()
+                    && self.password_secrets.is_listed()
+                    && self.agent_passwords.is_listed(),
+            ),
             ("leases", self.reports.is_listed()),
             ("pods", self.pods.is_listed() && self.pod_metadata.is_listed()),
         ];
@@ -176,6 +190,13 @@ impl World {
             Update::ReferenceGrants(delta) => self.gateway_api.update_grants(delta, &mut stale.balancers),
             Update::Pools(delta) => address_pool::update(&mut self.pools, delta, &mut stale.balancers),
             Update::Ledger(delta) => stale.balancers.plan |= changes(&mut self.ledger, delta),
+            Update::BgpPeers(delta) => bgp_peer::update(&mut self.bgp_peers, delta, &mut stale.balancers),
+            Update::PasswordSecrets(delta) => {
+                stale.balancers.plan |= changes(&mut self.password_secrets, delta)
+            }
+            Update::AgentPasswords(delta) => {
+                stale.balancers.config_maps |= changes(&mut self.agent_passwords, delta)
+            }
             Update::Namespaces(delta) => stale.balancers.plan |= changes(&mut self.namespaces, delta),
             Update::ServiceRanges(delta) => stale.balancers.plan |= changes(&mut self.service_ranges, delta),
             Update::DaemonSet(delta) => stale.install |= changes(&mut self.daemon_set, delta),
@@ -190,6 +211,8 @@ impl World {
                 stale.agent_nodes |= changed;
                 // Only a ready agent is given outside servers to probe.
                 stale.balancers.plan |= changed;
+                // An agent that is not ready may have lost its sessions.
+                stale.balancers.sessions |= changed;
             }
             Update::Nodes(delta) => {
                 let changed = changes(&mut self.nodes, delta);

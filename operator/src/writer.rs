@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::api::core::v1::{ObjectReference, Secret};
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
@@ -17,6 +17,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tracing::{debug, warn};
+use ulb_crds::BgpPeer;
 
 use crate::decide;
 use crate::metrics::Metrics;
@@ -75,7 +76,23 @@ impl Writer {
         name: &str,
         spec: &impl Serialize,
     ) -> Result<K, WriteError> {
-        let steps = json!([{"op": "replace", "path": "/spec", "value": spec}]);
+        self.json_patch(name, json!([{"op": "replace", "path": "/spec", "value": spec}])).await
+    }
+
+    /// Unlike a merge patch, this removes the keys that `secret` lacks.
+    pub async fn replace_data(
+        &self,
+        secret @ Secret { metadata, data, .. }: &Secret,
+    ) -> Result<Secret, WriteError> {
+        let steps = json!([
+            {"op": "add", "path": "/metadata/resourceVersion", "value": metadata.resource_version},
+            {"op": "add", "path": "/metadata/ownerReferences", "value": metadata.owner_references},
+            {"op": "add", "path": "/data", "value": data},
+        ]);
+        self.json_patch(&secret.name_any(), steps).await
+    }
+
+    async fn json_patch<K: Namespaced>(&self, name: &str, steps: Value) -> Result<K, WriteError> {
         let patch = Patch::<()>::Json(serde_json::from_value(steps).expect("the steps are a JSON patch"));
         self.send::<K, _>(name, self.api::<K>(&self.namespace).patch(name, &patch_params(), &patch)).await
     }
@@ -132,21 +149,35 @@ impl Writer {
         .await
     }
 
-    /// kube's `Recorder` would merge Events of one reason into a series, and lose all messages but the first.
     pub async fn publish(&self, event: &decide::Event) -> Result<Event, WriteError> {
-        let decide::Event { regarding: BalancerId { kind, key, .. }, uid, type_, reason, message } = event;
-        let resource = kind.api_resource();
+        let BalancerId { kind, key, .. } = &event.regarding;
+        self.publish_on(kind.api_resource(), Some(&key.namespace), &key.name, event).await
+    }
+
+    pub async fn publish_of_peer(&self, event: &decide::Event<String>) -> Result<Event, WriteError> {
+        self.publish_on(ApiResource::erase::<BgpPeer>(&()), None, &event.regarding, event).await
+    }
+
+    /// kube's `Recorder` would merge Events of one reason into a series, and lose all messages but the first.
+    async fn publish_on<Id>(
+        &self,
+        resource: ApiResource,
+        namespace: Option<&str>,
+        name: &str,
+        decide::Event { uid, type_, reason, message, .. }: &decide::Event<Id>,
+    ) -> Result<Event, WriteError> {
         let event = Event {
             metadata: ObjectMeta {
-                generate_name: Some(format!("{}-", key.name)),
-                namespace: Some(key.namespace.clone()),
+                generate_name: Some(format!("{name}-")),
+                // The API server wants the Events of a cluster-scoped object there.
+                namespace: Some(namespace.unwrap_or("default").into()),
                 ..ObjectMeta::default()
             },
             regarding: Some(ObjectReference {
                 api_version: Some(resource.api_version),
                 kind: Some(resource.kind),
-                namespace: Some(key.namespace.clone()),
-                name: Some(key.name.clone()),
+                namespace: namespace.map(str::to_owned),
+                name: Some(name.into()),
                 uid: Some(uid.into()),
                 ..ObjectReference::default()
             }),

@@ -1,11 +1,11 @@
-//! Writes what `decide` returned: first the agents' ConfigMaps, then Events and statuses.
+//! Writes what `decide` returned: first the agents' passwords and ConfigMaps, then Events and statuses.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
-use super::{gateway_api, status};
+use super::{bgp_peers, gateway_api, status};
 use crate::decide::{ConfigMapChanges, Event, PendingWrites, StatusPatch, StatusUpdate};
 use crate::world::{BalancerId, Delta, Key, Ledger, Update};
 use crate::writer::{WriteResult, Writer, concurrently};
@@ -14,13 +14,18 @@ use crate::writer::{WriteResult, Writer, concurrently};
 const STATUS_WRITES_PER_PASS: usize = 128;
 
 pub async fn apply(writer: &Writer, writes: &mut PendingWrites<'_>) -> Vec<WriteResult> {
-    let mut results = write_config_maps(writer, &writes.config_maps).await;
+    let mut results =
+        concurrently(writes.passwords.iter().map(|it| bgp_peers::write_passwords(writer, it))).await;
+    results.extend(write_config_maps(writer, &writes.config_maps).await);
     warn_of_pods(writer, &writes.pod_warnings).await;
     results.extend(write_statuses(writer, writes.take_statuses(STATUS_WRITES_PER_PASS)).await);
     let pool_status = async |(name, body): &(String, Value)| {
         Ok(Update::Pools(Delta::written(writer.patch_cluster_status(name, body.clone()).await?)))
     };
     results.extend(concurrently(writes.pool_statuses.iter().map(pool_status)).await);
+    results.extend(
+        concurrently(writes.peer_statuses.iter().map(|it| bgp_peers::write_status(writer, it))).await,
+    );
     let class_status = async |(key, body): &(Key, Value)| {
         Ok(Update::GatewayClasses(gateway_api::patch(writer, key, body.clone()).await?))
     };

@@ -5,7 +5,7 @@ use kube::api::{Api, ListParams};
 use serde_json::Value;
 use tracing::warn;
 
-use super::gateway_api;
+use super::{bgp_peers, gateway_api};
 use crate::decide::{service_status_at_uninstall, udp_balancer_status_at_uninstall};
 use crate::world::{BalancerId, Cached, Delta, Key, Kind, Update};
 use crate::writer::{Namespaced, WriteResult, Writer, concurrently};
@@ -30,6 +30,7 @@ pub async fn clear_all(writer: &Writer) {
             Kind::UdpRoute => gateway_api::clear_routes(writer).await,
         }
     }
+    bgp_peers::clear_statuses(writer).await;
 }
 
 async fn clear<T: Cached<Object: Namespaced>>(writer: &Writer, patch_of: fn(&T) -> Option<Value>) {

@@ -16,6 +16,7 @@ use super::allocate::{Addresses, Allocation};
 use super::fault::Fault;
 use super::inputs::Inputs;
 use super::intent::{BalancerSpec, Intent};
+use super::peers::{PeerConfigs, check_bfd_ports};
 use super::plan::Assignment;
 use super::reserved::ReservedRanges;
 
@@ -39,6 +40,7 @@ pub enum AdmissionResult<'a> {
 pub fn admit<'a>(
     allocations: Vec<Allocation<'a>>,
     reserved: &ReservedRanges,
+    peers: &PeerConfigs,
     Inputs { world, settings, agents, .. }: Inputs<'_>,
 ) -> Vec<Admission<'a>> {
     let missing = MissingFeatures::new(world, agents);
@@ -49,6 +51,7 @@ pub fn admit<'a>(
             grants::check(settings, intent.is_tenant, addresses, config)?;
             reserved::check_addresses(reserved, addresses)?;
             reserved::check_node_ports(&settings.reserved_node_ports, addresses, &config.ports)?;
+            check_bfd_ports(peers, addresses, &config.ports)?;
             claims.claim(intent, addresses, &config.ports, other_ports)
         };
     let admission = |allocation| {
@@ -57,10 +60,18 @@ pub fn admit<'a>(
             let for_addresses = [
                 intent.pool_request().map(|_| Feature::Pools),
                 addresses.takes_over.as_ref().map(|_| Feature::TakeOver),
+                addresses.placement.routing().map(|_| Feature::Routing),
             ];
             missing.check(spec.draft.features().chain(for_addresses.into_iter().flatten()))?;
             check(intent, &spec.draft, &spec.other_ports, &addresses)?;
             Ok(AdmissionResult::Accepted(spec, addresses))
+        });
+        let fallback = fallback.map(|(config, mut addresses)| {
+            // An earlier config follows its pool, but not into a mode that an agent would not announce.
+            if missing.check(addresses.placement.routing().map(|_| Feature::Routing).into_iter()).is_err() {
+                addresses.placement.announce = Some(config.announcement());
+            }
+            (config, addresses)
         });
         let result = accepted.unwrap_or_else(|fault| AdmissionResult::Refused {
             fault,

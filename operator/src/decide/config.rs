@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ipnet::IpNet;
 use ulb_crds::config::{self, BalancerConfig, ClusterConfig};
 
-pub use self::config_maps::{ConfigMapChanges, config_map_changes};
+pub use self::config_maps::{ConfigMapChanges, config_map_changes, owned_metadata};
 use self::health::ProbeResults;
 pub use self::holds::{expired_holds, next_hold_expiry};
 pub use self::pods::refresh_pods;
@@ -145,7 +145,7 @@ fn cluster_config(
     let pods = world.nodes.values().flat_map(|node| &node.pod_ranges);
     let services = world.service_ranges.values().flat_map(|ranges| &ranges.0);
     ClusterConfig {
-        bgp_peers: Default::default(),
+        bgp_peers: BTreeMap::new(),
         version: config::VERSION,
         nodes: nodes().map(|(name, node)| (name, node.addresses.clone())).collect(),
         without_agent: nodes().map(|(name, _)| name).filter(|name| !agents.contains(name)).collect(),

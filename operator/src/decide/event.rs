@@ -1,10 +1,10 @@
-//! A Kubernetes Event to publish on the resource that asked for a balancer.
+//! A Kubernetes Event to publish on the resource that asked for a balancer, or on a `BgpPeer`.
 
 use crate::world::BalancerId;
 
 #[derive(Debug)]
-pub struct Event {
-    pub regarding: BalancerId,
+pub struct Event<Id = BalancerId> {
+    pub regarding: Id,
     /// The resource's UID, by which `kubectl describe` finds its Events.
     pub uid: String,
     pub type_: EventType,

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use k8s_openapi::jiff::Timestamp;
-use ulb_crds::config::BalancerConfig;
+use ulb_crds::config::{BalancerConfig, Routing};
 use ulb_crds::endpoints::ServiceKey;
 use ulb_crds::{Announce, IpFamily, NodeAddressType, NodeSelector};
 
@@ -119,6 +119,10 @@ impl PoolRequest {
 }
 
 impl Placement {
+    pub fn routing(&self) -> Option<Routing> {
+        self.announce.as_ref()?.routing()
+    }
+
     pub fn or(self, defaults: Self) -> Self {
         Self {
             announce: self.announce.or(defaults.announce),

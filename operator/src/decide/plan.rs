@@ -3,17 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
-use ulb_crds::config::{BalancerConfig, ClusterConfig};
+use ulb_crds::config::{BalancerConfig, ClusterConfig, Routing};
 use ulb_crds::endpoints::ServiceKey;
 
 use super::attach::Attachments;
 use super::fault::Fault;
+use super::peers::{PeerConfigs, PeerPlan};
 use crate::world::{BalancerId, Ledger, StaleBalancers, World};
 
 pub struct Plan {
     pub balancers: BTreeMap<BalancerId, PlannedBalancer>,
     pub cluster: ClusterConfig,
     pub pools: PoolPlan,
+    pub(super) peers: PeerPlan,
     pub(super) attachments: Attachments,
     /// The faults of each balancer's pods that already have an Event.
     pub(super) pod_faults: BTreeMap<BalancerId, Vec<Fault>>,
@@ -96,6 +98,7 @@ impl Plan {
             balancers,
             cluster,
             pools,
+            peers: PeerPlan::default(),
             attachments: Attachments::default(),
             pod_faults: BTreeMap::new(),
             by_vni,
@@ -105,6 +108,14 @@ impl Plan {
 
     pub(super) fn with_attachments(self, attachments: Attachments) -> Self {
         Self { attachments, ..self }
+    }
+
+    pub(super) fn with_peers(self, bgp_peers: PeerConfigs, peers: PeerPlan) -> Self {
+        Self { cluster: ClusterConfig { bgp_peers, ..self.cluster }, peers, ..self }
+    }
+
+    pub(super) fn has_other_peers_than(&self, last: &Self) -> bool {
+        self.cluster.bgp_peers != last.cluster.bgp_peers || self.peers.refusals != last.peers.refusals
     }
 
     pub fn configs(&self) -> impl Iterator<Item = &BalancerConfig> {
@@ -142,7 +153,13 @@ impl Plan {
         let every = stale.every_status.then(|| self.balancers.keys());
         let of_vnis = stale.vnis.iter().filter_map(|vni| self.by_vni.get(vni));
         let of_services = stale.services.iter().filter_map(|service| self.by_service.get(service)).flatten();
-        every.into_iter().flatten().chain(of_vnis).chain(of_services)
+        let by_bgp = stale
+            .sessions
+            .then_some(&self.balancers)
+            .into_iter()
+            .flatten()
+            .filter_map(|(id, it)| matches!(it.config()?.routing, Some(Routing::Bgp(_))).then_some(id));
+        every.into_iter().flatten().chain(by_bgp).chain(of_vnis).chain(of_services)
     }
 }
 

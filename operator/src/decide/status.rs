@@ -4,6 +4,7 @@
 //! status writer in this folder, which turns that into a patch of the kind's own status fields.
 
 mod backends;
+mod bgp_peer;
 mod conditions;
 mod evaluate;
 mod events;
@@ -14,7 +15,9 @@ mod nodes;
 mod obstacles;
 mod patch;
 mod pool;
+mod routing;
 mod service;
+mod sessions;
 mod udp_balancer;
 mod udp_route;
 
@@ -27,12 +30,14 @@ pub mod gateway_api_at_uninstall {
 
 use ulb_crds::{BackendCounts, NodeCounts};
 
+pub use self::bgp_peer::patches as peer_patches;
 use self::evaluate::{BalancerStatus, evaluate};
 pub use self::gateway_class::patches as class_patches;
 use self::nodes::NodeReports;
 pub use self::patch::StatusPatch;
 pub use self::pool::patches as pool_patches;
 pub use self::service::at_uninstall as service_status_at_uninstall;
+use self::sessions::Sessions;
 pub use self::udp_balancer::at_uninstall as udp_balancer_status_at_uninstall;
 use super::inputs::Inputs;
 use super::plan::Plan;
@@ -63,7 +68,9 @@ pub fn updates(
     Inputs { world, agents, now, .. }: Inputs<'_>,
 ) -> Vec<StatusUpdate> {
     let reports = NodeReports::new(world, agents);
-    let status_of = |id: &BalancerId| Some(evaluate(plan.balancers.get(id)?, world, agents, &reports));
+    let sessions = Sessions::new(&plan.cluster.bgp_peers, world, agents);
+    let status_of =
+        |id: &BalancerId| Some(evaluate(plan.balancers.get(id)?, world, agents, &reports, &sessions));
     let GatewayApi { gateways, routes, .. } = &world.gateway_api;
     let (mut updates, mut patches) = (Vec::new(), 0);
     while patches < max_patches

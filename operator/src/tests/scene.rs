@@ -1,5 +1,6 @@
 //! A simulated cluster. Objects enter as the API server's JSON, through the code that watches use.
 
+mod bgp;
 pub mod gateway_api;
 mod services;
 
@@ -33,7 +34,8 @@ pub struct Scene {
     pub next_hold_expiry: Option<Timestamp>,
     pub pod_warnings: Vec<Event>,
     pub status_events: Vec<Event>,
-    /// The names of the ConfigMaps that were written, in order. A deletion has a minus sign.
+    pub peer_events: Vec<Event<String>>,
+    /// The names of the ConfigMaps and Secrets that were written, in order. A deletion has a minus sign.
     pub config_map_writes: Vec<String>,
     /// Whether writes to the ledger are lost, as to another operator.
     pub loses_ledger_writes: bool,
@@ -41,6 +43,7 @@ pub struct Scene {
     balancers: BTreeMap<Key, Value>,
     services: BTreeMap<Key, Value>,
     pools: BTreeMap<String, Value>,
+    peers: BTreeMap<String, Value>,
     /// By their name as in [`Self::object`].
     gateway_api: BTreeMap<String, Value>,
     version: u64,
@@ -118,6 +121,8 @@ impl Scene {
             balancers,
             services,
             pools,
+            peers: BTreeMap::new(),
+            peer_events: Vec::new(),
             gateway_api: BTreeMap::new(),
             version: 0,
         };
@@ -239,7 +244,10 @@ impl Scene {
         self.pod_warnings.extend(decision.pod_warnings);
         let (plan, config_maps, pools) = (decision.plan, decision.config_maps, decision.pool_statuses);
         let classes = decision.class_statuses;
+        let (passwords, peers) = (decision.passwords, decision.peer_statuses);
+        passwords.into_iter().for_each(|secret| self.store_passwords(&secret));
         self.store_config_maps(config_maps);
+        peers.into_iter().for_each(|(name, patch)| self.store_peer_status(&name, patch));
         classes
             .into_iter()
             .for_each(|(key, patch)| self.patch_object(&format!("/gatewayclass/{}", key.name), patch));

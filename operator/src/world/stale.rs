@@ -21,10 +21,14 @@ pub struct Stale {
 pub struct StaleBalancers {
     /// The stages from translate to config must run again.
     pub plan: bool,
-    /// The agents' ConfigMaps may differ from the plan.
+    /// The agents' ConfigMaps, or their copies of the passwords, may differ from the plan.
     pub config_maps: bool,
     /// A pool's status may differ from the plan.
     pub pool_statuses: bool,
+    /// A `BgpPeer`'s status may be out of date.
+    pub peer_statuses: bool,
+    /// The status of the balancers that are announced by BGP.
+    pub sessions: bool,
     /// The status of a GatewayClass may be out of date.
     pub class_statuses: bool,
     /// A write has failed. It comes with `plan`.
@@ -65,6 +69,8 @@ impl Stale {
             plan,
             config_maps,
             pool_statuses,
+            peer_statuses,
+            sessions,
             class_statuses,
             is_retry: _,
             holds,
@@ -78,6 +84,8 @@ impl Stale {
             || *plan
             || *config_maps
             || *pool_statuses
+            || *peer_statuses
+            || *sessions
             || *class_statuses
             || *holds
             || *every_status)
@@ -91,10 +99,13 @@ impl Stale {
         let balancers = &mut self.balancers;
         balancers.plan |= probe_failures(old) != probe_failures(new);
         balancers.plan |= old.map(|old| &old.features) != new.map(|new| &new.features);
+        balancers.peer_statuses |= old.map(|old| &old.bgp_sessions) != new.map(|new| &new.bgp_sessions);
+        balancers.sessions |= !session_states(old).eq(session_states(new));
         match (old, new) {
             (Some(old), Some(new)) if troubles(old) == troubles(new) => {
                 balancers.vnis.extend(programming_differences(old, new));
                 balancers.vnis.extend(old.announcing.symmetric_difference(&new.announcing));
+                balancers.vnis.extend(old.routed.symmetric_difference(&new.routed));
                 balancers.vnis.extend(old.sole_named.keys().chain(new.sole_named.keys()));
                 balancers.vnis.extend(old.conflicts.keys().chain(new.conflicts.keys()));
                 balancers.vnis.extend(old.port_unreachable.keys().chain(new.port_unreachable.keys()));
@@ -108,6 +119,14 @@ impl Stale {
 /// The parts of a report that may show in any balancer's status.
 fn troubles(report: &NodeReport) -> impl PartialEq {
     (&report.problem, &report.obstacles, &report.balancer_obstacles, &report.segments)
+}
+
+/// The parts of a report's sessions that may show in a balancer's status. Their routes change far more often.
+fn session_states(report: Option<&NodeReport>) -> impl Iterator<Item = (&String, bool, &Option<String>)> {
+    report
+        .into_iter()
+        .flat_map(|report| &report.bgp_sessions)
+        .map(|it| (&it.peer, it.established, &it.problem))
 }
 
 /// What a report says of failed health checks, if anything.

@@ -3,8 +3,9 @@
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ulb_crds::{UdpBalancer, UdpBalancerSpec, UdpBalancerStatus};
+use ulb_crds::{Invalid, UdpBalancer, UdpBalancerSpec, UdpBalancerStatus};
 
 use super::cache::{Cache, Cached, Delta};
 use super::kind::{BalancerId, Kind};
@@ -39,21 +40,25 @@ impl Cached for CachedUdpBalancer {
         if metadata.deletion_timestamp.is_some() {
             return None;
         }
-        let spec =
-            serde_json::from_value(spec).map_err(|error| vec![format!("spec: {error}")]).and_then(|spec| {
-                ulb_crds::validate(&spec)
-                    .map_err(|found| found.iter().map(ToString::to_string).collect::<Vec<_>>())?;
-                Ok(spec)
-            });
         Some(Self {
             uid: metadata.uid?,
             resource_version: metadata.resource_version?,
             generation: metadata.generation?,
             created: metadata.creation_timestamp?.0,
-            spec,
+            spec: checked(spec, ulb_crds::validate),
             status: serde_json::from_value(status).unwrap_or_default(),
         })
     }
+}
+
+/// A valid spec, or what is wrong with it.
+pub(super) fn checked<T: DeserializeOwned>(
+    spec: Value,
+    validate: fn(&T) -> Result<(), Vec<Invalid>>,
+) -> Result<T, Vec<String>> {
+    let spec = serde_json::from_value(spec).map_err(|error| vec![format!("spec: {error}")])?;
+    validate(&spec).map_err(|found| Vec::from_iter(found.iter().map(ToString::to_string)))?;
+    Ok(spec)
 }
 
 /// A change to the status alone, such as our own write, needs no new plan, unless it gives up an address.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use ulb_crds::FaultReason;
 use ulb_crds::config::BalancerConfig;
-use ulb_crds::{Announce, AnnounceMode, FaultReason};
 
 use super::holdings::InUse;
 use super::ledger::Assignments;
@@ -94,11 +94,7 @@ impl<'a> AddressAllocator<'a> {
         let mut kept = self.describe(intent.id.namespace(), self.sources.still_given(config));
         // A holder that moves has let go of these, but runs on them until the ledger has the new ones.
         kept.pooled.extend(intent.recorded.addresses.iter().filter(|_| intent.recorded.is_assigned));
-        let mode = if config.announce { AnnounceMode::Layer2 } else { AnnounceMode::None };
-        let as_before = Placement {
-            announce: Some(Announce { mode, force: config.force_announce, bgp: None }),
-            ..Placement::default()
-        };
+        let as_before = Placement { announce: Some(config.announcement()), ..Placement::default() };
         let kept = match &config.address_service {
             Some(name) => Addresses { takes_over: config.takes_over.clone(), ..self.of_service(name, kept) },
             None => Addresses { placement: self.holder_placement(intent).or(as_before), ..kept },

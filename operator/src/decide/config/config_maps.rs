@@ -70,13 +70,17 @@ fn config_map(name: &str, kind: &str, content: &impl Serialize, owner: &OwnerRef
 
 fn owned(name: &str, key: &str, json: String, owner: &OwnerReference) -> ConfigMap {
     ConfigMap {
-        metadata: ObjectMeta {
-            name: Some(name.into()),
-            labels: Some([(NAME_LABEL.into(), "ulb".into())].into()),
-            owner_references: Some(vec![owner.clone()]),
-            ..ObjectMeta::default()
-        },
+        metadata: owned_metadata(name, owner),
         data: Some([(key.into(), json)].into()),
         ..ConfigMap::default()
+    }
+}
+
+pub fn owned_metadata(name: &str, owner: &OwnerReference) -> ObjectMeta {
+    ObjectMeta {
+        name: Some(name.into()),
+        labels: Some([(NAME_LABEL.into(), "ulb".into())].into()),
+        owner_references: Some(vec![owner.clone()]),
+        ..ObjectMeta::default()
     }
 }

@@ -1,4 +1,4 @@
-//! Which nodes take a balancer's packets, and whether one of them announces its addresses.
+//! Which nodes take a balancer's packets, and how they announce its addresses.
 
 use std::collections::BTreeSet;
 
@@ -14,16 +14,17 @@ use crate::world::World;
 pub fn resolve(config: &mut BalancerConfig, placement: &Placement, world: &World) -> Option<Fault> {
     if let Some(announce) = &placement.announce {
         (config.announce, config.force_announce) = (announce.mode == AnnounceMode::Layer2, announce.force);
+        config.routing = announce.routing();
     }
     config.ingress_nodes = placement.node_selector.as_ref().map(|selector| {
         let nodes = world.nodes.iter().filter(|(_, node)| selector.matches(&node.labels));
         nodes.map(|(key, _)| key.name.clone()).collect()
     });
     // Without an announcer, packets may arrive at any node, and ulb can serve UDP there.
-    let service = placement.local_to.as_ref().filter(|_| config.announce)?;
+    let service = placement.local_to.as_ref().filter(|_| config.announce || config.routing.is_some())?;
     let Some(nodes) = nodes_with_endpoints(service, config.ingress_nodes.as_ref(), world) else {
         // The ingress nodes stay, since they hold the associations.
-        config.announce = false;
+        (config.announce, config.routing) = (false, None);
         let message = format!(
             "Service {}/{} has externalTrafficPolicy Local, and no ingress node has a ready endpoint of it. Start \
              a pod on one, or set the policy to Cluster: UDP keeps the client's address under both.",

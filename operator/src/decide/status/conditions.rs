@@ -20,6 +20,7 @@ pub struct Conditions<'a> {
 
 impl Conditions<'_> {
     pub fn of_balancer(&self, status: &BalancerStatus<'_>) -> Vec<Condition> {
+        let served = format!("Clients are served.{}", status.routes_out());
         let always = [
             (condition::ACCEPTED, &status.refusal, "The spec is valid, allowed, and in no conflict."),
             (condition::BACKENDS_AVAILABLE, &status.backend_fault, "Every port has a backend."),
@@ -28,7 +29,7 @@ impl Conditions<'_> {
                 &status.unprogrammed,
                 "Every Ready node with an agent has this generation.",
             ),
-            (condition::READY, &status.unready, "Clients are served."),
+            (condition::READY, &status.unready, &served),
         ];
         let healthy =
             status.health.as_ref().map(|health| (condition::BACKENDS_HEALTHY, &health.fault, ALL_PASS));
@@ -40,6 +41,7 @@ impl Conditions<'_> {
             (condition::NODES_FIT, &status.node_obstacles),
             (condition::REPLIES_TRANSLATED, &status.untranslated),
             (condition::ADDRESSES_UNIQUE, &status.rival),
+            (condition::PEERS_FOUND, &status.missing_peers),
             (condition::CONNECTION_IDS_SPREAD, &status.id_skew),
             (condition::TCP_SERVED, &status.unserved_tcp),
         ];

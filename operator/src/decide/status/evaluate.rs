@@ -9,6 +9,8 @@ use super::backends;
 use super::health::{self, HealthSummary};
 use super::nodes::NodeReports;
 use super::obstacles::obstacles;
+use super::routing::{RoutingStatus, routing};
+use super::sessions::Sessions;
 use crate::agents::nodes::AgentNodes;
 use crate::decide::fault::Fault;
 use crate::decide::plan::{Assignment, PlannedBalancer, RunningBalancer};
@@ -27,6 +29,8 @@ pub struct BalancerStatus<'a> {
     pub backends: BackendCounts,
     pub nodes: NodeCounts,
     pub announcing_node: Option<&'a str>,
+    /// How many nodes have a route out. `None` if it needs no routes.
+    pub routing_nodes: Option<u32>,
     /// Why the current spec is not accepted.
     pub refusal: Option<Fault>,
     /// Why a port or an address family has no backend.
@@ -41,6 +45,8 @@ pub struct BalancerStatus<'a> {
     pub id_skew: Option<Fault>,
     /// Another host that answers for an announced address.
     pub rival: Option<Fault>,
+    /// The `BgpPeer`s that it names in vain.
+    pub missing_peers: Option<Fault>,
     /// What may lose packets on a node.
     pub node_obstacles: Option<Fault>,
     /// The pods whose replies leave from no VIP.
@@ -50,6 +56,16 @@ pub struct BalancerStatus<'a> {
 }
 
 impl BalancerStatus<'_> {
+    /// A sentence to add to a true condition's message.
+    pub fn routes_out(&self) -> String {
+        match self.routing_nodes {
+            None => String::new(),
+            Some(0) => " They are announced only while a UDPRoute has a backend.".into(),
+            Some(1) => " 1 node has a route out.".into(),
+            Some(nodes) => format!(" {nodes} nodes have a route out."),
+        }
+    }
+
     pub fn awaits_ledger(&self) -> bool {
         self.refusal.as_ref().is_some_and(|refusal| refusal.reason == FaultReason::Pending)
     }
@@ -60,9 +76,10 @@ pub fn evaluate<'a>(
     world: &World,
     agents: &AgentNodes,
     reports: &NodeReports<'a>,
+    sessions: &Sessions<'_>,
 ) -> BalancerStatus<'a> {
     let mut status = match &balancer.running {
-        Some(running) => of_running(running, world, agents, reports),
+        Some(running) => of_running(running, world, agents, reports, sessions),
         None => {
             BalancerStatus { vni: balancer.vni, backend_fault: Some(not_accepted()), ..Default::default() }
         }
@@ -86,6 +103,7 @@ fn of_running<'a>(
     world: &World,
     agents: &AgentNodes,
     reports: &NodeReports<'a>,
+    sessions: &Sessions<'_>,
 ) -> BalancerStatus<'a> {
     let mut backends = backends::availability(world, agents, config);
     backends.fault = service_fault.clone().or(backends.fault);
@@ -94,12 +112,15 @@ fn of_running<'a>(
     let (nodes, unprogrammed) = reports.programming(config);
     let announcing_node = reports.announcer(config);
     let [held_back, rival] = reports.address_conflict(config);
+    let RoutingStatus { nodes: routing_nodes, unrouted, missing_peers } =
+        routing(config, world, reports, sessions);
     let unready = (address_fault.clone())
         .or_else(|| backends.fault.clone().filter(|_| !backends.serves))
         .or_else(|| unprogrammed.clone())
         .or_else(|| reports.check_ingress(config).err())
         .or(held_back)
-        .or_else(|| check_announced(config, announcing_node).err());
+        .or_else(|| check_announced(config, announcing_node).err())
+        .or(unrouted);
     BalancerStatus {
         vni: config.vni,
         affinity_generation: config.affinity_generation,
@@ -110,6 +131,7 @@ fn of_running<'a>(
         backends: BackendCounts { ready: backends.counts.ready.saturating_sub(ejected), ..backends.counts },
         nodes,
         announcing_node,
+        routing_nodes,
         refusal: None,
         backend_fault: backends.fault,
         unprogrammed,
@@ -117,6 +139,7 @@ fn of_running<'a>(
         health,
         id_skew: reports.id_skew(config),
         rival,
+        missing_peers,
         node_obstacles: obstacles(config, world, agents, reports),
         untranslated: reports.untranslated(config),
         unserved_tcp: tcp_fault.clone(),

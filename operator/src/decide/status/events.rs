@@ -4,10 +4,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use ulb_crds::{FaultReason, condition};
 
 use crate::decide::event::{Event, EventType};
-use crate::world::BalancerId;
 
 /// One Event for each new fault, and one for becoming Ready.
-pub fn of_changes(id: &BalancerId, uid: &str, old: &[Condition], new: &[Condition]) -> Vec<Event> {
+pub fn of_changes<Id: Clone>(id: &Id, uid: &str, old: &[Condition], new: &[Condition]) -> Vec<Event<Id>> {
     let event = |condition: &Condition| Event {
         regarding: id.clone(),
         uid: uid.to_owned(),

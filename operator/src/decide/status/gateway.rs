@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use ulb_crds::FaultReason;
-use ulb_crds::condition::{ADDRESSES_ASSIGNED, ADDRESSES_IN_POOL, ADDRESSES_UNIQUE};
+use ulb_crds::condition::{ADDRESSES_ASSIGNED, ADDRESSES_IN_POOL, ADDRESSES_UNIQUE, PEERS_FOUND};
 use ulb_crds::gateway::condition::{ACCEPTED, CONFLICTED, PROGRAMMED, RESOLVED_REFS};
 use ulb_crds::gateway::{Gateway, GatewayStatus, ListenerStatus, Reason, RouteKind};
 
@@ -19,8 +19,8 @@ use crate::decide::fault::{Fault, some_of};
 use crate::world::{BalancerId, GatewayObject};
 
 /// The conditions that ulb adds to the API's.
-const EXTRA: [&str; 3] = [ADDRESSES_ASSIGNED, ADDRESSES_IN_POOL, ADDRESSES_UNIQUE];
-const OWN: [&str; 5] = [ACCEPTED, PROGRAMMED, EXTRA[0], EXTRA[1], EXTRA[2]];
+const EXTRA: [&str; 4] = [ADDRESSES_ASSIGNED, ADDRESSES_IN_POOL, ADDRESSES_UNIQUE, PEERS_FOUND];
+const OWN: [&str; 6] = [ACCEPTED, PROGRAMMED, EXTRA[0], EXTRA[1], EXTRA[2], EXTRA[3]];
 
 /// Returns `None` if the Gateway already has this status.
 pub fn patch(
@@ -32,13 +32,17 @@ pub fn patch(
 ) -> Option<StatusPatch> {
     let conditions = conditions_of(gateway, now);
     let addresses = addresses(status, &gateway.status);
-    let unprogrammed = status.unready.as_ref().map(|fault| unprogrammed(fault, judged));
+    // The nodes are right to have no route out while no UDPRoute has a backend, and the routes' own statuses say that.
+    let is_idle =
+        |fault: &&Fault| fault.reason == FaultReason::NotAnnounced && status.routing_nodes.is_some();
+    let unprogrammed =
+        status.unready.as_ref().filter(|it| !is_idle(it)).map(|fault| unprogrammed(fault, judged));
     let mut own = vec![
         accepted(judged, &conditions),
         conditions.unless(
             PROGRAMMED,
             unprogrammed.as_ref(),
-            "Every Ready node with an agent has its addresses.",
+            &format!("Every Ready node with an agent has its addresses.{}", status.routes_out()),
         ),
     ];
     own.extend(conditions.of_balancer(status).into_iter().filter(|it| EXTRA.contains(&&*it.type_)));
@@ -113,7 +117,8 @@ fn unprogrammed(fault: &Fault, judged: &JudgedGateway) -> Objection {
             Reason::AddressNotUsable
         }
         NoPool | PoolFull => Reason::AddressNotAssigned,
-        AgentsTooOld | Failed | NoIngressNodes | NoNodes | TooManyBalancers => Reason::NoResources,
+        AgentsTooOld | Failed | NoIngressNodes | NoNodes | NoPeers | RoutesHeldBack | SessionDown
+        | TooManyBalancers => Reason::NoResources,
         _ => Reason::Pending,
     };
     Objection::new(reason, &fault.message)

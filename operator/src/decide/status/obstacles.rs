@@ -91,7 +91,8 @@ fn nodes_that_reply(config: &BalancerConfig, world: &World) -> BTreeSet<String> 
 
 /// Any node with an agent takes the packets for a Service's address, but its announcer may choose one without.
 fn without_agent(config: &BalancerConfig, world: &World, agents: &AgentNodes) -> Option<String> {
-    let is_announced_by_others = !config.announce && config.address_owners.len() < config.addresses.len();
+    let is_announced_by_others =
+        !config.announce && config.routing.is_none() && config.address_owners.len() < config.addresses.len();
     let service = config.address_service.as_ref().filter(|_| is_announced_by_others)?;
     let exposed = world.nodes.iter().filter(|(key, node)| {
         node.ready && !agents.contains(&key.name) && !node.labels.contains_key(EXCLUDED_LABEL)

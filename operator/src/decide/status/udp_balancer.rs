@@ -26,7 +26,7 @@ pub fn patch(
     let events = events::of_changes(id, &resource.uid, &resource.status.conditions, &wanted.conditions);
     let mut status = json!(wanted);
     // A merge patch keeps the old value of an omitted field, so these get an explicit null.
-    for field in ["addresses", "announcingNode"] {
+    for field in ["addresses", "announcingNode", "routingNodes"] {
         status[field] = status[field].take();
     }
     // The resource version makes the patch fail after an edit, so no status describes another spec.
@@ -72,7 +72,7 @@ fn resource_status(
         backends: Some(backends),
         nodes: Some(nodes),
         announcing_node: status.announcing_node.map(str::to_owned),
-        routing_nodes: None,
+        routing_nodes: status.routing_nodes,
         vni: Some(status.vni),
         affinity_generation: status.affinity_generation.or(resource.status.affinity_generation),
         summary: Some(Summary {

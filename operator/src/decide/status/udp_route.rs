@@ -5,7 +5,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use ulb_crds::FaultReason;
-use ulb_crds::condition::{BACKENDS_AVAILABLE, NODES_FIT, READY, REPLIES_TRANSLATED};
+use ulb_crds::condition::{BACKENDS_AVAILABLE, NODES_FIT, PEERS_FOUND, READY, REPLIES_TRANSLATED};
 use ulb_crds::gateway::condition::{ACCEPTED, RESOLVED_REFS};
 use ulb_crds::gateway::{CONTROLLER, ParentStatus, UdpRoute};
 
@@ -98,7 +98,7 @@ fn conditions(
     ];
     match status {
         Some(status) => {
-            let shown = [READY, BACKENDS_AVAILABLE, NODES_FIT, REPLIES_TRANSLATED];
+            let shown = [READY, BACKENDS_AVAILABLE, NODES_FIT, PEERS_FOUND, REPLIES_TRANSLATED];
             let shown = if status.is_running { &shown[..] } else { &[READY] };
             all.extend(conditions.of_balancer(&status).into_iter().filter(|it| shown.contains(&&*it.type_)));
         }

@@ -69,12 +69,13 @@ impl Scene {
         panic!("the operator goes on writing: {:?}", self.stale.balancers);
     }
 
-    /// Takes a name as [`id`] does, or a pool's.
+    /// Takes a name as [`id`] does, or a pool's or a peer's.
     pub fn settled_status(&mut self, name: &str) -> Value {
         self.settle();
         let object = match id(name) {
             id if id.kind == Kind::Service => &self.services[&id.key],
             _ if self.gateway_api.contains_key(name) => &self.gateway_api[name],
+            _ if self.peers.contains_key(name) => &self.peers[name],
             id if id.namespace().is_empty() => &self.pools[name],
             id => &self.balancers[&id.key],
         };
