@@ -125,6 +125,10 @@ pub struct BalancerConfig {
     /// Never set together with `announce`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub routing: Option<Routing>,
+    /// Under `routing`: whether a Service has endpoints for its TCP or SCTP ports, which agents don't watch. Its
+    /// routes then stay, even without a UDP backend.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_other_backends: bool,
     /// The clients to which a backend may speak first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub server_initiated: Vec<IpNet>,

@@ -66,6 +66,7 @@ impl BalancerConfig {
             announce: spec.announces(),
             force_announce: spec.announce.as_ref().is_some_and(|announce| announce.force),
             routing: spec.announce.as_ref().and_then(crate::Announce::routing),
+            has_other_backends: false,
             server_initiated: spec.server_initiated.iter().flat_map(|given| &given.to).copied().collect(),
             idle_timeout: spec.affinity.idle_timeout.map(Duration::from),
             hold_for: spec.affinity.hold_for.map(Duration::from).filter(|time| !time.is_zero()),

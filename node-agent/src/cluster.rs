@@ -14,7 +14,8 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::info;
 use ulb_core::announce::probes::{Purpose, Wanted};
-use ulb_core::desired::{CheckedConfig, Cluster, Desired, Roles};
+use ulb_core::announce::routes::RoutesOut;
+use ulb_core::desired::{CheckedConfig, Cluster, Desired, Roles, Routable};
 use ulb_core::election::ElectionResult;
 use ulb_core::network::Network;
 use ulb_core::peer::{Channel, Hello};
@@ -58,6 +59,7 @@ pub struct MembershipOutputs {
     pub desired: Publisher<Desired>,
     /// For announcing.
     pub contested: watch::Sender<BTreeSet<IpAddr>>,
+    pub routable: watch::Sender<Arc<Routable>>,
     /// For the readiness probe.
     pub is_catching_up: watch::Sender<bool>,
     /// For presence: whether this node picks backends, or may have to at any moment.
@@ -104,6 +106,7 @@ impl Membership {
         roster: Roster,
         outputs: MembershipOutputs,
         ProberHandle { wanted, holders }: ProberHandle,
+        routes_out: watch::Receiver<Arc<RoutesOut>>,
         mut stopping: watch::Receiver<bool>,
     ) -> Result<()> {
         let first = tokio::select! {
@@ -162,7 +165,8 @@ impl Membership {
         // dead. So the port opens only now that heartbeats can follow at once.
         let serve = async move { peer::serve(peer::listen(port).await?, connector, session).await };
         tasks.spawn_on(serve, heartbeat_thread.handle());
-        let inputs = ElectorInputs { config, programmed, snapshot, network, copied, holders, stopping };
+        let inputs =
+            ElectorInputs { config, programmed, snapshot, network, copied, holders, routes_out, stopping };
         let apply = move |round: Round| distribute(round, &cluster, &assignment, &wanted, &outputs);
         tasks.spawn(run_alone("election", elector.run(inputs, heartbeat_thread.handle().clone(), apply)));
         tasks.join_next().await.expect("there are tasks")?
@@ -199,6 +203,7 @@ fn distribute(
         let checked =
             CheckedConfig { config: result.extra_ingress.apply_to(&checked.config), ..checked.clone() };
         replace_if_changed(&outputs.desired, Some(Arc::new(Desired::join(&checked, &result.roles, &before))));
+        replace_if_changed(&outputs.routable, Arc::clone(&result.routable));
     }
 }
 

@@ -8,8 +8,9 @@ use anyhow::Result;
 use tokio::sync::watch;
 use ulb_core::announce::gate::Admitted;
 use ulb_core::announce::probes::free;
-use ulb_core::desired::{CheckedConfig, Desired};
+use ulb_core::desired::{CheckedConfig, Desired, Routable};
 use ulb_core::network::Network;
+use ulb_core::programmed::Programmed;
 
 use super::ProberHandle;
 use crate::channel::{Latest, Publisher, replace_if_changed};
@@ -65,6 +66,26 @@ impl Gate {
                     false
                 }
             };
+        }
+    }
+}
+
+/// A single host has nobody to catch up with. It may announce a route for each address that it has programmed.
+pub async fn allow_all_routes(
+    mut snapshot: watch::Receiver<Arc<Snapshot>>,
+    mut programmed: Latest<Programmed>,
+    routable: watch::Sender<Arc<Routable>>,
+) -> Result<()> {
+    loop {
+        let is_working = programmed.borrow_and_update().as_ref().map(|it| it.problem.is_none());
+        let latest = snapshot.borrow_and_update().clone();
+        let routed =
+            latest.placed.values().filter(|it| it.balancer.routing.is_some() && is_working == Some(true));
+        let addresses = routed.flat_map(|it| &it.balancer.vips).map(|vip| vip.address).collect();
+        replace_if_changed(&routable, Arc::new(Routable { addresses, is_complete: is_working.is_some() }));
+        tokio::select! {
+            changed = snapshot.changed() => changed?,
+            changed = programmed.changed() => changed?,
         }
     }
 }

@@ -1,12 +1,14 @@
 //! Tells the network which addresses this node takes.
 //!
-//! Each way of announcing is a module beside [`layer2`], and [`Announcer::run`] updates each of them
-//! from what the engine has programmed. [`ulb_core::announce`] has their decisions.
+//! [`Announcer`] does so by ARP and NDP, and [`RouteAnnouncer`] by host routes. Both follow what the engine has
+//! programmed. [`ulb_core::announce`] has their decisions.
 
 #[allow(dead_code, reason = "the speaker does not open sessions yet")]
 mod bfd;
+mod bgp;
 mod gate;
 mod layer2;
+mod routes;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -20,9 +22,10 @@ use ulb_core::announce::Announcing;
 use ulb_core::announce::probes::Conflicts;
 use ulb_core::programmed::Programmed;
 
-pub use self::gate::Gate;
+pub use self::gate::{Gate, allow_all_routes};
 use self::layer2::Layer2;
 pub use self::layer2::prober::{Holders, Prober, ProberHandle};
+pub use self::routes::RouteAnnouncer;
 use crate::channel::{Latest, replace_if_changed};
 use crate::engine::Snapshot;
 

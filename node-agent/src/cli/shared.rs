@@ -20,6 +20,15 @@ pub struct DataplaneFlags {
     /// The folder, on a BPF file system, in which programs and maps outlive the agent.
     #[arg(long, value_name = "DIR", default_value = PIN_DIR)]
     pub pin_dir: PathBuf,
+    /// The kernel routing table for `announce.mode: Route`.
+    #[arg(long, value_name = "N", default_value_t = 119, value_parser = route_table)]
+    pub route_table: u32,
+}
+
+fn route_table(text: &str) -> Result<u32, &'static str> {
+    // The kernel itself looks routes up in these.
+    let is_usable = |table: &u32| !matches!(table, 0 | 253 | 255);
+    text.parse().ok().filter(is_usable).ok_or("must be a table's number, but not 0, 253 or 255")
 }
 
 pub fn port() -> clap::builder::RangedI64ValueParser<u16> {

@@ -30,7 +30,7 @@ pub async fn execute(command: Command) -> Result<()> {
             logging::start(Level::INFO, flags.log_format);
             // The file is read before signals are caught, so that a signal can end a read from a pipe.
             let input = standalone::Input::read(&flags)?;
-            until_stopped(|_| standalone::run(flags, input)).await
+            until_stopped(|stopping| standalone::run(flags, input, stopping)).await
         }
         Command::Ask(Ask { verb, flags }) => {
             let ask = move || client::ask(&flags.pin_dir, &Request::new(flags.namespace, verb), flags.output);

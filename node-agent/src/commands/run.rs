@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::supervise::supervise;
-use crate::announce::{Announcer, Prober};
+use crate::announce::{Announcer, Prober, RouteAnnouncer};
 use crate::cli::Run;
 use crate::cluster::{Membership, MembershipOutputs};
 use crate::engine::{Engine, EngineSettings, Sizes};
@@ -56,7 +56,7 @@ pub async fn run(flags: Run, stopping: watch::Receiver<bool>) -> Result<()> {
 
     // source ─▶ health checks ─▶ election ─▶ engine
     let (publisher, config) = watch::channel(None);
-    let checker = Checker::new(config, node.not_serving_grace);
+    let checker = Checker::new(config.clone(), node.not_serving_grace);
     let (checked, findings) = (checker.checked(), checker.findings());
     let (membership, outputs) =
         (Membership::new(&engine, flags.hand_off_port)?, MembershipOutputs::default());
@@ -64,7 +64,11 @@ pub async fn run(flags: Run, stopping: watch::Receiver<bool>) -> Result<()> {
     let (is_catching_up, cluster_metrics) = (outputs.is_catching_up.subscribe(), membership.metrics());
     tasks.spawn(checker.run());
     let (prober, probes) = Prober::new(&engine);
-    tasks.spawn(membership.run(checked, roster, outputs, probes, stopping));
+    let (routable, table) = (outputs.routable.subscribe(), flags.dataplane.route_table);
+    let routes = RouteAnnouncer::new(&engine, config, routable, table, stopping.clone())?;
+    let (bgp_sessions, routes_out) = (routes.sessions(), routes.routes_out());
+    tasks.spawn(membership.run(checked, roster, outputs, probes, routes_out.clone(), stopping));
+    tasks.spawn(routes.run());
 
     let (announcing, announced) = watch::channel(Default::default());
     let announcer = Announcer {
@@ -103,6 +107,8 @@ pub async fn run(flags: Run, stopping: watch::Receiver<bool>) -> Result<()> {
         programmed: engine.programmed(),
         obstacles,
         announced,
+        routes_out,
+        bgp_sessions,
         findings,
         closed_ports,
         untranslated,

@@ -12,7 +12,7 @@ use ulb_core::desired::Config;
 
 use super::ready;
 use super::supervise::supervise;
-use crate::announce::{Announcer, Gate, Prober};
+use crate::announce::{Announcer, Gate, Prober, RouteAnnouncer, allow_all_routes};
 use crate::channel::constant;
 use crate::cli::{BPFFS, Standalone};
 use crate::engine::{self, Engine, EngineSettings, Sizes};
@@ -63,7 +63,7 @@ fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-pub async fn run(flags: Standalone, input: Input) -> Result<()> {
+pub async fn run(flags: Standalone, input: Input, stopping: watch::Receiver<bool>) -> Result<()> {
     prepare_host(&flags)?;
     let listener = match flags.http_port {
         Some(port) => Some(http::listen(port).await?),
@@ -85,7 +85,7 @@ pub async fn run(flags: Standalone, input: Input) -> Result<()> {
     let (prober, probes) = Prober::new(&engine);
     tasks.spawn(ready::notify(engine.programmed(), prober.conflicts(), file::summary(&input.config)));
     let (publisher, from_source) = watch::channel(Some(Arc::new(input.config)));
-    let checker = Checker::new(from_source, Duration::from_secs(flags.not_serving_grace.into()));
+    let checker = Checker::new(from_source.clone(), Duration::from_secs(flags.not_serving_grace.into()));
     let (joined, desired) = watch::channel(None);
     tasks.spawn(Gate::new(&engine, probes, flags.announce_force)?.run(checker.checked(), joined));
     tasks.spawn(checker.run());
@@ -98,6 +98,10 @@ pub async fn run(flags: Standalone, input: Input) -> Result<()> {
     };
     tasks.spawn(announcer.run());
     tasks.spawn(prober.run());
+    let (allowing, routable) = watch::channel(Default::default());
+    tasks.spawn(allow_all_routes(engine.snapshot(), engine.programmed(), allowing));
+    let routes = RouteAnnouncer::new(&engine, from_source, routable, flags.dataplane.route_table, stopping)?;
+    tasks.spawn(routes.run());
     if let Some(file) = input.file {
         let publisher = publisher.clone();
         tasks.spawn(async move { file.follow(&publisher).await });

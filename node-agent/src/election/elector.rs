@@ -10,6 +10,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use ulb_core::announce::probes::{Holder, free};
+use ulb_core::announce::routes::RoutesOut;
 use ulb_core::desired::{CheckedConfig, Config, Roles};
 use ulb_core::election::{Election, ElectionResult, ReadinessTracker};
 use ulb_core::network::Network;
@@ -37,6 +38,7 @@ pub struct ElectorInputs {
     pub copied: mpsc::Receiver<Copied>,
     /// Who answers for the addresses that the result holds back, or names as witnesses.
     pub holders: mpsc::Receiver<Holders>,
+    pub routes_out: watch::Receiver<Arc<RoutesOut>>,
     /// When this turns true, the elector hands its roles over and then drops the receiver.
     pub stopping: watch::Receiver<bool>,
 }
@@ -100,6 +102,7 @@ impl Elector {
             mut network,
             mut copied,
             mut holders,
+            mut routes_out,
             mut stopping,
         } = inputs;
         let (mut listeners, mut clock) = (PeerTasks::new(), JoinSet::new());
@@ -148,6 +151,7 @@ impl Elector {
                 changed = config.changed() => changed?,
                 changed = programmed.changed() => node_changed = changed.map(|()| true)?,
                 changed = network.changed() => node_changed = changed.map(|()| true)?,
+                Ok(()) = routes_out.changed() => self.election.set_routes_out(&routes_out.borrow_and_update().addresses),
                 Some(event) = self.events.recv() => self.note(event),
                 Some(progress) = copied.recv() => self.election.note_copied(progress),
                 Some(round) = holders.recv() => self.note_probes(&round),

@@ -159,8 +159,11 @@ impl Engine {
 /// Removes all that an agent put on this host. It fails while an agent runs.
 pub async fn cleanup(pin_dir: &Path) -> Result<()> {
     let pins = pin_dir.exists().then(|| Pins::lock(pin_dir)).transpose()?;
-    // The device goes first: without its hook, it would let any sender past the host's firewall.
     let netlink = Netlink::connect()?;
+    for route in netlink.host_routes().await? {
+        netlink.remove_host_route(route).await?;
+    }
+    // The device goes before the programs: without its hook, it would let any sender past the host's firewall.
     netlink.remove_hand_off_device().await?;
     pins.map_or(Ok(()), dataplane::remove)?;
     netlink.keep_solicited_groups(Vec::new()).await?;

@@ -6,6 +6,7 @@ pub mod features;
 mod filters;
 mod follower;
 mod hand_off;
+mod host_routes;
 mod loopback;
 mod mirror;
 mod multicast;
@@ -29,6 +30,7 @@ use ulb_core::network::Network;
 
 pub use self::filters::TcFilter;
 use self::follower::FollowerHandle;
+pub use self::host_routes::HostRoute;
 pub use self::rules::{Rule, source_rules};
 pub use self::veths::veths_by_peer_address;
 pub use self::xdp::reason_against_native_xdp;
@@ -67,6 +69,19 @@ impl Netlink {
     /// ulb joined earlier, in this process or another.
     pub async fn keep_solicited_groups(&self, addresses: Vec<(u32, IpAddr)>) -> Result<()> {
         multicast::keep(&self.handle, addresses).await
+    }
+
+    /// Those that ulb has added, in this process or another.
+    pub async fn host_routes(&self) -> Result<BTreeSet<HostRoute>> {
+        host_routes::list(&self.handle).await
+    }
+
+    pub async fn add_host_route(&self, route: HostRoute) -> Result<()> {
+        host_routes::add(&self.handle, route).await
+    }
+
+    pub async fn remove_host_route(&self, route: HostRoute) -> Result<()> {
+        host_routes::remove(&self.handle, route).await
     }
 
     /// The index of the VXLAN device for the hand-offs that XDP can't encapsulate itself.

@@ -24,7 +24,10 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         let ingress = match config.address_owners.get(&address) {
             Some(owner) => is_ingress_node && Some(owner.as_str()) == node,
             // MetalLB and its like know nothing of the selector, and may bring a Service's address to any node.
-            None => is_ingress_node || config.address_service.is_some() && !config.announce,
+            None => {
+                is_ingress_node
+                    || config.address_service.is_some() && !config.announce && config.routing.is_none()
+            }
         };
         Vip { address, ingress }
     });
@@ -46,6 +49,7 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         announce: config.announce,
         force_announce: config.force_announce,
         routing: config.routing.as_ref().map(super::routing::routing),
+        has_other_backends: config.has_other_backends,
         algorithm: match config.algorithm {
             ulb_crds::Algorithm::Maglev => Algorithm::Maglev,
             ulb_crds::Algorithm::RoundRobin => Algorithm::RoundRobin,

@@ -39,6 +39,8 @@ pub struct Balancer {
     pub force_announce: bool,
     /// Never set together with `announce`.
     pub routing: Option<Routing>,
+    /// Whether kube-proxy has endpoints for other protocols on the VIPs. Known only under `routing`.
+    pub has_other_backends: bool,
     pub algorithm: Algorithm,
     pub affinity: Affinity,
     /// The generation that last changed `affinity`. 0 if none did, and on a single host.
@@ -90,6 +92,13 @@ impl Balancer {
     pub fn gives_weight_to(&self, backend: &Backend) -> bool {
         backend.weight > 0
             && self.split.as_ref().is_none_or(|split| split.weighted().intersects(backend.services))
+    }
+
+    /// Whether packets to a VIP of this family have anywhere to go, or will once `holdFor` has found a successor.
+    pub fn has_backend(&self, family: Family) -> bool {
+        let counts = |backend: &Backend| backend.state != BackendState::Absent || backend.is_held();
+        self.has_other_backends
+            || self.backends.iter().any(|it| Family::of(it.address) == family && counts(it))
     }
 
     /// Whether this node picks backends for clients' packets although it is no candidate.
@@ -230,6 +239,11 @@ pub struct Backend {
 }
 
 impl Backend {
+    /// Whether it stands for a pod that has gone, under `holdFor`.
+    pub fn is_held(&self) -> bool {
+        self.state == BackendState::Absent && self.ports.iter().all(Option::is_none)
+    }
+
     /// Only serving backends are probed. The others get no new clients anyway, and their address may
     /// have been reused.
     pub fn is_serving(&self) -> bool {

@@ -17,6 +17,6 @@ pub use self::balancer::{
 };
 pub use self::cluster::{Cluster, HandOffKeys};
 pub use self::join::Desired;
-pub use self::routing::{BfdTimers, BgpPeer, Password, PathAttributes, PeerAddress, Routing};
+pub use self::routing::{BfdTimers, BgpPeer, Password, PathAttributes, PeerAddress, Routable, Routing};
 pub use self::split::{Service, ServiceSet, Split};
 pub use self::stages::{BackendHealth, CheckedConfig, Config, Homes, Roles};

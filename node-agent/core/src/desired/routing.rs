@@ -19,6 +19,14 @@ pub enum Routing {
     Kernel,
 }
 
+/// The addresses for which this host may draw packets by a route.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Routable {
+    pub addresses: BTreeSet<IpAddr>,
+    /// Whether every routed balancer has been tried, and has caught up. Once true, it stays true.
+    pub is_complete: bool,
+}
+
 /// The attributes of a BGP route that a user can set.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PathAttributes {

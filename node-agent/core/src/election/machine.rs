@@ -1,6 +1,7 @@
 //! One node's state machine for all elections. It is told what happens and when, and reads no clock.
 
 mod decide;
+mod routing;
 mod standing;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -39,6 +40,8 @@ pub struct Election {
     inherited: bool,
     /// The addresses that this node may announce without a probe.
     admitted: BTreeSet<IpAddr>,
+    /// The addresses whose routes have left this node.
+    routes_out: BTreeSet<IpAddr>,
     former_ingress: FormerIngress,
     /// Since when this node has wanted to claim each scope without a leader, by the scope's first balancer.
     /// A first claim waits, so that the quickest node does not take every new address.
@@ -71,6 +74,7 @@ impl Election {
             caught_up: copied.map(|(uid, _)| BalancerHash::of(uid)).collect(),
             inherited: true,
             admitted: inherited.admitted.clone(),
+            routes_out: BTreeSet::new(),
             former_ingress: FormerIngress::default(),
             first_claims: BTreeMap::new(),
             due: None,
@@ -144,6 +148,13 @@ impl Election {
     pub fn admit(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
         for address in addresses {
             self.stale |= self.admitted.insert(address);
+        }
+    }
+
+    /// A node that wants to withdraw its own routes waits to hear of these.
+    pub fn set_routes_out(&mut self, addresses: &BTreeSet<IpAddr>) {
+        if self.routes_out != *addresses {
+            (self.routes_out, self.stale) = (addresses.clone(), true);
         }
     }
 

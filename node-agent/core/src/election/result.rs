@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::former_ingress::ExtraIngress;
 use super::liveness::HeartbeatRate;
 use super::status::PeerStatus;
-use crate::desired::Roles;
+use crate::desired::{Roles, Routable};
 use crate::peer::CopySource;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub struct ElectionResult {
     pub roles: Arc<Roles>,
     /// To program with the roles.
     pub extra_ingress: ExtraIngress,
+    /// For announcing by routes.
+    pub routable: Arc<Routable>,
     /// Whether every peer has had time to answer. Once true, it stays true.
     pub informed: bool,
     /// What this node sends in its heartbeats.

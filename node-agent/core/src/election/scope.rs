@@ -10,7 +10,7 @@ use crate::desired::{Balancer, Cluster, Config};
 use crate::peer::{BalancerHash, hash_name};
 
 /// What one election is about: balancers that share announced addresses and so need the same leader,
-/// or a single balancer that is not announced.
+/// balancers that share routed addresses and so need the same ingress nodes, or a single balancer that is neither.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Scope {
     /// Each balancer's id and UID. Never empty.
@@ -19,7 +19,11 @@ pub(super) struct Scope {
     pub addresses: BTreeSet<IpAddr>,
     /// Those of them that are announced even if another host has them.
     pub forced: BTreeSet<IpAddr>,
+    /// The addresses for which every ingress node announces a route. Empty if there are `addresses`.
+    pub routed: BTreeSet<IpAddr>,
     pub candidates: Arc<BTreeSet<String>>,
+    /// Whether this node is a candidate, or would be one if there were room for more.
+    pub is_ingress: bool,
 }
 
 impl Scope {
@@ -50,7 +54,7 @@ pub(super) fn scopes(config: &Config, cluster: &Cluster) -> Vec<Scope> {
     };
     let of_all_nodes = Arc::new(first(&|_| true));
 
-    let scope = |(balancers, addresses): (Vec<&Balancer>, _)| {
+    let scope = |(balancers, addresses): (Vec<&Balancer>, BTreeSet<_>)| {
         let selections: Vec<_> = balancers.iter().filter_map(|it| it.ingress_nodes.as_ref()).collect();
         let candidates = match selections.first() {
             None => Arc::clone(&of_all_nodes),
@@ -60,9 +64,16 @@ pub(super) fn scopes(config: &Config, cluster: &Cluster) -> Vec<Scope> {
                 Arc::new(if common.is_empty() { first(&|node| one.contains(node)) } else { common })
             }
         };
+        let this_node = &cluster.this_node;
+        let is_ingress =
+            candidates.contains(this_node) || selections.iter().all(|nodes| nodes.contains(this_node));
+        let (addresses, routed) = match balancers[0].routing {
+            None => (addresses, BTreeSet::new()),
+            Some(_) => (BTreeSet::new(), addresses),
+        };
         let forced = balancers.iter().flat_map(|it| it.forced_addresses()).collect();
         let balancers = balancers.iter().map(|it| (BalancerHash::of(&it.uid), it.uid.clone())).collect();
-        Scope { balancers, addresses, forced, candidates }
+        Scope { balancers, addresses, forced, routed, candidates, is_ingress }
     };
     linked_by_addresses(config, cluster).into_iter().map(scope).collect()
 }
@@ -74,11 +85,15 @@ fn linked_by_addresses<'a>(
     let of_nodes: BTreeSet<_> = cluster.nodes.values().flatten().collect();
     let announced = |balancer: &Balancer| -> Vec<_> {
         let addresses = balancer.vips.iter().map(|vip| vip.address);
-        addresses.filter(|address| balancer.announce && !of_nodes.contains(address)).collect()
+        let is_routed = balancer.routing.is_some();
+        let addresses =
+            addresses.filter(|address| (balancer.announce || is_routed) && !of_nodes.contains(address));
+        // One address may be announced in both ways, each by its own election.
+        addresses.map(|address| (address, is_routed)).collect()
     };
     let mut users = BTreeMap::<_, Vec<&Balancer>>::new();
     for balancer in config.balancers.values() {
-        announced(balancer).into_iter().for_each(|address| users.entry(address).or_default().push(balancer));
+        announced(balancer).into_iter().for_each(|key| users.entry(key).or_default().push(balancer));
     }
 
     let (mut sets, mut taken) = (Vec::new(), BTreeSet::new());
@@ -87,9 +102,9 @@ fn linked_by_addresses<'a>(
         while let Some(next) = reached.pop() {
             if taken.insert(&next.uid) {
                 set.push(next);
-                for address in announced(next) {
+                for key @ (address, _) in announced(next) {
                     addresses.insert(address);
-                    reached.extend(users.remove(&address).unwrap_or_default());
+                    reached.extend(users.remove(&key).unwrap_or_default());
                 }
             }
         }

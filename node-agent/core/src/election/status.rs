@@ -28,8 +28,8 @@ pub struct PeerStatus {
     pub candidacies: BTreeMap<BalancerHash, Candidacy>,
     /// The peers that the node has caught up with, and is following.
     pub in_step: BTreeSet<String>,
-    /// The addresses that the node announces. `None` from an agent that does not probe, and so announces all
-    /// that it leads for.
+    /// The addresses that the node announces, or has a route out for. `None` from an agent that does not probe,
+    /// and so announces all that it leads for.
     pub announced: Option<BTreeSet<IpAddr>>,
 }
 

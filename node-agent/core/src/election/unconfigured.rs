@@ -24,6 +24,10 @@ impl Unconfigured {
         Self { uids: config.unconfigured.clone(), successors: others.cloned().collect() }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.uids.is_empty()
+    }
+
     /// Returns the part of its `held` roles that this node keeps, and the claims that it makes to them.
     pub fn keep(
         &self,

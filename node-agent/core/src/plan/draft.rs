@@ -197,10 +197,7 @@ fn locate(balancer: &Balancer, backend: &desired::Backend, context: &DraftContex
     let (network, address) = (context.network, backend.address.into());
     let hop_to = |to| host::hop(NextHop::choose(network.next_hops(to), backend.address), network);
     match (&backend.place, context.cluster) {
-        // Under `holdFor`, it stands for a pod that has gone.
-        _ if backend.state == BackendState::Absent && backend.ports.iter().all(Option::is_none) => {
-            Backend::absent()
-        }
+        _ if backend.is_held() => Backend::absent(),
         (Place::Node(node), Some(cluster)) if *node != cluster.this_node => {
             let node = host::hand_off_address(cluster, node);
             Backend::remote(address, node.map(|node| (node.into(), hop_to(node))))

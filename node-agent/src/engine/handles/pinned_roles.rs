@@ -21,6 +21,12 @@ pub struct PinnedRoles {
 }
 
 impl Engine {
+    /// Whether an earlier agent's programs take packets for any address. Call this before the first plan.
+    pub fn was_forwarding(&self) -> Result<bool> {
+        let dataplane = &self.reconciler.dataplane;
+        Ok(dataplane.old_maps.iter().next().is_some() || !dataplane.maps.vips.entries()?.is_empty())
+    }
+
     /// The addresses that an earlier agent announced, or knew its cluster to announce. That includes maps that
     /// await migration, and addresses that the kernel has yielded since. Call this before the first plan.
     pub fn announced_before(&self) -> Result<BTreeSet<IpAddr>> {

@@ -1,6 +1,8 @@
 //! The config of a single host, from manifests or from sbulb's flags and ini file.
 
 mod accepted;
+mod bgp;
+mod document;
 mod ini;
 mod manifests;
 mod mistake;

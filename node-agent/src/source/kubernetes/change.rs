@@ -8,6 +8,8 @@ use ulb_core::presence::Presence;
 use ulb_crds::config::{BalancerConfig, ClusterConfig};
 use ulb_crds::endpoints::Slice;
 
+use super::bgp_peers::Passwords;
+
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ObjectKey {
     pub namespace: String,
@@ -51,6 +53,7 @@ pub enum ConfigObject {
 pub enum Change {
     Configs(Update<ConfigObject>),
     Keys(Update<HandOffKeys>),
+    Passwords(Update<Passwords>),
     Slices(Update<Slice>),
     /// This comes from the agents, and not from the API server.
     Presence(Arc<Presence>),

@@ -3,6 +3,7 @@
 
 mod announcing;
 mod backends;
+mod bgp_peers;
 mod change;
 mod holds;
 mod listings;

@@ -5,9 +5,10 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
 use serde::Deserialize;
 use tracing::warn;
-use ulb_core::desired::HandOffKeys;
+use ulb_core::desired::{HandOffKeys, Password};
 use ulb_crds::config::{self, BalancerConfig};
 
+use super::bgp_peers::Passwords;
 use super::change::ConfigObject;
 
 pub fn config(map: &ConfigMap) -> Option<ConfigObject> {
@@ -20,6 +21,12 @@ pub fn keys(secret: &Secret) -> Option<HandOffKeys> {
     let complain =
         |error: &_| warn!("ignoring Secret {}; the last good keys stay: {error:#}", secret.name_any());
     read_keys(secret).inspect_err(complain).ok()
+}
+
+pub fn passwords(secret: &Secret) -> Option<Passwords> {
+    Some(
+        secret.data.iter().flatten().map(|(peer, bytes)| (peer.clone(), Password(bytes.0.clone()))).collect(),
+    )
 }
 
 /// `None` for a kind of config that a later release has added.

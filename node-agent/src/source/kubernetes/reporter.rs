@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use backon::BackoffBuilder;
@@ -14,6 +15,8 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 use ulb_core::announce::Announcing;
+use ulb_core::announce::bgp::SessionStatus;
+use ulb_core::announce::routes::RoutesOut;
 use ulb_core::health::ProbeFindings;
 use ulb_core::programmed::Programmed;
 use ulb_crds::config::Feature;
@@ -39,6 +42,8 @@ pub struct ReportInputs {
     pub programmed: Latest<Programmed>,
     pub obstacles: watch::Receiver<Obstacles>,
     pub announced: watch::Receiver<Announcing>,
+    pub routes_out: watch::Receiver<Arc<RoutesOut>>,
+    pub bgp_sessions: watch::Receiver<Arc<Vec<SessionStatus>>>,
     pub findings: watch::Receiver<ProbeFindings>,
     /// The pods that answer "port unreachable", by VNI.
     pub closed_ports: watch::Receiver<BTreeMap<u32, BTreeSet<IpAddr>>>,
@@ -65,6 +70,8 @@ impl ReportInputs {
             segments: obstacles.segments,
             announcing,
             conflicts,
+            routed: self.routes_out.borrow_and_update().balancers.values().copied().collect(),
+            bgp_sessions: self.bgp_sessions.borrow_and_update().iter().map(announcing::session).collect(),
             failing_pods: fitted(failing_pods),
             failing_servers: fitted(failing_servers),
             port_unreachable: fitted(self.closed_ports.borrow_and_update().clone()),
@@ -82,6 +89,8 @@ impl ReportInputs {
         tokio::select! {
             Ok(()) = self.programmed.changed() => true,
             Ok(()) = self.announced.changed() => true,
+            Ok(()) = self.routes_out.changed() => true,
+            Ok(()) = self.bgp_sessions.changed() => true,
             Ok(()) = self.findings.changed() => true,
             Ok(()) = self.obstacles.changed() => true,
             Ok(()) = self.closed_ports.changed() => true,

@@ -11,6 +11,7 @@ use ulb_crds::config::{BalancerConfig, ClusterConfig};
 use ulb_crds::endpoints::ServiceKey;
 
 use super::backends::{Backends, Evidence};
+use super::bgp_peers::{self, Passwords};
 use super::change::{Change, ConfigObject, ObjectKey, Update};
 use super::holds::Holds;
 use super::listings::{Endpoints, Listings};
@@ -23,9 +24,10 @@ pub struct State {
     not_serving_grace: Duration,
     configs_listed: bool,
 
-    /// These three are the last good ones, which outlast their objects.
+    /// These four are the last good ones, which outlast their objects.
     cluster: Option<ClusterConfig>,
     keys: Option<HandOffKeys>,
+    passwords: Passwords,
     configs: BTreeMap<String, Box<BalancerConfig>>,
     /// The UID in each balancer's ConfigMap that exists now.
     config_maps: BTreeMap<ObjectKey, String>,
@@ -79,6 +81,10 @@ impl State {
             }
             Change::Keys(update) => {
                 self.keys = update.into_only().or(self.keys);
+                self.stale.structure = true;
+            }
+            Change::Passwords(update) => {
+                self.passwords = update.into_only().unwrap_or(take(&mut self.passwords));
                 self.stale.structure = true;
             }
             Change::Slices(update) => {
@@ -230,6 +236,11 @@ impl State {
         };
         if self.output.cluster.as_deref() != Some(&cluster) {
             self.output.cluster = Some(Arc::new(cluster));
+            changed = true;
+        }
+        let peers = bgp_peers::of_node(&self.node, config, &self.passwords, &self.output.bgp_peers);
+        if *self.output.bgp_peers != peers {
+            self.output.bgp_peers = Arc::new(peers);
             changed = true;
         }
         Some(changed)

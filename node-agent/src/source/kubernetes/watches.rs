@@ -16,7 +16,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use tracing::{debug, warn};
-use ulb_crds::config::{KEY_SECRET, KIND_LABEL};
+use ulb_crds::config::{KEY_SECRET, KIND_LABEL, PASSWORD_SECRET};
 use ulb_crds::endpoints::Slice;
 
 use super::change::{Change, ObjectKey, Update};
@@ -42,10 +42,11 @@ pub fn configs(client: &Client, namespace: &str) -> BoxStream<'static, Change> {
     let config_maps = Api::<ConfigMap>::namespaced(client.clone(), namespace);
     let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
     let labelled = watcher::Config::default().labels(KIND_LABEL);
-    stream::select(
-        updates(config_maps, labelled, objects::config).map(Change::Configs),
-        updates(secrets, named(KEY_SECRET), objects::keys).map(Change::Keys),
-    )
+    stream::select_all([
+        updates(config_maps, labelled, objects::config).map(Change::Configs).boxed(),
+        updates(secrets.clone(), named(KEY_SECRET), objects::keys).map(Change::Keys).boxed(),
+        updates(secrets, named(PASSWORD_SECRET), objects::passwords).map(Change::Passwords).boxed(),
+    ])
     .boxed()
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::Election;
 use super::standing::Standing;
-use crate::desired::{Homes, Roles};
+use crate::desired::{Homes, Roles, Routable};
 use crate::election::liveness::{HeartbeatRate, Liveness, PeerState};
 use crate::election::result::ElectionResult;
 use crate::election::rules::View;
@@ -26,6 +26,9 @@ const WITNESSES: usize = 4;
 struct Draft<'a> {
     result: ElectionResult,
     roles: Roles,
+    routable: BTreeSet<IpAddr>,
+    /// Whether a routed balancer may yet become routable without a change of config.
+    awaits_routes: bool,
     status: PeerStatus,
     caught_up: BTreeSet<BalancerHash>,
     first_claims: BTreeMap<BalancerHash, Instant>,
@@ -62,9 +65,12 @@ impl Election {
         let in_step =
             next.sources.iter().filter(|(name, it)| it.balancers.is_subset(&self.peers[*name].copied));
         status.in_step = in_step.map(|(name, _)| name.clone()).collect();
-        status.announced = Some(roles.announced.clone());
+        status.announced = Some(&roles.announced | &self.routes_out);
         let has_had_time = |name| self.peers[name].liveness != Liveness::Awaited;
         next.informed = self.result.informed || next.watched.keys().all(has_had_time);
+        let is_settled = next.informed && !draft.awaits_routes && self.unconfigured.is_empty();
+        let is_complete = self.result.routable.is_complete || is_settled;
+        next.routable = reuse(&self.result.routable, Routable { addresses: draft.routable, is_complete });
         next.extra_ingress = self.former_ingress.extra();
         (next.roles, next.status) = (reuse(&self.result.roles, roles), reuse(&self.result.status, status));
         next
@@ -103,6 +109,11 @@ impl Election {
             let homes = Homes { has_copies: draft.caught_up.contains(id) && !self.stopping, ..homes.clone() };
             let same = self.result.roles.homes.get(uid).filter(|old| ***old == homes);
             draft.roles.homes.insert(uid.clone(), same.cloned().unwrap_or_else(|| Arc::new(homes)));
+        }
+        if !scope.routed.is_empty() {
+            draft.routable.extend(self.routable_in(scope, &standing, &view, &own, &homes));
+            let is_catching_up = scope.uids().any(|uid| draft.result.catching_up.contains(uid));
+            draft.awaits_routes |= standing.is_pending() || is_catching_up;
         }
         draft.roles.admitted.extend(&admitted);
         if own.claims_to_lead() {

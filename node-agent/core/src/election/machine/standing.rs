@@ -33,6 +33,21 @@ impl<'a> Standing<'a> {
         !self.readiness.contains(&Readiness::LinkDown)
     }
 
+    pub fn can_forward(&self) -> bool {
+        self.has_link() && !self.running.is_empty()
+    }
+
+    /// The fitness of a node that can serve at all.
+    pub fn willingness(&self, is_leaving: bool) -> Fitness {
+        let has_fault = self.readiness.iter().any(|it| matches!(it, Readiness::Outdated | Readiness::Broken));
+        if is_leaving || has_fault { Fitness::Reluctant } else { Fitness::Willing }
+    }
+
+    /// Whether the engine has yet to try one of the balancers.
+    pub fn is_pending(&self) -> bool {
+        self.readiness.contains(&Readiness::Pending)
+    }
+
     /// The balancers whose associations this node should be copying.
     pub fn copying(&self) -> &[BalancerHash] {
         if self.is_candidate && self.has_link() { &self.running } else { &[] }
@@ -86,16 +101,14 @@ impl Election {
 
     /// This node's current fitness and readiness, with the term and role that it had until now.
     pub(super) fn candidacy(&self, standing: &Standing, caught_up: &BTreeSet<BalancerHash>) -> Candidacy {
-        let (scope, any) = (standing.scope, |wanted| standing.readiness.contains(&wanted));
+        let scope = standing.scope;
         let is_broken = standing.readiness.iter().all(|it| *it == Readiness::Broken) || !standing.has_link();
         let fitness = if self.stopping || is_broken || !standing.is_candidate {
             Fitness::Unfit
-        } else if self.leaving || any(Readiness::Outdated) || any(Readiness::Broken) {
-            Fitness::Reluctant
         } else {
-            Fitness::Willing
+            standing.willingness(self.leaving)
         };
-        let ready = !any(Readiness::Pending) && standing.running.iter().all(|id| caught_up.contains(id));
+        let ready = !standing.is_pending() && standing.running.iter().all(|id| caught_up.contains(id));
 
         let (roles, status) = (&self.result.roles, &self.result.status);
         let (term, home) = if self.inherited {

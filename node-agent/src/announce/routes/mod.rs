@@ -1,0 +1,94 @@
+//! Announcing by host routes: works out this node's routes, and gives them to the BGP speaker and the kernel.
+
+mod table;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::sync::watch;
+use tokio::time::sleep_until;
+use ulb_core::announce::bgp::SessionStatus;
+use ulb_core::announce::routes::{Routes, RoutesOut};
+use ulb_core::desired::{Config, Routable};
+
+use self::table::KernelTable;
+use super::bgp::Speaker;
+use crate::channel::{Latest, replace_if_changed};
+use crate::engine::{Engine, Snapshot};
+use crate::thread::run_alone;
+
+pub struct RouteAnnouncer {
+    config: Latest<Config>,
+    routable: watch::Receiver<Arc<Routable>>,
+    snapshot: watch::Receiver<Arc<Snapshot>>,
+    table: u32,
+    routes: watch::Sender<Arc<Routes>>,
+    out: watch::Sender<Arc<RoutesOut>>,
+    speaker: Speaker,
+}
+
+impl RouteAnnouncer {
+    /// Call this before the engine runs. `table` is the kernel table for `announce.mode: Route`.
+    pub fn new(
+        engine: &Engine,
+        config: Latest<Config>,
+        routable: watch::Receiver<Arc<Routable>>,
+        table: u32,
+        stopping: watch::Receiver<bool>,
+    ) -> Result<Self> {
+        let routes = watch::Sender::default();
+        let speaker = Speaker {
+            config: config.clone(),
+            routes: routes.subscribe(),
+            network: engine.network(),
+            was_forwarding: engine.was_forwarding()?,
+            stopping,
+            sessions: watch::Sender::default(),
+        };
+        let (snapshot, out) = (engine.snapshot(), watch::Sender::default());
+        Ok(Self { config, routable, snapshot, table, routes, out, speaker })
+    }
+
+    pub fn sessions(&self) -> watch::Receiver<Arc<Vec<SessionStatus>>> {
+        self.speaker.sessions.subscribe()
+    }
+
+    pub fn routes_out(&self) -> watch::Receiver<Arc<RoutesOut>> {
+        self.out.subscribe()
+    }
+
+    pub async fn run(self) -> Result<()> {
+        let mut sessions = self.sessions();
+        let Self { mut config, mut routable, mut snapshot, table, routes, out, speaker } = self;
+        let follow = async move {
+            let mut table = KernelTable::open(table).await?;
+            loop {
+                // The snapshot is read last, so that it has every balancer that `routable` has taken into account.
+                let routable_now = routable.borrow_and_update().clone();
+                let peers = config.borrow_and_update().as_ref().map(|it| Arc::clone(&it.bgp_peers));
+                let snapshot_now = snapshot.borrow_and_update().clone();
+                let mut balancers: Vec<_> = snapshot_now.placed.values().map(|it| &*it.balancer).collect();
+                if balancers.iter().all(|balancer| balancer.routing.is_none()) {
+                    balancers.clear();
+                }
+                let peers: Vec<_> = peers.iter().flat_map(|all| all.keys()).map(String::as_str).collect();
+                let wanted = Arc::new(Routes::new(&balancers, &routable_now, &peers));
+                replace_if_changed(&routes, Arc::clone(&wanted));
+
+                let in_kernel = table.update(&wanted).await;
+                let sessions_now = sessions.borrow_and_update().clone();
+                replace_if_changed(&out, Arc::new(RoutesOut::new(&balancers, &sessions_now, in_kernel)));
+                tokio::select! {
+                    changed = snapshot.changed() => changed?,
+                    Ok(()) = routable.changed() => {}
+                    Ok(()) = config.changed() => {}
+                    Ok(()) = sessions.changed() => {}
+                    () = sleep_until(table.next_repair()), if table.is_in_use() => {}
+                }
+            }
+        };
+        let both: Result<((), ())> =
+            tokio::try_join!(run_alone("routes", follow), run_alone("bgp", speaker.run()));
+        both.map(drop)
+    }
+}

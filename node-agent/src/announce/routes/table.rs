@@ -1,0 +1,83 @@
+//! Keeps the kernel's table for `announce.mode: Route`. Its routes outlast the agent, as forwarding does.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::Instant;
+use tracing::{info, warn};
+use ulb_core::announce::routes::Routes;
+
+use crate::netlink::{HostRoute, Netlink};
+
+/// How soon a route returns that someone else has removed, and a failed change is tried again.
+const REPAIR_EVERY: Duration = Duration::from_secs(5);
+
+pub struct KernelTable {
+    netlink: Netlink,
+    table: u32,
+    /// What an earlier agent left, and this one has not wanted yet.
+    inherited: BTreeSet<HostRoute>,
+    added: BTreeSet<HostRoute>,
+    next_repair: Instant,
+    last_problem: Option<String>,
+}
+
+impl KernelTable {
+    pub async fn open(table: u32) -> Result<Self> {
+        let netlink = Netlink::connect()?;
+        let inherited = netlink.host_routes().await?;
+        Ok(Self {
+            netlink,
+            table,
+            inherited,
+            added: BTreeSet::new(),
+            next_repair: Instant::now(),
+            last_problem: None,
+        })
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        !self.added.is_empty() || self.last_problem.is_some()
+    }
+
+    pub fn next_repair(&self) -> Instant {
+        self.next_repair
+    }
+
+    /// Tries every change. Returns the wanted addresses that now have their route.
+    pub async fn update(&mut self, routes: &Routes) -> BTreeSet<IpAddr> {
+        let wanted: BTreeSet<_> =
+            routes.kernel.iter().map(|&address| HostRoute { table: self.table, address }).collect();
+        let is_repair = self.next_repair <= Instant::now();
+        if is_repair {
+            self.next_repair = Instant::now() + REPAIR_EVERY;
+        }
+        let mut result = Ok(());
+        for route in if is_repair { wanted.clone() } else { &wanted - &self.added } {
+            let added = self.netlink.add_host_route(route).await;
+            if added.is_ok() && self.added.insert(route) && !self.inherited.remove(&route) {
+                info!(address = %route.address, table = route.table, "added a route");
+            }
+            result = result.and(added);
+        }
+        if routes.is_complete {
+            self.added.append(&mut self.inherited);
+        }
+        for route in &self.added - &wanted {
+            let removed = self.netlink.remove_host_route(route).await;
+            if removed.is_ok() {
+                self.added.remove(&route);
+                info!(address = %route.address, table = route.table, "removed a route");
+            }
+            result = result.and(removed);
+        }
+        let problem = result.err().map(|error| format!("{error:#}"));
+        if let Some(problem) = problem.as_ref().filter(|_| problem != self.last_problem) {
+            warn!("{problem}");
+        }
+        self.last_problem = problem;
+        wanted.intersection(&self.added).map(|route| route.address).collect()
+    }
+}

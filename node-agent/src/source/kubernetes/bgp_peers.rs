@@ -1,0 +1,28 @@
+//! This node's BGP peers, from the cluster's config and the Secret with their passwords.
+
+use std::collections::BTreeMap;
+
+use ulb_core::desired::{BgpPeer, Password};
+use ulb_crds::config::{BgpPeerConfig, ClusterConfig};
+
+use crate::source::routing;
+
+/// By the peer's name.
+pub type Passwords = BTreeMap<String, Password>;
+
+/// The two objects change at different moments. A peer whose password is missing stays as it was `before`.
+pub fn of_node(
+    node: &str,
+    cluster: &ClusterConfig,
+    passwords: &Passwords,
+    before: &BTreeMap<String, BgpPeer>,
+) -> BTreeMap<String, BgpPeer> {
+    let peer = |(name, config): (&String, &BgpPeerConfig)| {
+        let peer = match passwords.get(name) {
+            None if config.has_password => before.get(name)?.clone(),
+            password => routing::peer(config, password),
+        };
+        Some((name.clone(), peer))
+    };
+    cluster.bgp_peers.iter().filter(|(_, config)| config.selects(node)).filter_map(peer).collect()
+}
