@@ -69,6 +69,8 @@ bitflags! {
         const WOULD_LOOP = 1 << 1;
         /// For the next agent: the cluster has the address, so this node may announce it without a probe.
         const ADMITTED = 1 << 2;
+        /// This host announces a route for the address, or stands ready to. It answers ping, but not ARP or NDP.
+        const ROUTED = 1 << 3;
     }
 }
 

@@ -46,14 +46,14 @@ struct ArpFrame {
 }
 
 #[inline(always)]
-pub fn announced_vip(host: HostRef, address: &Address) -> Option<Vip> {
-    maps::vip(address).filter(|vip| vip.is_announced() && vip.yielded_at != host.tick())
+pub fn is_announcing(host: HostRef, vip: &Vip) -> bool {
+    vip.is_announced() && vip.yielded_at != host.tick()
 }
 
 /// This host's MAC address on the packet's interface, if it announces `address` there.
 #[inline(always)]
 fn announcing_mac(skb: &Skb, host: HostRef, address: &Address) -> Option<u64> {
-    let vip = announced_vip(host, address)?;
+    let vip = maps::vip(address).filter(|vip| is_announcing(host, vip))?;
     host.uplink(skb.ifindex())
         .filter(|_| vip.ifindex == skb.ifindex() || vip.ifindex == 0 || host.uplink(vip.ifindex).is_none())
         .map(|uplink| uplink.mac)

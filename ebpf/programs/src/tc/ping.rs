@@ -1,5 +1,7 @@
 //! Answering a ping to a VIP that this host announces. Each fragment of the request becomes one of the reply.
 
+use ulb_layout::VipFlags;
+
 use super::action::TcAction;
 use super::context::SkbContext;
 use super::headers::with_ip_header;
@@ -22,7 +24,8 @@ fn echo_types(ctx: &SkbContext) -> [u8; 2] {
 #[inline(always)]
 pub fn may_be_request(host: HostRef, ctx: &SkbContext) -> bool {
     (ctx.headers.is_later_fragment() || ctx.headers.type_and_code() == [echo_types(ctx)[0], 0])
-        && neighbour::announced_vip(host, &ctx.datagram.destination).is_some()
+        && maps::vip(&ctx.datagram.destination)
+            .is_some_and(|vip| vip.flags.contains(VipFlags::ROUTED) || neighbour::is_announcing(host, &vip))
         && maps::vip(&ctx.datagram.source).is_none()
 }
 

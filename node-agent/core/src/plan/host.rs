@@ -56,16 +56,13 @@ pub(super) fn flags<T: FromIterator<T>, const N: usize>(flags: [(bool, T); N]) -
 }
 
 /// One of the host's own addresses gets no flags, because the kernel answers for it.
-pub(super) fn vip(address: IpAddr, announced: bool, admitted: bool, network: &Network) -> Vip {
+pub(super) fn vip(address: IpAddr, roles: VipFlags, network: &Network) -> Vip {
     if network.addresses.contains_key(&address) {
         return Vip::default();
     }
     let on_link = network.on_link(address);
-    let flags = flags([
-        (announced, VipFlags::ANNOUNCED),
-        (admitted, VipFlags::ADMITTED),
-        (would_loop(address, announced, network), VipFlags::WOULD_LOOP),
-    ]);
+    let announced = roles.intersects(VipFlags::ANNOUNCED | VipFlags::ROUTED);
+    let flags = roles | flags([(would_loop(address, announced, network), VipFlags::WOULD_LOOP)]);
     Vip { ifindex: on_link.unwrap_or(0), flags, yielded_at: 0 }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use ulb_layout::{FrontendFlags, HandOffSettings};
+use ulb_layout::{FrontendFlags, HandOffSettings, VipFlags};
 
 use super::host::{self, HandOffDevice};
 use super::output::Plan;
@@ -46,6 +46,9 @@ impl HostPlanner {
             placer.placed.values().filter(|placed| desired.cluster.is_none() && placed.balancer.announce);
         let asked: BTreeSet<_> =
             alone.flat_map(|placed| &placed.balancer.vips).map(|vip| vip.address).collect();
+        let routed = placer.placed.values().filter(|placed| placed.balancer.routing.is_some());
+        let routed: BTreeSet<_> =
+            routed.flat_map(|placed| &placed.balancer.vips).map(|vip| vip.address).collect();
         let mut served: BTreeSet<_> = placer
             .frontends()
             .filter(|frontend| !frontend.has(FrontendFlags::NOT_INGRESS))
@@ -58,7 +61,12 @@ impl HostPlanner {
         let entry = |vip: IpAddr| {
             let is_asked = asked.contains(&vip) && !desired.roles.held_back.contains(&vip);
             let is_announced = is_asked || desired.roles.announced.contains(&vip);
-            host::vip(vip, is_announced, desired.roles.admitted.contains(&vip), network)
+            let roles = host::flags([
+                (is_announced, VipFlags::ANNOUNCED),
+                (desired.roles.admitted.contains(&vip), VipFlags::ADMITTED),
+                (routed.contains(&vip), VipFlags::ROUTED),
+            ]);
+            host::vip(vip, roles, network)
         };
         let held_back = desired.roles.held_back.iter().copied();
         plan.needs.held_back = held_back

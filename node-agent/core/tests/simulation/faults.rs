@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ulb_core::desired::{Balancer, Vip};
 
-use crate::world::{ANNOUNCED, Simulation, VIP, balancer};
+use crate::world::{ANNOUNCED, ROUTED, ROUTED_VIP, Simulation, VIP, balancer, name};
 
 /// Another host has this address from the start.
 pub const MISTYPED: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(203, 0, 113, 99));
@@ -150,5 +150,8 @@ fn the_cluster_recovers_from_each_pair_of_faults_and_never_takes_another_hosts_a
         }
         world.mend_all();
         world.assert_converges();
+        let ingress = &world.config.balancers[ROUTED].ingress_nodes;
+        let selected = (0..3).filter(|node| ingress.as_ref().is_none_or(|all| all.contains(&name(*node))));
+        assert_eq!(world.next_hops(ROUTED_VIP), Vec::from_iter(selected));
     }
 }

@@ -1,6 +1,6 @@
-//! A seeded simulation of the agents' pure parts. `election`, `announcing`, `replication` and `faults` hold the scenarios. They
-//! share one simulated cluster, because a node takes a role only once it has caught up. `alone` runs
-//! each part without the other.
+//! A seeded simulation of the agents' pure parts. `election`, `announcing`, `routing`, `replication` and `faults`
+//! hold the scenarios. They share one simulated cluster, because a node takes a role only once it has caught up.
+//! `alone` runs each part without the other.
 
 #![forbid(unsafe_code)]
 
@@ -15,5 +15,6 @@ mod kernel;
 mod last_used;
 mod network;
 mod replication;
+mod routing;
 mod segment;
 mod world;

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ulb_core::desired::{Balancer, Cluster, Config, HandOffKeys, Vip};
+use ulb_core::desired::{Balancer, Cluster, Config, HandOffKeys, Routing, Vip};
 use ulb_core::election::{Election, RESTART_GRACE};
 use ulb_core::replication::{ReplicatedGroups, Replicator};
 use ulb_layout::mix;
@@ -20,6 +20,7 @@ const STEP: Duration = Duration::from_millis(100);
 pub const ANNOUNCED: &str = "announced";
 pub const ROUTED: &str = "routed";
 pub const VIP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(203, 0, 113, 1));
+pub const ROUTED_VIP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(203, 0, 113, 2));
 
 pub struct Agent {
     pub started: Instant,
@@ -48,6 +49,10 @@ pub struct Node {
     pub slowness: Duration,
     /// Its kernel takes clients' packets for the VIP.
     pub is_ingress: bool,
+    /// The addresses that the router sends to it.
+    pub routes: BTreeSet<IpAddr>,
+    /// Its routes don't reach the router.
+    pub lacks_session: bool,
 }
 
 pub struct Simulation {
@@ -108,8 +113,8 @@ impl Simulation {
             leaving: BTreeSet::new(),
             without_agent: BTreeSet::new(),
         };
-        let balancers =
-            [balancer(ANNOUNCED, &[VIP], true), balancer(ROUTED, &[[203, 0, 113, 2].into()], false)];
+        let mut balancers = [balancer(ANNOUNCED, &[VIP], true), balancer(ROUTED, &[ROUTED_VIP], false)];
+        Arc::make_mut(&mut balancers[1].1).routing = Some(Routing::Kernel);
         let now = Instant::now();
         let mut world = Self {
             now,
@@ -248,6 +253,7 @@ impl Simulation {
                 self.deliver_associations(node);
                 self.probe(node);
                 self.run_agent(node);
+                self.send_routes(node);
             }
             assert!(!self.taken.contains(&MISTYPED) || self.announcers(MISTYPED).is_empty());
         }

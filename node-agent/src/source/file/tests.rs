@@ -1,3 +1,4 @@
+mod bgp;
 mod fields;
 mod limits;
 mod unknown_keys;
