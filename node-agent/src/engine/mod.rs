@@ -160,7 +160,7 @@ impl Engine {
 pub async fn cleanup(pin_dir: &Path) -> Result<()> {
     let pins = pin_dir.exists().then(|| Pins::lock(pin_dir)).transpose()?;
     let netlink = Netlink::connect()?;
-    for route in netlink.host_routes().await? {
+    for route in netlink.host_routes().await?.into_iter().rev() {
         netlink.remove_host_route(route).await?;
     }
     // The device goes before the programs: without its hook, it would let any sender past the host's firewall.

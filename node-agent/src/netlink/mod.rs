@@ -26,11 +26,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokio::sync::{OnceCell, watch};
+use ulb_core::announce::kernel::HostRoute;
 use ulb_core::network::Network;
 
 pub use self::filters::TcFilter;
 use self::follower::FollowerHandle;
-pub use self::host_routes::HostRoute;
 pub use self::rules::{Rule, source_rules};
 pub use self::veths::veths_by_peer_address;
 pub use self::xdp::reason_against_native_xdp;

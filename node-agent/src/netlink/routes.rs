@@ -11,6 +11,7 @@ use rtnetlink::packet_route::route::{
 };
 use ulb_core::network::Route;
 
+use super::host_routes;
 use super::nexthops::Nexthops;
 
 /// Each prefix's routes, in the kernel's order.
@@ -102,11 +103,11 @@ impl Routes {
     }
 }
 
-/// `None` unless it is a route that goes by the destination alone.
+/// `None` unless it is a route that goes by the destination alone, and is not ulb's own.
 fn parse(message: &RouteMessage, nexthops: &Nexthops) -> Option<(IpNet, RouteEntry)> {
     let header = &message.header;
     let conditional = header.tos != 0 || header.source_prefix_length != 0;
-    if conditional || header.flags.contains(RouteFlags::Cloned) {
+    if conditional || header.flags.contains(RouteFlags::Cloned) || host_routes::ours(message).is_some() {
         return None;
     }
     let mut destination: IpAddr = match header.address_family {
@@ -153,7 +154,7 @@ fn path_mtu(metric: &RouteMetric) -> Option<u32> {
     }
 }
 
-fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+pub(super) fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
     attributes.iter().find_map(|attribute| match attribute {
         RouteAttribute::Gateway(address) => ip(address),
         RouteAttribute::Via(RouteVia::Inet(address)) => Some((*address).into()),

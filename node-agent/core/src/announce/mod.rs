@@ -4,6 +4,7 @@
 pub mod bfd;
 pub mod bgp;
 pub mod gate;
+pub mod kernel;
 pub mod layer2;
 pub mod probes;
 pub mod routes;

@@ -75,7 +75,7 @@ impl RouteAnnouncer {
                 let wanted = Arc::new(Routes::new(&balancers, &routable_now, &peers));
                 replace_if_changed(&routes, Arc::clone(&wanted));
 
-                let in_kernel = table.update(&wanted).await;
+                let in_kernel = table.update(&wanted, &snapshot_now.network).await;
                 let sessions_now = sessions.borrow_and_update().clone();
                 replace_if_changed(&out, Arc::new(RoutesOut::new(&balancers, &sessions_now, in_kernel)));
                 tokio::select! {

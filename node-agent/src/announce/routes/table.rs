@@ -7,9 +7,11 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::Instant;
 use tracing::{info, warn};
+use ulb_core::announce::kernel::{HostRoute, HostRouteKind, host_routes};
 use ulb_core::announce::routes::Routes;
+use ulb_core::network::Network;
 
-use crate::netlink::{HostRoute, Netlink};
+use crate::netlink::Netlink;
 
 /// How soon a route returns that someone else has removed, and a failed change is tried again.
 const REPAIR_EVERY: Duration = Duration::from_secs(5);
@@ -47,9 +49,8 @@ impl KernelTable {
     }
 
     /// Tries every change. Returns the wanted addresses that now have their route.
-    pub async fn update(&mut self, routes: &Routes) -> BTreeSet<IpAddr> {
-        let wanted: BTreeSet<_> =
-            routes.kernel.iter().map(|&address| HostRoute { table: self.table, address }).collect();
+    pub async fn update(&mut self, routes: &Routes, network: &Network) -> BTreeSet<IpAddr> {
+        let wanted = host_routes(&routes.kernel, self.table, network);
         let is_repair = self.next_repair <= Instant::now();
         if is_repair {
             self.next_repair = Instant::now() + REPAIR_EVERY;
@@ -58,18 +59,18 @@ impl KernelTable {
         for route in if is_repair { wanted.clone() } else { &wanted - &self.added } {
             let added = self.netlink.add_host_route(route).await;
             if added.is_ok() && self.added.insert(route) && !self.inherited.remove(&route) {
-                info!(address = %route.address, table = route.table, "added a route");
+                log(route, "added a route");
             }
             result = result.and(added);
         }
         if routes.is_complete {
             self.added.append(&mut self.inherited);
         }
-        for route in &self.added - &wanted {
+        for route in (&self.added - &wanted).into_iter().rev() {
             let removed = self.netlink.remove_host_route(route).await;
             if removed.is_ok() {
                 self.added.remove(&route);
-                info!(address = %route.address, table = route.table, "removed a route");
+                log(route, "removed a route");
             }
             result = result.and(removed);
         }
@@ -78,6 +79,16 @@ impl KernelTable {
             warn!("{problem}");
         }
         self.last_problem = problem;
-        wanted.intersection(&self.added).map(|route| route.address).collect()
+        wanted
+            .intersection(&self.added)
+            .filter(|it| it.kind == HostRouteKind::Exported)
+            .map(|it| it.address)
+            .collect()
+    }
+}
+
+fn log(HostRoute { kind, table, address }: HostRoute, what: &str) {
+    if kind == HostRouteKind::Exported {
+        info!(%address, table, "{what}");
     }
 }
