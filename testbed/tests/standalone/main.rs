@@ -31,6 +31,7 @@ mod networks;
 mod recipes;
 mod reloads;
 mod resizing;
+mod route_mode;
 mod site;
 mod transfer;
 mod verbs;
