@@ -14,7 +14,7 @@
 pub mod announce;
 pub mod desired;
 pub mod election;
-mod family;
+pub mod family;
 pub mod flaps;
 pub mod health;
 pub mod hooks;

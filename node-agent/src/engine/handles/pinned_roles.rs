@@ -24,7 +24,7 @@ impl Engine {
     /// Whether an earlier agent's programs take packets for any address. Call this before the first plan.
     pub fn was_forwarding(&self) -> Result<bool> {
         let dataplane = &self.reconciler.dataplane;
-        Ok(dataplane.old_maps.iter().next().is_some() || !dataplane.maps.vips.entries()?.is_empty())
+        Ok(!dataplane.old_maps.is_empty() || !dataplane.maps.vips.entries()?.is_empty())
     }
 
     /// The addresses that an earlier agent announced, or knew its cluster to announce. That includes maps that
