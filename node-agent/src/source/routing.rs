@@ -1,7 +1,7 @@
 //! Converts the configs' routing and peers, which both sources produce, into the core's.
 
-use ulb_core::family::Family;
 use ulb_core::desired::{BfdTimers, BgpPeer, Password, PathAttributes, PeerAddress, Routing};
+use ulb_core::family::Family;
 use ulb_crds::config::{self, BgpPeerConfig};
 use ulb_crds::{BgpOptions, Community, GatewayFamily};
 

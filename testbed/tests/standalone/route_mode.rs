@@ -1,8 +1,10 @@
 //! `announce.mode: Route`: the kernel's table, and what a routing daemon makes of it.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, UdpSocket};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use ulb_testbed::router::{Daemon, Router};
 use ulb_testbed::{Signal, wait_for};
 
@@ -41,6 +43,20 @@ fn wait_for_only_route(site: &Site, expected: &str) -> Result<()> {
     })
 }
 
+fn ping(address: IpAddr) -> Result<()> {
+    // The kernel fills in the checksum only for IPv6.
+    let (family, protocol, request) = match address {
+        IpAddr::V4(_) => (AddressFamily::Inet, SockProtocol::Icmp, [8, 0, 0xf7, 0xff, 0, 0, 0, 0]),
+        IpAddr::V6(_) => (AddressFamily::Inet6, SockProtocol::IcmpV6, [128, 0, 0, 0, 0, 0, 0, 0]),
+    };
+    let socket = UdpSocket::from(socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?);
+    socket.set_read_timeout(Some(Duration::from_secs(10)))?;
+    // It then receives only what comes from that address.
+    socket.connect((address, 0))?;
+    socket.send(&request)?;
+    socket.recv(&mut [0; 64]).map(drop).context("no answer to a ping")
+}
+
 fn a_route_outlasts_its_agent_and_follows_the_config_until_cleanup(site: &Site) -> Result<()> {
     let (first, second) = (vip(site, 1), vip(site, 2));
     write_config(site, first)?;
@@ -48,7 +64,7 @@ fn a_route_outlasts_its_agent_and_follows_the_config_until_cleanup(site: &Site) 
     wait_for_only_route(site, &format!("blackhole {first} table 119"))?;
     site.outside.sh(&format!("ip route add {first} via {}", site.on_lan(1)))?;
     assert_eq!(site.client_of((first, PORT).into())?.server()?, "a");
-    site.outside.sh(&format!("ping -c 1 -W 10 {first}"))?;
+    site.outside.enter(|| ping(first))?;
 
     site.balancer.sh(&format!("ip route del blackhole {first} table 119"))?;
     wait_for_only_route(site, &format!("blackhole {first} table 119"))?;

@@ -29,7 +29,8 @@ pub struct Election {
     stepped: Instant,
     scopes: Vec<Scope>,
     unconfigured: Unconfigured,
-    leaving: bool,
+    /// The nodes that are being drained or removed.
+    leaving: BTreeSet<String>,
     stopping: bool,
     /// By UID.
     readiness: BTreeMap<String, Readiness>,
@@ -40,6 +41,8 @@ pub struct Election {
     inherited: bool,
     /// The addresses that this node may announce without a probe.
     admitted: BTreeSet<IpAddr>,
+    /// See [`routing::RouteDraft::eligible`].
+    eligible_routes: BTreeSet<IpAddr>,
     /// The addresses whose routes have left this node.
     routes_out: BTreeSet<IpAddr>,
     former_ingress: FormerIngress,
@@ -67,13 +70,14 @@ impl Election {
             stepped: now,
             scopes: Vec::new(),
             unconfigured: Unconfigured::default(),
-            leaving: false,
+            leaving: BTreeSet::new(),
             stopping: false,
             readiness: BTreeMap::new(),
             peers: BTreeMap::new(),
             caught_up: copied.map(|(uid, _)| BalancerHash::of(uid)).collect(),
             inherited: true,
             admitted: inherited.admitted.clone(),
+            eligible_routes: BTreeSet::new(),
             routes_out: BTreeSet::new(),
             former_ingress: FormerIngress::default(),
             first_claims: BTreeMap::new(),
@@ -86,11 +90,11 @@ impl Election {
     /// Must come before the first step.
     pub fn configure(&mut self, config: &Config) {
         let Some(cluster) = &config.cluster else { return };
-        let (scopes, leaving) = (scopes(config, cluster), cluster.leaving.contains(&self.this_node));
+        let (scopes, leaving) = (scopes(config, cluster), cluster.leaving.clone());
         let (unconfigured, peers) = (Unconfigured::new(config, cluster), self.peers.len());
         self.peers.retain(|name, _| cluster.nodes.contains_key(name));
-        self.stale |= (&scopes, leaving, &unconfigured, peers)
-            != (&self.scopes, self.leaving, &self.unconfigured, self.peers.len());
+        self.stale |= (&scopes, &leaving, &unconfigured, peers)
+            != (&self.scopes, &self.leaving, &self.unconfigured, self.peers.len());
         (self.scopes, self.leaving, self.unconfigured) = (scopes, leaving, unconfigured);
         let inherited = self.inherited.then_some((&*self.this_node, &*self.result.roles));
         self.stale |= self.former_ingress.configure(config, inherited);

@@ -97,12 +97,6 @@ impl View<'_> {
         willing.filter(move |it| Some(it.candidacy.term) < successor).map(|it| it.name)
     }
 
-    /// Whether a candidate that is fitter than `own` has a route out for the address.
-    pub fn is_routed_by_fitter(&self, address: &IpAddr, own: Fitness) -> bool {
-        let mut fitter = self.others.iter().filter(|other| other.is_live() && other.candidacy.fitness > own);
-        fitter.any(|other| other.announced.is_some_and(|all| all.contains(address)))
-    }
-
     /// Whether a candidate that is not ready yet would beat this node.
     pub fn has_better_on_its_way(&self, own: &Candidacy) -> bool {
         let mut unready = self.others.iter().filter(|other| other.is_live() && !other.candidacy.ready);

@@ -32,6 +32,9 @@ impl Simulation {
 #[test]
 fn five_hundred_nodes_listen_to_sixteen_and_follow_a_failover() {
     let mut world = Simulation::new(500, 0);
+    // Among 8,000 links, some would be behind at any moment.
+    world.quality.lost = 0;
+    world.run(1.5);
     let (first, homes) = (world.sole_announcer(), world.agreed_homes(ROUTED));
     assert_eq!((homes.len(), world.agreed_homes(ANNOUNCED)), (MAX_HOMES, [name(first)].into()));
     assert!(

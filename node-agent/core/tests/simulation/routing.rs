@@ -92,7 +92,7 @@ fn a_drained_node_withdraws_only_once_another_nodes_route_is_out() {
 fn when_all_nodes_are_leaving_all_keep_their_routes() {
     let mut world = Simulation::new(3, 0);
     world.set_leaving(0..3);
-    world.run(3.0);
+    world.run_with_route_of(0, 3);
     assert_eq!(world.next_hops(ROUTED_VIP), [0, 1, 2]);
 }
 

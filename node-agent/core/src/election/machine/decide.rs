@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Election;
+use super::routing::RouteDraft;
 use super::standing::Standing;
 use crate::desired::{Homes, Roles, Routable};
 use crate::election::liveness::{HeartbeatRate, Liveness, PeerState};
@@ -26,9 +27,7 @@ const WITNESSES: usize = 4;
 struct Draft<'a> {
     result: ElectionResult,
     roles: Roles,
-    routable: BTreeSet<IpAddr>,
-    /// Whether a routed balancer may yet become routable without a change of config.
-    awaits_routes: bool,
+    routes: RouteDraft,
     status: PeerStatus,
     caught_up: BTreeSet<BalancerHash>,
     first_claims: BTreeMap<BalancerHash, Instant>,
@@ -68,9 +67,11 @@ impl Election {
         status.announced = Some(&roles.announced | &self.routes_out);
         let has_had_time = |name| self.peers[name].liveness != Liveness::Awaited;
         next.informed = self.result.informed || next.watched.keys().all(has_had_time);
-        let is_settled = next.informed && !draft.awaits_routes && self.unconfigured.is_empty();
+        let is_settled = next.informed && !draft.routes.is_waiting && self.unconfigured.is_empty();
         let is_complete = self.result.routable.is_complete || is_settled;
-        next.routable = reuse(&self.result.routable, Routable { addresses: draft.routable, is_complete });
+        next.routable =
+            reuse(&self.result.routable, Routable { addresses: draft.routes.routable, is_complete });
+        self.eligible_routes = draft.routes.eligible;
         next.extra_ingress = self.former_ingress.extra();
         (next.roles, next.status) = (reuse(&self.result.roles, roles), reuse(&self.result.status, status));
         next
@@ -111,9 +112,7 @@ impl Election {
             draft.roles.homes.insert(uid.clone(), same.cloned().unwrap_or_else(|| Arc::new(homes)));
         }
         if !scope.routed.is_empty() {
-            draft.routable.extend(self.routable_in(scope, &standing, &view, &own, &homes));
-            let is_catching_up = scope.uids().any(|uid| draft.result.catching_up.contains(uid));
-            draft.awaits_routes |= standing.is_pending() || is_catching_up;
+            self.decide_routes(scope, &standing, &view, (&own, &homes), &mut draft.routes);
         }
         draft.roles.admitted.extend(&admitted);
         if own.claims_to_lead() {

@@ -33,14 +33,8 @@ impl<'a> Standing<'a> {
         !self.readiness.contains(&Readiness::LinkDown)
     }
 
-    pub fn can_forward(&self) -> bool {
-        self.has_link() && !self.running.is_empty()
-    }
-
-    /// The fitness of a node that can serve at all.
-    pub fn willingness(&self, is_leaving: bool) -> Fitness {
-        let has_fault = self.readiness.iter().any(|it| matches!(it, Readiness::Outdated | Readiness::Broken));
-        if is_leaving || has_fault { Fitness::Reluctant } else { Fitness::Willing }
+    pub fn is_broken(&self) -> bool {
+        self.readiness.iter().all(|it| *it == Readiness::Broken) || !self.has_link()
     }
 
     /// Whether the engine has yet to try one of the balancers.
@@ -101,12 +95,14 @@ impl Election {
 
     /// This node's current fitness and readiness, with the term and role that it had until now.
     pub(super) fn candidacy(&self, standing: &Standing, caught_up: &BTreeSet<BalancerHash>) -> Candidacy {
-        let scope = standing.scope;
-        let is_broken = standing.readiness.iter().all(|it| *it == Readiness::Broken) || !standing.has_link();
-        let fitness = if self.stopping || is_broken || !standing.is_candidate {
+        let (scope, any) = (standing.scope, |wanted| standing.readiness.contains(&wanted));
+        let fitness = if self.stopping || standing.is_broken() || !standing.is_candidate {
             Fitness::Unfit
+        } else if self.leaving.contains(&self.this_node) || any(Readiness::Outdated) || any(Readiness::Broken)
+        {
+            Fitness::Reluctant
         } else {
-            standing.willingness(self.leaving)
+            Fitness::Willing
         };
         let ready = !standing.is_pending() && standing.running.iter().all(|id| caught_up.contains(id));
 

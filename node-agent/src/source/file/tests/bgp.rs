@@ -42,7 +42,7 @@ fn a_broken_reference_or_peer_is_refused_at_its_line() {
     refused(&[&announcing("{mode: Bgp}")], 12, "needs a BgpPeer");
     refused(&[&announcing("{mode: Bgp, bgp: {peers: [tro]}}"), PEER, SECRET], 12, "no BgpPeer \"tro\"");
     refused(&[PEER, PEER, SECRET, YAML], 12, "defined twice");
-    refused(&[PEER, &PEER.replace("tor", "other"), SECRET, YAML], 14, "the same router");
+    refused(&[PEER, &PEER.replace("tor", "other"), SECRET, YAML], 13, "the same router");
     refused(&[&format!("{PEER}  nodeSelector: {{}}\n"), SECRET, YAML], 9, "needs a cluster");
     refused(&[&PEER.replace("64512", "0"), SECRET, YAML], 6, "spec.asn");
 }
