@@ -2,6 +2,8 @@
 
 mod table;
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -22,6 +24,7 @@ pub struct RouteAnnouncer {
     routable: watch::Receiver<Arc<Routable>>,
     snapshot: watch::Receiver<Arc<Snapshot>>,
     table: u32,
+    served_before: BTreeSet<IpAddr>,
     routes: watch::Sender<Arc<Routes>>,
     out: watch::Sender<Arc<RoutesOut>>,
     speaker: Speaker,
@@ -36,17 +39,17 @@ impl RouteAnnouncer {
         table: u32,
         stopping: watch::Receiver<bool>,
     ) -> Result<Self> {
-        let routes = watch::Sender::default();
+        let (routes, served_before) = (watch::Sender::default(), engine.served_before()?);
         let speaker = Speaker {
             config: config.clone(),
             routes: routes.subscribe(),
             network: engine.network(),
-            was_forwarding: engine.was_forwarding()?,
+            was_forwarding: !served_before.is_empty(),
             stopping,
             sessions: watch::Sender::default(),
         };
         let (snapshot, out) = (engine.snapshot(), watch::Sender::default());
-        Ok(Self { config, routable, snapshot, table, routes, out, speaker })
+        Ok(Self { config, routable, snapshot, table, served_before, routes, out, speaker })
     }
 
     pub fn sessions(&self) -> watch::Receiver<Arc<Vec<SessionStatus>>> {
@@ -59,9 +62,10 @@ impl RouteAnnouncer {
 
     pub async fn run(self) -> Result<()> {
         let mut sessions = self.sessions();
-        let Self { mut config, mut routable, mut snapshot, table, routes, out, speaker } = self;
+        let Self { mut config, mut routable, mut snapshot, table, served_before, routes, out, speaker } =
+            self;
         let follow = async move {
-            let mut table = KernelTable::open(table).await?;
+            let mut table = KernelTable::open(table, served_before).await?;
             loop {
                 // The snapshot is read last, so that it has every balancer that `routable` has taken into account.
                 let routable_now = routable.borrow_and_update().clone();

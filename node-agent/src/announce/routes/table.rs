@@ -21,19 +21,21 @@ pub struct KernelTable {
     table: u32,
     /// What an earlier agent left, and this one has not wanted yet.
     inherited: BTreeSet<HostRoute>,
+    served_before: BTreeSet<IpAddr>,
     added: BTreeSet<HostRoute>,
     next_repair: Instant,
     last_problem: Option<String>,
 }
 
 impl KernelTable {
-    pub async fn open(table: u32) -> Result<Self> {
+    pub async fn open(table: u32, served_before: BTreeSet<IpAddr>) -> Result<Self> {
         let netlink = Netlink::connect()?;
         let inherited = netlink.host_routes().await?;
         Ok(Self {
             netlink,
             table,
             inherited,
+            served_before,
             added: BTreeSet::new(),
             next_repair: Instant::now(),
             last_problem: None,
@@ -64,7 +66,10 @@ impl KernelTable {
             result = result.and(added);
         }
         if routes.is_complete {
-            self.added.append(&mut self.inherited);
+            // An agent that has no use for the table leaves alone the routes of a second agent on its host.
+            let is_ours =
+                |route: &HostRoute| !wanted.is_empty() || self.served_before.contains(&route.address);
+            self.added.extend(self.inherited.extract_if(.., is_ours));
         }
         for route in (&self.added - &wanted).into_iter().rev() {
             let removed = self.netlink.remove_host_route(route).await;

@@ -21,20 +21,22 @@ pub struct PinnedRoles {
 }
 
 impl Engine {
-    /// Whether an earlier agent's programs take packets for any address. Call this before the first plan.
-    pub fn was_forwarding(&self) -> Result<bool> {
-        let dataplane = &self.reconciler.dataplane;
-        Ok(!dataplane.old_maps.is_empty() || !dataplane.maps.vips.entries()?.is_empty())
+    /// The addresses for which an earlier agent's programs take packets. Call this before the first plan.
+    pub fn served_before(&self) -> Result<BTreeSet<IpAddr>> {
+        self.earlier_vips(|_| true)
     }
 
     /// The addresses that an earlier agent announced, or knew its cluster to announce. That includes maps that
     /// await migration, and addresses that the kernel has yielded since. Call this before the first plan.
     pub fn announced_before(&self) -> Result<BTreeSet<IpAddr>> {
+        self.earlier_vips(|vip| vip.flags.intersects(VipFlags::ANNOUNCED | VipFlags::ADMITTED))
+    }
+
+    fn earlier_vips(&self, fits: impl Fn(&Vip) -> bool) -> Result<BTreeSet<IpAddr>> {
         let (dataplane, mut addresses) = (&self.reconciler.dataplane, BTreeSet::new());
-        let known = VipFlags::ANNOUNCED | VipFlags::ADMITTED;
         for vips in dataplane.old_maps.iter().map(|old| &old.vips).chain([&dataplane.maps.vips]) {
-            let announced = vips.entries()?.into_iter().filter(|(_, vip)| vip.flags.intersects(known));
-            addresses.extend(announced.map(|(address, _)| IpAddr::from(address)));
+            let found = vips.entries()?.into_iter().filter(|(_, vip)| fits(vip));
+            addresses.extend(found.map(|(address, _)| IpAddr::from(address)));
         }
         Ok(addresses)
     }
