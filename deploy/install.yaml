@@ -113,6 +113,7 @@ data:
                   - --xdp-mode=auto
                   - --max-associations=1048576
                   - --hand-off-port=4799
+                  - --route-table=119
                   - --not-serving-grace=10
                   - --http-port=9478
                   - --log-level=info
@@ -2055,7 +2056,7 @@ spec:
         app.kubernetes.io/component: operator
       annotations:
         # The operator reads its settings once.
-        ulb.dev/settings-checksum: "2e1899a4b1c3f5aed500a298a2013d3711a67ddb02e14b488979dc75a6deb2f8"
+        ulb.dev/settings-checksum: "76c0f6f97c9d916fcf9653f60bad185f91f724306d77df7fe584ce5fb236799a"
     spec:
       serviceAccountName: ulb-operator
       terminationGracePeriodSeconds: 10

@@ -65,6 +65,8 @@ agent:
   handOffPort: 4799
   # The TCP port of each node that serves health checks and metrics.
   httpPort: 9478
+  # The kernel routing table that gets the host routes of `announce.mode: Route`.
+  routeTable: 119
   # How long a backend that has stopped serving keeps its clients.
   notServingGraceSeconds: 10
   # Series for each backend.

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod backends;
+mod bgp_peers;
 mod cleanup;
 mod conflicts;
 mod gateways;
@@ -14,6 +15,7 @@ mod policy;
 mod pool_holders;
 mod pools;
 mod routes;
+mod routing;
 mod scene;
 mod services;
 mod sharing;

@@ -235,9 +235,12 @@ impl World {
             // Where none is listed as serving, a node's agent may vouch for one.
             let nodes_differ = old.as_ref().map(|it| &it.nodes) != new.map(|it| &it.nodes)
                 || new.is_none_or(|it| it.nodes.is_empty());
+            let [served, serves] =
+                [old.as_ref(), new].map(|slice| slice.is_some_and(|it| it.serves_other_ports));
             for slice in old.iter().chain(new) {
                 let balancer = self.service(&slice.service).and_then(|it| it.load_balancer.as_ref());
                 stale.balancers.plan |= nodes_differ && balancer.is_some_and(|balancer| balancer.is_local);
+                stale.balancers.plan |= served != serves && balancer.is_some();
                 stale.balancers.services.extend(slice.udp.as_ref().map(|udp| udp.service.clone()));
             }
             if let Some(CachedSlice { service, .. }) = old {

@@ -57,6 +57,8 @@ spec:
             - --xdp-mode={{ $agent.xdpMode | default "off" }}
             - --max-associations={{ int64 $agent.maxAssociations }}
             - --hand-off-port={{ int $agent.handOffPort }}
+            {{- /* An upgrade with --reuse-values has none. */}}
+            - --route-table={{ int64 ($agent.routeTable | default 119) }}
             - --not-serving-grace={{ int $agent.notServingGraceSeconds }}
             - --http-port={{ int $agent.httpPort }}
             {{- if not $agent.backendMetrics }}

@@ -113,6 +113,7 @@ impl ConfigBuilder<'_> {
         config.address_owners = addresses.node_owned;
         config.address_service = addresses.service;
         config.takes_over = addresses.takes_over;
+        config.has_other_backends = config.routing.is_some() && tcp::has_backends(&intent.id, self.world);
         let grant = self.settings.grant(&config.namespace, intent.is_tenant);
         config.backends.set_outside_ranges(grant.map(|grant| grant.static_backends.clone()));
         let previous = self.previous.get(&*config.uid);

@@ -1,6 +1,6 @@
 //! A simulated cluster. Objects enter as the API server's JSON, through the code that watches use.
 
-mod bgp;
+pub mod bgp;
 pub mod gateway_api;
 mod services;
 

@@ -12,6 +12,8 @@ pub struct CachedSlice {
     pub udp: Option<Slice>,
     /// The nodes with an endpoint that serves, in any protocol. `externalTrafficPolicy: Local` needs them.
     pub nodes: Vec<(EndpointHealth, String)>,
+    /// Whether it has a TCP or SCTP port, and an endpoint that serves.
+    pub serves_other_ports: bool,
 }
 
 impl Cached for CachedSlice {
@@ -19,6 +21,9 @@ impl Cached for CachedSlice {
 
     fn new(slice: EndpointSlice) -> Option<Self> {
         let (service, udp) = (ServiceKey::of_slice(&slice)?, Slice::new(&slice));
+        let serves_other_ports =
+            slice.ports.iter().flatten().any(|port| port.protocol.as_deref() != Some("UDP"))
+                && slice.endpoints.iter().any(|it| EndpointHealth::of(it) != EndpointHealth::NotServing);
         let endpoints = slice.endpoints.into_iter();
         let mut nodes: Vec<_> =
             endpoints.filter_map(|it| Some((EndpointHealth::of(&it), it.node_name?))).collect();
@@ -26,6 +31,6 @@ impl Cached for CachedSlice {
         nodes.sort_unstable();
         nodes.dedup();
         nodes.shrink_to_fit();
-        Some(Self { service, udp, nodes })
+        Some(Self { service, udp, nodes, serves_other_ports })
     }
 }

@@ -7,9 +7,9 @@ use ipnet::IpNet;
 use serde_reflection::{
     ContainerFormat, Error, Format, Named, Registry, Tracer, TracerConfig, VariantFormat,
 };
-use ulb_crds::config::{BackendsConfig, BalancerConfig, ClusterConfig, PortTarget};
+use ulb_crds::config::{BackendsConfig, BalancerConfig, ClusterConfig, PeerAddress, PortTarget, Routing};
 use ulb_crds::report::NodeReport;
-use ulb_crds::{AffinityBy, Algorithm, ProbeProtocol, ReplyPath};
+use ulb_crds::{AffinityBy, Algorithm, GatewayFamily, ProbeProtocol, ReplyPath};
 use ulb_public_names::{Names, check};
 
 /// These types are strings in JSON, but the tracer sees their binary form.
@@ -35,9 +35,12 @@ fn trace() -> Result<([Format; 3], Registry), Error> {
     tracer.trace_simple_type::<AffinityBy>()?;
     tracer.trace_simple_type::<Algorithm>()?;
     tracer.trace_simple_type::<BackendsConfig>()?;
+    tracer.trace_simple_type::<GatewayFamily>()?;
+    tracer.trace_simple_type::<PeerAddress>()?;
     tracer.trace_simple_type::<PortTarget>()?;
     tracer.trace_simple_type::<ProbeProtocol>()?;
     tracer.trace_simple_type::<ReplyPath>()?;
+    tracer.trace_simple_type::<Routing>()?;
     let documents = [
         tracer.trace_simple_type::<BalancerConfig>()?.0,
         tracer.trace_simple_type::<ClusterConfig>()?.0,

@@ -24,7 +24,7 @@ fn output(name: &str, arguments: &[&str]) -> Result<String> {
 
 #[test]
 fn the_crds_have_their_public_names() -> Result<()> {
-    check("crd", &(&names_of_crd("crd")? | &names_of_crd("pool-crd")?))
+    check("crd", &(&(&names_of_crd("crd")? | &names_of_crd("pool-crd")?) | &names_of_crd("peer-crd")?))
 }
 
 fn names_of_crd(which: &str) -> Result<Names> {

@@ -1,13 +1,15 @@
-//! Finds a TCP port that clients will try in vain. DNS and SIP fall back to TCP on the same number.
+//! What kube-proxy serves on a balancer's addresses. Clients may try a TCP port there in vain, since DNS and SIP fall
+//! back to TCP on the same number.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
 
 use ulb_crds::FaultReason;
 use ulb_crds::config::{BalancerConfig, PortTarget};
+use ulb_crds::endpoints::ServiceKey;
 
 use crate::decide::fault::Fault;
-use crate::world::World;
+use crate::world::{BalancerId, Kind, World};
 
 /// The addresses and TCP ports that kube-proxy serves to outside clients.
 pub struct ServedTcp(HashSet<(IpAddr, i32)>);
@@ -41,4 +43,10 @@ impl ServedTcp {
             Some(Fault::new(FaultReason::TcpNotServed, message))
         })
     }
+}
+
+/// Whether the balancer is a Service's, and kube-proxy has an endpoint for one of its TCP or SCTP ports.
+pub fn has_backends(BalancerId { kind, key, .. }: &BalancerId, world: &World) -> bool {
+    let service = ServiceKey { namespace: key.namespace.clone(), name: key.name.clone() };
+    *kind == Kind::Service && world.slices_of(&service).any(|slice| slice.serves_other_ports)
 }

@@ -33,8 +33,7 @@ pub fn patch(
     let conditions = conditions_of(gateway, now);
     let addresses = addresses(status, &gateway.status);
     // The nodes are right to have no route out while no UDPRoute has a backend, and the routes' own statuses say that.
-    let is_idle =
-        |fault: &&Fault| fault.reason == FaultReason::NotAnnounced && status.routing_nodes.is_some();
+    let is_idle = |fault: &&Fault| fault.reason == FaultReason::NoBackends;
     let unprogrammed =
         status.unready.as_ref().filter(|it| !is_idle(it)).map(|fault| unprogrammed(fault, judged));
     let mut own = vec![

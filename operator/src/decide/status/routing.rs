@@ -39,6 +39,12 @@ pub fn routing(
     let unrouted = (nodes == 0).then(|| {
         let of_peers = bgp.and_then(|options| peer_fault(config, options, missing_peers.as_ref(), sessions));
         of_peers.unwrap_or_else(|| {
+            // A balancer with ports has a condition of its own for that.
+            if config.ports.is_empty() && !config.has_other_backends {
+                let message = "No endpoint is ready, so no node announces the addresses. Check that the Service's selector \
+                               matches running pods.";
+                return Fault::new(FaultReason::NoBackends, message);
+            }
             let message = "No node has a route out for the addresses yet. If this lasts, see the agents' logs. \
                            Balancers that share an address announce it only from the ingress nodes that they have in common.";
             Fault::new(FaultReason::NotAnnounced, message)

@@ -1,15 +1,39 @@
 //! The scene's `BgpPeer`s, and the Secrets with their passwords.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use ulb_crds::config::{BgpPeerConfig, PASSWORD_SECRET};
+use ulb_crds::report::BgpSessionReport;
 
-use super::{OWN_NAMESPACE, Scene, with};
+use super::{OWN_NAMESPACE, Scene, node, with};
 use crate::decide::StatusPatch;
 use crate::world::Update;
+
+/// A session with the peer `tor`, which is established unless it has a problem.
+pub fn session(problem: Option<&str>) -> BgpSessionReport {
+    let first_routes = Vec::from_iter(problem.is_none().then(|| IpAddr::from([203, 0, 113, 1])));
+    BgpSessionReport {
+        peer: "tor".into(),
+        address: Some([10, 0, 0, 254].into()),
+        established: problem.is_none(),
+        since: Time(Timestamp::UNIX_EPOCH),
+        problem: problem.map(str::to_owned),
+        routes: first_routes.len() as u32,
+        first_routes,
+        bfd: None,
+    }
+}
+
+/// A node selector.
+pub fn in_rack(rack: &str) -> Value {
+    json!({"matchLabels": {"rack": rack}})
+}
 
 impl Scene {
     /// Makes a peer, a second younger than the last, or gives one its next generation. `fields` replace those of a
@@ -48,6 +72,22 @@ impl Scene {
         json!(BTreeMap::from_iter(
             stored.map(|(peer, password)| (peer, String::from_utf8_lossy(&password.0)))
         ))
+    }
+
+    /// Makes a node, or replaces it, with the label `rack`.
+    pub fn rack(&mut self, number: u8, rack: &str) {
+        let mut node = node(number);
+        node["metadata"]["labels"]["rack"] = json!(rack);
+        self.put(Update::Nodes, &format!("node{number}"), node);
+    }
+
+    /// A node reports its session with the peer `tor`. Without a `problem` it is established, and every route is out.
+    pub fn session(&mut self, node: &str, problem: Option<&str>) {
+        self.settle();
+        self.report(node, |report| {
+            report.routed.extend(report.programmed.keys().filter(|_| problem.is_none()));
+            report.bgp_sessions.push(session(problem));
+        });
     }
 
     pub(super) fn store_passwords(&mut self, secret: &Secret) {
