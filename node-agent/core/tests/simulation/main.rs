@@ -16,5 +16,6 @@ mod last_used;
 mod network;
 mod replication;
 mod routing;
+mod scale;
 mod segment;
 mod world;
