@@ -3,7 +3,6 @@
 //! [`Announcer`] does so by ARP and NDP, and [`RouteAnnouncer`] by host routes. Both follow what the engine has
 //! programmed. [`ulb_core::announce`] has their decisions.
 
-#[allow(dead_code, reason = "the speaker does not open sessions yet")]
 mod bfd;
 mod bgp;
 mod gate;

@@ -8,10 +8,14 @@ use super::wire::{Code, Notification};
 
 /// After an error, BIRD turns a neighbour away without a reason for up to five minutes.
 const REASON_LASTS: Duration = Duration::from_secs(6 * 60);
+const TURNED_AWAY: &str = "the router closes the connection at once: add this node as its neighbour. If the CNI \
+    or another daemon has this node's session already, use the announce mode Route";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ConnectError {
     Refused,
+    /// The router took the connection, and reset it before this host noticed.
+    Reset,
     /// This host has no route.
     NoRoute,
     /// The router does not answer ARP or NDP, or a gateway has sent an error.
@@ -55,9 +59,7 @@ impl Failure {
     pub fn describe(&self, target: &Target) -> String {
         match self {
             Self::Connect(error) => describe_connect(error, target),
-            Self::TurnedAway => "the router closes the connection at once: add this node as its neighbour. \
-                If the CNI or another daemon has this node's session already, use the announce mode Route"
-                .into(),
+            Self::TurnedAway => TURNED_AWAY.into(),
             Self::Closed => "the router closed the connection without a reason: see its log".into(),
             Self::WrongAsn(asn) => {
                 format!("the router is in AS {asn}, not {}: correct the BgpPeer's `asn`", target.peer.asn)
@@ -77,6 +79,7 @@ fn describe_connect(error: &ConnectError, target: &Target) -> String {
             it accept connections from this node"
                 .into()
         }
+        ConnectError::Reset => TURNED_AWAY.into(),
         ConnectError::NoRoute => "the node has no route to the router: add one, or correct `address`".into(),
         ConnectError::Unreachable | ConnectError::Silence if target.ttl() == 1 && !target.is_on_link => {
             "the router does not answer, and is not on the node's link: set `ebgpMultihop`".into()

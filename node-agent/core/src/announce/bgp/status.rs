@@ -11,6 +11,8 @@ pub struct SessionStatus {
     pub peer: String,
     /// The router's address. `None` if the host has no default gateway.
     pub address: Option<IpAddr>,
+    /// The interface of a link-local address, which routers on several links may share.
+    pub interface: Option<String>,
     pub state: SessionState,
     /// When the session came up or went down, or when it was first tried.
     pub since: SystemTime,

@@ -91,6 +91,7 @@ fn each_peer_gets_the_attributes_of_all_balancers_that_chose_it() {
 fn a_balancer_is_out_once_each_address_with_a_backend_is() {
     let is_out = |balancer: &Balancer, sent: &[IpAddr]| {
         let session = SessionStatus {
+            interface: None,
             peer: "a".into(),
             address: None,
             state: SessionState::Established,

@@ -3,7 +3,6 @@
 //! Its owner tells it what has happened, calls [`Session::poll`] until that returns nothing, writes what
 //! [`Session::output`] has, and waits until [`Session::deadline`] at the latest.
 
-mod bfd;
 mod connection;
 
 use std::collections::BTreeSet;
@@ -11,8 +10,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::bfd::Bfd;
-pub use self::bfd::BfdReport;
 use self::connection::Connection;
 use super::backoff::Backoff;
 use super::failure::{ConnectError, Diagnosis, Failure};
@@ -38,6 +35,15 @@ pub enum Action {
     Close(Vec<u8>),
 }
 
+/// The state of the BFD session beside a BGP session.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BfdReport {
+    pub state: BfdState,
+    /// How often it has left `Up`, other than by `AdminDown`.
+    pub failures: u64,
+    pub problem: Option<String>,
+}
+
 enum State {
     Idle { until: Instant },
     Connect { until: Instant },
@@ -55,7 +61,7 @@ pub struct Session {
     times_established: u64,
     backoff: Backoff,
     diagnosis: Diagnosis,
-    bfd: Bfd,
+    bfd: Option<BfdReport>,
 }
 
 impl Session {
@@ -70,7 +76,7 @@ impl Session {
             times_established: 0,
             backoff: Backoff::new(seed),
             diagnosis: Diagnosis::default(),
-            bfd: Bfd::default(),
+            bfd: None,
         }
     }
 
@@ -120,8 +126,12 @@ impl Session {
         }
     }
 
+    /// Only a failure ends the session, and not a BFD that is shut down or never comes up (RFC 5882).
     pub fn set_bfd(&mut self, report: Option<BfdReport>, now: Instant) {
-        if self.bfd.set(report) && self.state() == SessionState::Established {
+        let failures = |report: &Option<BfdReport>| report.as_ref().map_or(0, |report| report.failures);
+        let has_failed = failures(&report) > failures(&self.bfd);
+        self.bfd = report;
+        if has_failed && self.state() == SessionState::Established {
             self.fail(Failure::Sent(Code::BFD_DOWN.into()), now);
         }
     }
@@ -141,7 +151,10 @@ impl Session {
     }
 
     pub fn connect_failed(&mut self, error: ConnectError, now: Instant) {
-        self.fail(Failure::Connect(error), now);
+        self.fail(
+            if error == ConnectError::Reset { Failure::TurnedAway } else { Failure::Connect(error) },
+            now,
+        );
     }
 
     pub fn received(&mut self, bytes: &[u8], now: Instant) {
@@ -175,16 +188,13 @@ impl Session {
             }
             _ => {}
         }
-        self.bfd.poll(self.state() == SessionState::Established, now);
         self.closing.take().map(Action::Close)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         match &self.state {
             State::Idle { until } | State::Connect { until } => Some(*until),
-            State::Connected(connection) => {
-                connection.deadline().into_iter().chain(self.bfd.deadline()).min()
-            }
+            State::Connected(connection) => connection.deadline(),
         }
     }
 
@@ -213,7 +223,7 @@ impl Session {
     }
 
     pub fn bfd(&self) -> Option<BfdState> {
-        self.target.peer.bfd.map(|_| self.bfd.state().unwrap_or(BfdState::Down))
+        self.target.peer.bfd.map(|_| self.bfd.as_ref().map_or(BfdState::Down, |report| report.state))
     }
 
     pub fn problem(&self) -> Option<String> {
@@ -221,7 +231,8 @@ impl Session {
             return self.diagnosis.shown().map(|failure| failure.describe(&self.target));
         }
         let held_back = self.connection().and_then(Connection::problem).map(str::to_owned);
-        let problems = held_back.into_iter().chain(self.bfd.problem(self.target.is_multihop()));
+        let problems =
+            held_back.into_iter().chain(self.bfd.as_ref().and_then(|report| report.problem.clone()));
         problems.reduce(|first, second| format!("{first}; {second}"))
     }
 
