@@ -8,6 +8,7 @@ mod load;
 mod memory;
 mod options;
 mod parts;
+mod probe;
 mod report;
 mod stage;
 mod standalone;

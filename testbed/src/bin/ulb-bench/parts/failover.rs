@@ -1,19 +1,19 @@
 //! How long a move of the VIP takes, and how quickly associations are copied.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::json;
 use ulb_testbed::cluster::{Cluster, Node, PORT, manifests};
-use ulb_testbed::{Client, DEADLINE, Signal, checkout};
+use ulb_testbed::{Clients, Signal};
 
 use crate::load::{Generator, Hook, Sink};
 use crate::options::Options;
+use crate::probe::{longest_gap, time_until};
 use crate::report::{Findings, Table, Target};
 use crate::statistics::Samples;
-use crate::{progress, row};
+use crate::{progress, row, stage};
 
 const NAMESPACE: &str = "default";
 const VIP: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 100);
@@ -22,18 +22,13 @@ const CROWD_PORT: u16 = PORT + 1;
 const NEW_CLIENTS_A_SECOND: u32 = 50_000;
 const INGRESS_NODES: usize = 2;
 const ROUNDS: usize = 3;
-/// The interval between a probe's datagrams, and between readings of a table's size.
+/// The interval between a probe's datagrams.
 const PROBE: Duration = Duration::from_millis(2);
 
 pub fn run(options: &Options) -> Result<Findings> {
     progress("Starting a Kubernetes cluster of three nodes");
     let mut cluster = Cluster::start(3)?;
-    let programs = [options.program("ulb-agent")?, options.program("ulb-operator")?];
-    cluster.load_files(concat!("localhost/ulb:", env!("CARGO_PKG_VERSION")), &programs)?;
-    cluster.install_chart(
-        &checkout().join("charts/ulb"),
-        &[r"operator.nodeSelector.kubernetes\.io/hostname=node3"],
-    )?;
+    stage::install(options, &cluster, &[r"operator.nodeSelector.kubernetes\.io/hostname=node3"])?;
     measure(options, &mut cluster).with_context(|| cluster.ulb_logs())
 }
 
@@ -42,8 +37,8 @@ fn measure(options: &Options, cluster: &mut Cluster) -> Result<Findings> {
     let _sink = Sink::attach(&server.interface("eth0"), Hook::Tc)?;
     balance(cluster, json!([{"address": server.addresses[0]}]))?;
     host.find_vips_on_link()?;
-    let client = Client::connect(&host, (VIP, PORT).into())?;
-    client.wait_until_answered()?;
+    let clients = Clients::connect(&host, (VIP, PORT).into(), 1)?;
+    clients.wait_until_answered()?;
 
     progress("New clients");
     let (lags, rate) = lags(&cluster.nodes[0], &cluster.nodes[1], options.copies)?;
@@ -51,14 +46,14 @@ fn measure(options: &Options, cluster: &mut Cluster) -> Result<Findings> {
     let crowd = crowd(&cluster.nodes[0])?;
     for round in 1..=ROUNDS {
         progress(&format!("Failovers, round {round} of {ROUNDS}"));
-        drained.push(longest_gap(&client, || cluster.make_announcer(NAMESPACE, 1))?);
-        shut_down.push(longest_gap(&client, || {
+        drained.push(longest_gap(&clients, PROBE, || cluster.make_announcer(NAMESPACE, 1))?);
+        shut_down.push(longest_gap(&clients, PROBE, || {
             let _paused = cluster.hold_agent_down(1, Signal::SIGTERM)?;
             cluster.cut_power(1)
         })?);
         catch_ups.push(catch_up(cluster, 1, crowd)?);
         cluster.make_announcer(NAMESPACE, 0)?;
-        unpowered.push(longest_gap(&client, || cluster.cut_power(0))?);
+        unpowered.push(longest_gap(&clients, PROBE, || cluster.cut_power(0))?);
         catch_ups.push(catch_up(cluster, 0, crowd)?);
         cluster.make_announcer(NAMESPACE, 0)?;
     }
@@ -100,16 +95,6 @@ fn crowd(node: &Node) -> Result<f64> {
     node.metric("ulb_associations", &[r#"balancer="crowd""#])
 }
 
-/// How many milliseconds pass until `check` succeeds.
-fn time_until(what: &str, mut check: impl FnMut() -> bool) -> Result<f64> {
-    let start = Instant::now();
-    while !check() {
-        ensure!(start.elapsed() < DEADLINE, "waited {DEADLINE:?} for {what}");
-        std::thread::sleep(PROBE);
-    }
-    Ok(start.elapsed().as_secs_f64() * 1e3)
-}
-
 /// How long the copy takes to reach each size that the home has had, and the rate that was reached.
 fn lags(home: &Node, copy: &Node, clients: u32) -> Result<(Samples, f64)> {
     let generator =
@@ -136,31 +121,4 @@ fn catch_up(cluster: &mut Cluster, index: usize, size: f64) -> Result<f64> {
     let took = time_until("the catch-up", || crowd(node).is_ok_and(|copies| copies >= size))?;
     cluster.wait_for_agents()?;
     cluster.wait_until_in_step(INGRESS_NODES).map(|()| took)
-}
-
-/// In milliseconds: the longest wait between two answers, from before `fault` until a while after
-/// answers have resumed.
-fn longest_gap(client: &Client, fault: impl FnOnce() -> Result<()>) -> Result<f64> {
-    const AFTERMATH: u32 = 500;
-    let (socket, is_over) = (client.socket(), AtomicBool::new(false));
-    socket.set_nonblocking(true)?;
-    let probe = || {
-        let (mut last, mut longest, mut since_over) = (Instant::now(), Duration::ZERO, 0);
-        while since_over < AFTERMATH {
-            ensure!(last.elapsed() < DEADLINE, "the VIP did not come back");
-            // It fails while the VIP has no MAC address, which is part of the gap.
-            let _ = socket.send(b"=");
-            std::thread::sleep(PROBE);
-            while socket.recv(&mut [0; 128]).is_ok() {
-                longest = longest.max(std::mem::replace(&mut last, Instant::now()).elapsed());
-                since_over += u32::from(is_over.load(Ordering::Relaxed));
-            }
-        }
-        Ok(longest.as_secs_f64() * 1e3)
-    };
-    std::thread::scope(|scope| {
-        let (prober, done) = (scope.spawn(probe), fault());
-        is_over.store(true, Ordering::Relaxed);
-        done.and(prober.join().expect("the probe does not panic"))
-    })
 }

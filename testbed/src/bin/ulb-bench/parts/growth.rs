@@ -13,7 +13,7 @@ use crate::memory::{self, MEGABYTE};
 use crate::options::Options;
 use crate::report::{Findings, Table, Target, figure};
 use crate::stage::objects::{self, BALANCERS, POD_RANGE, SERVICES, SLICES};
-use crate::stage::{Changes, Stage};
+use crate::stage::{Changes, Stage, processes};
 use crate::{cpu, progress, row};
 
 const USUAL: u32 = 100;
@@ -41,7 +41,7 @@ pub fn run(options: &Options, stage: &Stage) -> Result<Findings> {
         Changes::time(stage, 1)?;
 
         progress(&format!("Making {size} balancers"));
-        let programs = [stage.processes("ulb-agent")?, stage.processes("ulb-operator")?];
+        let programs = [processes(&stage.cluster, "ulb-agent")?, processes(&stage.cluster, "ulb-operator")?];
         let before = cpu_seconds(&programs)?;
         let [created, ready] = add_balancers(stage, count)?.map(|time| time.as_secs_f64());
         let after = cpu_seconds(&programs)?;

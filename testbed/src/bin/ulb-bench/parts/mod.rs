@@ -1,3 +1,4 @@
+mod bgp;
 mod cluster;
 mod failover;
 mod growth;
@@ -30,6 +31,8 @@ pub enum Part {
     Services,
     /// The gap when the VIP moves, and the lag and catch-up of copies.
     Failover,
+    /// Behind a router: gaps, 1,000 routes, and one to four ingress nodes.
+    Bgp,
 }
 
 impl Part {
@@ -49,6 +52,10 @@ impl Part {
                 // It has a cluster of its own, and another would take its CPU.
                 bench.stage = None;
                 failover::run(options)
+            }
+            Self::Bgp => {
+                bench.stage = None;
+                bgp::run(options, core)
             }
         }
     }

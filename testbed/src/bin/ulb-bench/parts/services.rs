@@ -11,7 +11,7 @@ use crate::memory::{self, MEGABYTE};
 use crate::options::Options;
 use crate::report::{Findings, Table, Target, figure};
 use crate::stage::objects::{self, SERVICES, SLICES};
-use crate::stage::{CLIENTS, Creations, Stage};
+use crate::stage::{CLIENTS, Creations, Stage, processes};
 use crate::{cpu, progress, row};
 
 struct Pool {
@@ -166,7 +166,7 @@ fn peak_after_restart(stage: &Stage) -> Result<f64> {
 }
 
 fn operator(stage: &Stage) -> Result<u32> {
-    let processes = stage.processes("ulb-operator")?;
+    let processes = processes(&stage.cluster, "ulb-operator")?;
     ensure!(processes.len() == 1, "several operators run: {processes:?}");
     Ok(processes[0])
 }

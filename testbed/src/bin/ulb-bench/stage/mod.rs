@@ -9,7 +9,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
-use ulb_testbed::cluster::{Cluster, Node, Outside, Pod, manifests};
+use ulb_testbed::cluster::{Cluster, Node, Outside, Pod, ULB_IMAGE, manifests};
 use ulb_testbed::{Client, checkout};
 
 pub use self::changes::Changes;
@@ -33,15 +33,13 @@ pub struct Stage {
 
 impl Stage {
     pub fn set(options: &Options) -> Result<Self> {
-        let programs = [options.program("ulb-agent")?, options.program("ulb-operator")?];
         progress("Starting a Kubernetes cluster of two nodes");
         let cluster = Cluster::start(2)?;
         for (name, node) in NAMES.iter().zip(&cluster.nodes) {
             cluster.apply("default", &manifests::pod(name, node.name()).to_string())?;
         }
         progress("Installing ulb");
-        cluster.load_files(concat!("localhost/ulb:", env!("CARGO_PKG_VERSION")), &programs)?;
-        cluster.install_chart(&checkout().join("charts/ulb"), &["agent.xdpMode=native"])?;
+        install(options, &cluster, &["agent.xdpMode=native"])?;
         let stage = Self { pods: cluster.wait_for_pods("default", "app=echo", 2)?, cluster };
         stage.balance().with_context(|| stage.cluster.ulb_logs())?;
         Ok(stage)
@@ -103,18 +101,23 @@ impl Stage {
             writers.into_iter().try_for_each(|writer| writer.join().expect("a writer does not panic"))
         })
     }
+}
 
-    /// The processes of a program on this cluster's nodes, whose cgroups bear the lab's name.
-    pub fn processes(&self, program: &str) -> Result<Vec<u32>> {
-        let lab = self.cluster.lab().dir().file_name().unwrap_or_default().to_string_lossy();
-        let mut processes = cpu::processes_named(program)?;
-        processes.retain(|pid| {
-            std::fs::read_to_string(format!("/proc/{pid}/cgroup"))
-                .is_ok_and(|cgroups| cgroups.contains(&*lab))
-        });
-        ensure!(!processes.is_empty(), "no {program} runs on the cluster");
-        Ok(processes)
-    }
+/// The processes of a program on a cluster's nodes, whose cgroups bear the lab's name.
+pub fn processes(cluster: &Cluster, program: &str) -> Result<Vec<u32>> {
+    let lab = cluster.lab().dir().file_name().unwrap_or_default().to_string_lossy();
+    let mut processes = cpu::processes_named(program)?;
+    processes.retain(|pid| {
+        std::fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|cgroups| cgroups.contains(&*lab))
+    });
+    ensure!(!processes.is_empty(), "no {program} runs on the cluster");
+    Ok(processes)
+}
+
+/// Installs the programs that are to be measured, with these chart values.
+pub fn install(options: &Options, cluster: &Cluster, values: &[&str]) -> Result<()> {
+    cluster.load_files(ULB_IMAGE, &[options.program("ulb-agent")?, options.program("ulb-operator")?])?;
+    cluster.install_chart(&checkout().join("charts/ulb"), values)
 }
 
 fn vip(service: usize) -> Ipv4Addr {
