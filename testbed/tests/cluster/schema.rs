@@ -1,34 +1,55 @@
-//! What the API server itself does with a balancer.
+//! What the API server itself does with a balancer or a BGP peer.
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
-use ulb_testbed::cluster::{Tenant, shared};
+use ulb_testbed::cluster::{BGP_PEERS, Edge, Tenant, shared};
 
-/// The same cases that `ulb_crds::validate` is tested with.
-fn cases(kind: &str) -> Result<Value> {
-    Ok(serde_json::from_str::<Value>(include_str!("../../../crds/tests/specs.json"))?[kind].take())
+#[derive(Clone, Copy)]
+enum Kind {
+    Balancer,
+    Peer,
 }
 
-/// Offers the base spec, so changed, and returns what would be stored. Nothing is.
-fn offer(tenant: &Tenant, change: &Value) -> Result<Value> {
-    let mut spec = cases("base")?;
-    for (field, value) in change.as_object().into_iter().flatten() {
-        spec[field] = value.clone();
+impl Kind {
+    /// The same cases that `ulb_crds` tests its own checks with.
+    fn cases(self, list: &str) -> Result<Value> {
+        let file = match self {
+            Self::Balancer => include_str!("../../../crds/tests/specs.json"),
+            Self::Peer => include_str!("../../../crds/tests/peers.json"),
+        };
+        Ok(serde_json::from_str::<Value>(file)?[list].take())
     }
-    let mut object = tenant.balancer(json!({}));
-    object["spec"] = spec;
-    let path = format!("/apis/ulb.dev/v1alpha1/namespaces/{}/udpbalancers", tenant.namespace);
-    tenant.cluster.exchange("POST", &format!("{path}?dryRun=All&fieldValidation=Strict"), &object)
+
+    /// Offers the base spec, so changed, and returns what would be stored. Nothing is.
+    fn offer(self, tenant: &Tenant, change: &Value) -> Result<Value> {
+        let mut spec = self.cases("base")?;
+        for (field, value) in change.as_object().into_iter().flatten() {
+            spec[field] = value.clone();
+        }
+        let (mut object, path) = match self {
+            Self::Balancer => (tenant.balancer(json!({})), tenant.path_of("")),
+            Self::Peer => (Edge::peer(json!({})), BGP_PEERS.into()),
+        };
+        object["spec"] = spec;
+        tenant.cluster.exchange("POST", &format!("{path}?dryRun=All&fieldValidation=Strict"), &object)
+    }
 }
 
 #[test]
 fn good_specs_are_accepted_and_get_their_defaults() -> Result<()> {
     shared(|tenant| {
-        for change in serde_json::from_value::<Vec<Value>>(cases("accepted")?)? {
-            offer(tenant, &change)?;
+        for kind in [Kind::Balancer, Kind::Peer] {
+            for change in serde_json::from_value::<Vec<Value>>(kind.cases("accepted")?)? {
+                kind.offer(tenant, &change)?;
+            }
         }
-        let spec = &offer(tenant, &json!({}))?["spec"];
+        let spec = &Kind::Balancer.offer(tenant, &json!({}))?["spec"];
         assert_eq!([&spec["algorithm"], &spec["affinity"]["by"]], ["Maglev", "AddressAndPort"]);
+        let spec = &Kind::Peer.offer(tenant, &json!({"bfd": {}}))?["spec"];
+        assert_eq!(
+            [&spec["holdTime"], &spec["restartTime"], &spec["bfd"]["interval"]],
+            ["9s", "30s", "100ms"]
+        );
         Ok(())
     })
 }
@@ -36,9 +57,11 @@ fn good_specs_are_accepted_and_get_their_defaults() -> Result<()> {
 #[test]
 fn bad_specs_are_refused_with_their_cause() -> Result<()> {
     shared(|tenant| {
-        for (change, words) in serde_json::from_value::<Vec<(Value, String)>>(cases("refused")?)? {
-            let Err(error) = offer(tenant, &change) else { bail!("{change} was accepted") };
-            assert!(error.to_string().contains(&words), "{change}: {words:?} is not in {error}");
+        for kind in [Kind::Balancer, Kind::Peer] {
+            for (change, words) in serde_json::from_value::<Vec<(Value, String)>>(kind.cases("refused")?)? {
+                let Err(error) = kind.offer(tenant, &change) else { bail!("{change} was accepted") };
+                assert!(error.to_string().contains(&words), "{change}: {words:?} is not in {error}");
+            }
         }
         Ok(())
     })
@@ -56,8 +79,8 @@ fn the_largest_spec_fits_the_rules_budget_and_a_larger_one_is_refused() -> Resul
         })
     };
     shared(|tenant| {
-        offer(tenant, &spec(0))?;
-        let Err(error) = offer(tenant, &spec(1)) else { bail!("it was accepted") };
+        Kind::Balancer.offer(tenant, &spec(0))?;
+        let Err(error) = Kind::Balancer.offer(tenant, &spec(1)) else { bail!("it was accepted") };
         assert_eq!(error.to_string().matches("Too many").count(), 4, "{error}");
         Ok(())
     })
