@@ -106,7 +106,8 @@ groups:
             No node serves it. See `kubectl ulb status -n {{ $labels.namespace }} {{ $labels.balancer }}`.
 
       - alert: UlbSeveralAnnouncers
-        expr: sum by (namespace, balancer) (ulb_announcing) > 1
+        # Every ingress node announces a balancer that has routes.
+        expr: sum by (namespace, balancer) (ulb_announcing unless ulb_balancer_routes) > 1
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -124,3 +125,24 @@ groups:
           description: >-
             {{ or $labels.node $labels.instance }} is not in step with {{ $value }} of its peers, so a failover
             may move clients. See ulb_peer_refusals_total, and whether every node is up.
+
+      - alert: UlbBgpSessionDown
+        expr: min by (instance, node, peer, address) (ulb_bgp_session_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A node has no BGP session with a router.
+          description: >-
+            {{ or $labels.node $labels.instance }} announces no route to the BgpPeer {{ $labels.peer }}
+            {{- with $labels.address }} at {{ . }}{{ end }}. See `kubectl ulb bgp`.
+
+      - alert: UlbBfdSessionDown
+        expr: >-
+          min by (instance, node, peer, address) (ulb_bfd_session_up == 0 and ulb_bgp_session_up == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A BGP session runs without its BFD.
+          description: >-
+            If {{ or $labels.node $labels.instance }} dies, the BgpPeer {{ $labels.peer }} keeps sending it packets
+            until the hold time has passed. See `kubectl ulb bgp`.

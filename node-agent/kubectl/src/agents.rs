@@ -146,7 +146,7 @@ impl AgentPod {
         });
         let mut line = String::new();
         // The other verbs wait for packets, or take as long as the table or the file is large.
-        let is_report = matches!(request.verb, Verb::Status(_) | Verb::Explain(_) | Verb::Doctor);
+        let is_report = matches!(request.verb, Verb::Status(_) | Verb::Explain(_) | Verb::Doctor | Verb::Bgp);
         let patience = if is_report { TIMEOUT } else { Duration::MAX };
         let too_late = |_| anyhow!("the node is up, but its agent did not answer within {TIMEOUT:?}");
         while watchdog.guard(timeout(patience, output.read_line(&mut line))).await?.map_err(too_late)?? > 0 {

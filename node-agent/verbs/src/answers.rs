@@ -76,6 +76,9 @@ pub struct HostStatus {
     pub role: String,
     /// The addresses for which it answers ARP and NDP.
     pub announces: Vec<IpAddr>,
+    /// The addresses for which it has a route out, by BGP or in its kernel table.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub routes: Vec<IpAddr>,
     pub uplinks: Vec<UplinkStatus>,
     pub associations: u64,
     pub evicted: u64,
@@ -213,6 +216,43 @@ pub struct Imported {
     pub no_room: u64,
 }
 
+/// The host routes that one node announces.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct NodeRoutes {
+    pub sessions: Vec<BgpSession>,
+    /// Those of mode `Route`, which the node's own routing daemon exports.
+    pub kernel_routes: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct BgpSession {
+    /// The `BgpPeer`'s name.
+    pub peer: String,
+    /// The router's. It is absent if the node has no default gateway to talk to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    /// `Established` or `Down`.
+    pub state: String,
+    /// When it entered that state, in milliseconds since 1970.
+    pub since_unix_millis: u64,
+    /// How long ago that was, by the node's clock.
+    pub age_seconds: u32,
+    /// Since the agent started.
+    pub times_established: u64,
+    /// `AdminDown`, `Down`, `Init` or `Up`, where the peer has BFD.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bfd: Option<String>,
+    /// What is wrong, with the remedy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// The addresses whose routes have been sent.
+    pub routes: Vec<IpAddr>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Finding {
@@ -278,6 +318,10 @@ pub enum Check {
     ReplyRoute,
     #[strum(serialize = "strict-arp")]
     StrictArp,
+    #[strum(serialize = "bgp")]
+    Bgp,
+    #[strum(serialize = "bfd")]
+    Bfd,
 }
 
 impl Check {

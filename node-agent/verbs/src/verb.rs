@@ -37,6 +37,9 @@ pub enum Verb {
     /// Check what ulb needs of a host, and name the remedy for each fault.
     #[serde(rename = "doctor")]
     Doctor,
+    /// Show each node's BGP sessions, and the routes that it announces.
+    #[serde(rename = "bgp")]
+    Bgp,
 }
 
 impl Verb {
@@ -49,7 +52,7 @@ impl Verb {
             | Self::Export(Associations { name, .. })
             | Self::Import(Import { name, .. })
             | Self::Forget(Forget { name, .. }) => name.as_deref(),
-            Self::Doctor => None,
+            Self::Doctor | Self::Bgp => None,
         }
     }
 
@@ -62,7 +65,7 @@ impl Verb {
             Self::Trace(trace) => &mut trace.name,
             Self::Import(import) => &mut import.name,
             Self::Forget(forget) => &mut forget.name,
-            Self::Doctor => return None,
+            Self::Doctor | Self::Bgp => return None,
         }
         .as_mut()
     }
@@ -73,7 +76,7 @@ impl Verb {
     }
 
     pub fn is_about_a_balancer(&self) -> bool {
-        *self != Self::Doctor
+        !matches!(self, Self::Doctor | Self::Bgp)
     }
 }
 

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::Verb;
-use crate::answers::{Association, Event, Explanation, Finding, Forgotten, Imported, NodeStatus};
+use crate::answers::{Association, Event, Explanation, Finding, Forgotten, Imported, NodeRoutes, NodeStatus};
 use crate::archive::Entry;
 
 /// An agent answers in the version that it is asked in, or refuses.
@@ -69,6 +69,8 @@ pub enum Record {
     Imported(Imported),
     #[serde(rename = "finding")]
     Finding(Finding),
+    #[serde(rename = "routes")]
+    Routes(NodeRoutes),
     /// Ends an answer that failed.
     #[serde(rename = "error")]
     Error(String),

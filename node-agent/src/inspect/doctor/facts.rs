@@ -1,9 +1,10 @@
 //! What `doctor` knows of a host, as plain data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use ipnet::IpNet;
+use ulb_core::announce::bgp::SessionStatus;
 use ulb_core::programmed::{Overtaken, XdpMode};
 
 use super::paths::BalancerFinding;
@@ -42,10 +43,25 @@ pub struct HostFacts {
     pub dsr_balancer: Option<String>,
     /// The backends whose replies leave from no VIP. `None` with no agent.
     pub untranslated: Option<Vec<Untranslated>>,
+    pub bgp_sessions: Vec<SessionStatus>,
+    /// The balancers of mode `Bgp` for which this host is an ingress node.
+    pub bgp_balancers: Vec<BgpBalancer>,
     /// What is wrong with the routes and interfaces that particular balancers use.
     pub of_balancers: Vec<BalancerFinding>,
     /// See [`super::paths::segments`].
     pub segments: BTreeMap<IpNet, bool>,
+}
+
+pub struct BgpBalancer {
+    pub name: String,
+    /// `None` is all peers.
+    pub peers: Option<BTreeSet<String>>,
+}
+
+impl BgpBalancer {
+    pub fn uses(&self, session: &SessionStatus) -> bool {
+        self.peers.as_ref().is_none_or(|peers| peers.contains(&session.peer))
+    }
 }
 
 /// Counts of associations.

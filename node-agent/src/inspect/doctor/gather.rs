@@ -7,13 +7,13 @@ use std::str::FromStr;
 use anyhow::Result;
 use ipnet::IpNet;
 use tokio::runtime::Handle;
-use ulb_core::desired::{Backend, Balancer, Place, ReplyPath};
+use ulb_core::desired::{Backend, Balancer, Place, ReplyPath, Routing};
 use ulb_core::hooks::{self, Needs};
 use ulb_core::network::Network;
 use ulb_core::plan::Family;
 use ulb_core::programmed::Programmed;
 
-use super::facts::{AgentState, HostFacts, TableFacts, UplinkFacts};
+use super::facts::{AgentState, BgpBalancer, HostFacts, TableFacts, UplinkFacts};
 use super::firewall;
 use super::paths::{self, PathFacts, UplinkSettings};
 use super::reverse_path;
@@ -86,6 +86,8 @@ pub fn facts(agent: Option<&Agent>, pin_dir: &Path) -> Result<HostFacts> {
         fullest_table: agent.map(fullest_table).transpose()?,
         id_skews: agent.map(|agent| agent.id_skews.borrow().clone()).unwrap_or_default(),
         dsr_balancer: balancers().find(|it| this_node.is_some() && uses_dsr(it)).map(|it| full_name(it)),
+        bgp_sessions: agent.map(|agent| agent.routes.sessions().to_vec()).unwrap_or_default(),
+        bgp_balancers: balancers().filter_map(|it| bgp_balancer(it)).collect(),
         untranslated: agent.map(|agent| untranslated::current(&agent.inspector)).transpose()?,
     })
 }
@@ -106,6 +108,12 @@ fn settings(interface: &str) -> UplinkSettings {
 
 fn uses_dsr(balancer: &Balancer) -> bool {
     balancer.reply_path == ReplyPath::Direct && balancer.backends.iter().any(|it| it.place != Place::Outside)
+}
+
+fn bgp_balancer(balancer: &Balancer) -> Option<BgpBalancer> {
+    let Some(Routing::Bgp { peers, .. }) = &balancer.routing else { return None };
+    let is_ingress = balancer.vips.iter().any(|vip| vip.ingress);
+    is_ingress.then(|| BgpBalancer { name: full_name(balancer), peers: peers.clone() })
 }
 
 fn fullest_table(agent: &Agent) -> Result<TableFacts> {

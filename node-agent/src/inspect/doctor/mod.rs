@@ -1,6 +1,7 @@
 //! `doctor`: facts are gathered from the kernel, and then evaluated.
 
 mod balancers;
+mod bgp;
 mod facts;
 mod firewall;
 mod gather;
@@ -54,6 +55,7 @@ fn evaluate(facts: &HostFacts) -> Vec<Finding> {
     findings.extend(balancers::masquerade(facts));
     findings.extend(balancers::reply_sources(facts));
     findings.extend(facts.id_skews.iter().map(balancers::id_skew));
+    findings.extend(bgp::all(facts));
     findings.extend(facts.of_balancers.iter().map(|found| found.finding.clone()));
     findings
 }

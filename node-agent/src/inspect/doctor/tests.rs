@@ -1,8 +1,11 @@
+use std::time::SystemTime;
+
+use ulb_core::announce::bgp::{BfdState, SessionState, SessionStatus};
 use ulb_core::programmed::XdpMode;
 use ulb_verbs::answers::Level::{self, Fault, Warning};
 
 use super::evaluate;
-use super::facts::{AgentState, HostFacts, TableFacts, UplinkFacts};
+use super::facts::{AgentState, BgpBalancer, HostFacts, TableFacts, UplinkFacts};
 use crate::inspect::untranslated::Untranslated;
 
 fn healthy_node() -> HostFacts {
@@ -34,8 +37,23 @@ fn healthy_node() -> HostFacts {
         id_skews: Vec::new(),
         dsr_balancer: None,
         untranslated: Some(Vec::new()),
+        bgp_sessions: ["a", "b"].map(established).into(),
+        bgp_balancers: vec![BgpBalancer { name: "iot/coap".into(), peers: None }],
         of_balancers: Vec::new(),
         segments: [].into(),
+    }
+}
+
+fn established(peer: &str) -> SessionStatus {
+    SessionStatus {
+        peer: peer.into(),
+        address: Some([10, 0, 0, 1].into()),
+        state: SessionState::Established,
+        since: SystemTime::UNIX_EPOCH,
+        times_established: 1,
+        problem: None,
+        announced: Default::default(),
+        bfd: Some(BfdState::Up),
     }
 }
 
@@ -152,4 +170,31 @@ fn a_reply_from_no_vip_is_a_fault_that_blames_the_pod_network_only_if_the_addres
         assert!(["iot/tftp", "tftp-1", source].iter().all(|word| fault.message.contains(word)), "{fault:?}");
         assert_eq!(fault.remedy.unwrap().contains("pod network"), is_masqueraded);
     }
+}
+
+#[test]
+fn a_session_that_is_down_is_a_fault_only_if_a_balancer_has_no_other() {
+    let down = |facts: &mut HostFacts, peers: &[&str]| {
+        (facts.bgp_sessions[0].state, facts.bgp_sessions[0].bfd) = (SessionState::Down, Some(BfdState::Down));
+        facts.bgp_balancers[0].peers = Some(peers.iter().map(ToString::to_string).collect());
+    };
+    finds(|facts| down(facts, &["a", "b"]), &[("bgp", Warning)]);
+    finds(|facts| down(facts, &["b"]), &[("bgp", Warning)]);
+    finds(|facts| down(facts, &["a"]), &[("bgp", Fault)]);
+}
+
+#[test]
+fn an_established_sessions_problem_is_given_once() {
+    let troubled = |facts: &mut HostFacts, bfd| {
+        (facts.bgp_sessions[0].problem, facts.bgp_sessions[0].bfd) = (Some("trouble".into()), bfd);
+    };
+    finds(|facts| troubled(facts, Some(BfdState::Init)), &[("bfd", Warning)]);
+    finds(|facts| troubled(facts, Some(BfdState::Up)), &[("bgp", Warning)]);
+    finds(|facts| troubled(facts, None), &[("bgp", Warning)]);
+}
+
+#[test]
+fn a_balancer_without_a_peer_is_a_fault_only_on_a_single_host() {
+    finds(|facts| facts.bgp_balancers[0].peers = Some(["c".into()].into()), &[("bgp", Warning)]);
+    finds(|facts| (facts.bgp_sessions, facts.delivers) = (Vec::new(), Some(false)), &[("bgp", Fault)]);
 }

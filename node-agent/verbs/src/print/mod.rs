@@ -1,6 +1,7 @@
 //! Merging the nodes' records, and printing them. Associations and events are printed as they come,
 //! and never held.
 
+mod bgp;
 mod from_node;
 mod list;
 mod reports;
@@ -20,7 +21,7 @@ use self::from_node::FromNode;
 pub use self::list::{BalancerList, Listed};
 use self::rows::Row;
 use self::status::ClusterStatus;
-use crate::answers::{Condition, Explanation, Finding, Forgotten, Imported, Level, NodeStatus};
+use crate::answers::{Condition, Explanation, Finding, Forgotten, Imported, Level, NodeRoutes, NodeStatus};
 use crate::wire::Record;
 use crate::{Verb, archive, text};
 
@@ -56,6 +57,7 @@ pub struct Printer<W: Write> {
     explanations: Vec<FromNode<Explanation>>,
     forgotten: Vec<FromNode<Forgotten>>,
     findings: Vec<FromNode<Finding>>,
+    routes: Vec<FromNode<NodeRoutes>>,
     /// Whether some node takes part in the export or the import.
     has_all: bool,
     /// Several nodes send each association, and the first is written.
@@ -77,6 +79,7 @@ impl<W: Write> Printer<W> {
             explanations: Vec::new(),
             forgotten: Vec::new(),
             findings: Vec::new(),
+            routes: Vec::new(),
             has_all: false,
             exported: HashSet::new(),
             imported: Vec::new(),
@@ -96,6 +99,7 @@ impl<W: Write> Printer<W> {
             Record::Explanation(answer) => self.explanations.push(FromNode { node, answer }),
             Record::Forgotten(answer) => self.forgotten.push(FromNode { node, answer }),
             Record::Finding(answer) => self.findings.push(FromNode { node, answer }),
+            Record::Routes(answer) => self.routes.push(FromNode { node, answer }),
             Record::HasAll => {
                 if !std::mem::replace(&mut self.has_all, true) && matches!(self.verb, Verb::Export(_)) {
                     archive::write_start(&mut self.out)?;
@@ -157,6 +161,10 @@ impl<W: Write> Printer<W> {
             Verb::Doctor => {
                 let findings = by_node(&mut self.findings);
                 self.report(&reports::DoctorReport { findings }, reports::findings)?;
+            }
+            Verb::Bgp => {
+                let nodes = by_node(&mut self.routes);
+                self.report(&bgp::BgpReport { nodes }, bgp::text)?;
             }
             Verb::Associations(_) if self.rows == 0 => eprintln!("No associations found."),
             Verb::Associations(_) | Verb::Trace(_) => {}

@@ -126,11 +126,12 @@ fn weights(settings: &Settings) -> String {
 
 fn node_row(FromNode { node, answer }: &FromNode<HostStatus>) -> [String; 8] {
     let drops = text::list(answer.drops.iter().map(|(reason, count)| format!("{reason}={count}")));
+    let is_announcing = !answer.announces.is_empty() || !answer.routes.is_empty();
     [
         node.clone(),
         text::yes_or_no(answer.programmed).into(),
         text::yes_or_no(answer.ingress).into(),
-        answer.role.clone() + if answer.announces.is_empty() { "" } else { ", announcing" },
+        answer.role.clone() + if is_announcing { ", announcing" } else { "" },
         text::list(answer.uplinks.iter().map(|uplink| format!("{}={}", uplink.name, uplink.xdp_mode))),
         answer.associations.to_string(),
         answer.evicted.to_string(),

@@ -104,6 +104,37 @@ fn an_export_has_each_client_once_and_needs_a_node_that_has_them_all() {
     assert_eq!(archive::read(&out[..]).collect::<Result<Vec<_>>>().unwrap(), [entry]);
 }
 
+#[test]
+fn bgp_shortens_long_lists_and_gives_a_shared_problem_once_as_plain_text() {
+    let routes: Vec<_> = (1..=6).map(|last| format!("192.0.2.{last}")).collect();
+    let session = |peer, state, problem, routes| {
+        json!({"peer": peer, "address": "10.0.0.1", "state": state, "sinceUnixMillis": 0, "ageSeconds": 61,
+            "timesEstablished": 1, "problem": problem, "routes": routes})
+    };
+    let sessions = [session("a", "Established", None, &routes[..]), session("b", "Down", Some("it says \x1b[2J"), &[])];
+    let answer = json!({"sessions": sessions, "kernelRoutes": routes[..1]});
+    let mut out = Vec::new();
+    let mut printer = Printer::new(Verb::Bgp, Format::Text, ["n1", "n2"], &mut out);
+    for node in ["n2", "n1"] {
+        printer.add(node, Record::Routes(serde_json::from_value(answer.clone()).unwrap())).unwrap();
+    }
+    printer.finish().unwrap();
+    let expected = "\
+NODE  PEER  ADDRESS   STATE        FOR   BFD  ROUTES
+n1    a     10.0.0.1  Established  1m1s  -    6: 192.0.2.1, 192.0.2.2, 192.0.2.3, 192.0.2.4, ...
+n1    b     10.0.0.1  Down         1m1s  -    0
+n2    a     10.0.0.1  Established  1m1s  -    6: 192.0.2.1, 192.0.2.2, 192.0.2.3, 192.0.2.4, ...
+n2    b     10.0.0.1  Down         1m1s  -    0
+
+n1, n2: b at 10.0.0.1: it says  [2J
+
+NODE  KERNEL ROUTES
+n1    1: 192.0.2.1
+n2    1: 192.0.2.1
+";
+    assert_eq!(String::from_utf8(out).unwrap(), expected);
+}
+
 /// The keys of what each verb prints with `-o json`.
 pub(crate) fn public_names() -> impl Iterator<Item = String> {
     use crate::public_names::keys;
@@ -116,6 +147,7 @@ pub(crate) fn public_names() -> impl Iterator<Item = String> {
         keys::<super::reports::ForgetReport>("forget"),
         keys::<super::reports::ImportReport>("import"),
         keys::<super::reports::DoctorReport>("doctor"),
+        keys::<super::bgp::BgpReport>("bgp"),
         keys::<crate::check::Report>("check"),
     ];
     outputs.into_iter().flatten()

@@ -147,7 +147,7 @@ tests:
               summary: A balancer is refused, or waits for an address.
               description: No node serves it. See `kubectl ulb status -n a service/waits`.
 
-  - name: a limit that is nearly reached, a lasting split and a lasting lag, but not a failover
+  - name: a limit that is nearly reached, a lasting split and a lasting lag, but not a failover or routes from several nodes
     interval: 1m
     input_series:
       - {series: 'ulb_associations{balancer="tight", node="n1"}', values: 95x20}
@@ -160,6 +160,10 @@ tests:
       - {series: 'ulb_announcing{balancer="split", node="n2"}', values: 1x20}
       - {series: 'ulb_announcing{balancer="moves", node="n1"}', values: 1x11 0x8}
       - {series: 'ulb_announcing{balancer="moves", node="n2"}', values: 0x10 1x9}
+      - {series: 'ulb_announcing{balancer="routed", node="n1"}', values: 1x20}
+      - {series: 'ulb_announcing{balancer="routed", node="n2"}', values: 1x20}
+      - {series: 'ulb_balancer_routes{balancer="routed", node="n1"}', values: 2x20}
+      - {series: 'ulb_balancer_routes{balancer="routed", node="n2"}', values: 2x20}
       - {series: 'ulb_peers{node="lonely", state="missing"}', values: 2x20}
       - {series: 'ulb_peers{node="n1", state="in_step"}', values: 2x20}
       - {series: 'ulb_peers{node="n1", state="catching_up"}', values: 0x9 1x10}
@@ -170,3 +174,35 @@ tests:
           - {labels: '{alertname="UlbNearAssociationLimit", balancer="tight"}', value: 1}
           - {labels: '{alertname="UlbSeveralAnnouncers", balancer="split"}', value: 1}
           - {labels: '{alertname="UlbPeersOutOfStep", node="lonely"}', value: 1}
+
+  - name: a BGP session that stays down, and BFD that is down by itself, but not a router's restart
+    interval: 1m
+    input_series:
+      - {series: 'ulb_bgp_session_up{node="n1", peer="tor", address="10.0.0.1"}', values: 0x9}
+      - {series: 'ulb_bfd_session_up{node="n1", peer="tor", address="10.0.0.1"}', values: 0x9}
+      - {series: 'ulb_bgp_session_up{node="n1", peer="tor", address="10.0.1.1"}', values: 1x9}
+      - {series: 'ulb_bfd_session_up{node="n1", peer="tor", address="10.0.1.1"}', values: 1x9}
+      - {series: 'ulb_bgp_session_up{node="n2", peer="tor", address="10.0.0.1"}', values: 1x9}
+      - {series: 'ulb_bfd_session_up{node="n2", peer="tor", address="10.0.0.1"}', values: 0x9}
+      - {series: 'ulb_bgp_session_up{node="n3", peer="restarts", address="10.0.2.1"}', values: 1x3 0x3}
+      - {series: 'ulb_bgp_session_up{instance="host:9478", peer="gateway"}', values: 0x9}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: UlbBgpSessionDown
+        exp_alerts:
+          - exp_labels: {severity: warning, node: n1, peer: tor, address: 10.0.0.1}
+            exp_annotations:
+              summary: A node has no BGP session with a router.
+              description: n1 announces no route to the BgpPeer tor at 10.0.0.1. See `kubectl ulb bgp`.
+          - exp_labels: {severity: warning, instance: "host:9478", peer: gateway}
+            exp_annotations:
+              summary: A node has no BGP session with a router.
+              description: host:9478 announces no route to the BgpPeer gateway. See `kubectl ulb bgp`.
+      - eval_time: 6m
+        alertname: UlbBfdSessionDown
+        exp_alerts:
+          - exp_labels: {severity: warning, node: n2, peer: tor, address: 10.0.0.1}
+            exp_annotations:
+              summary: A BGP session runs without its BFD.
+              description: >-
+                If n2 dies, the BgpPeer tor keeps sending it packets until the hold time has passed. See `kubectl ulb bgp`.

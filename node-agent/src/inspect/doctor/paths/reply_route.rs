@@ -52,14 +52,15 @@ pub fn check(balancer: &Balancer, vip: &Vip, facts: &PathFacts) -> Option<Findin
     })
 }
 
-/// Only a route can tell whether the VIP lies on an uplink that has no address.
+/// Only a route can tell whether the VIP lies on an uplink that has no address. A VIP that is announced by routes
+/// lies on no segment.
 fn unrouted_uplink(
     balancer: &Balancer,
     vip: IpAddr,
     known: Option<(IpNet, u32)>,
     facts: &PathFacts,
 ) -> Option<Finding> {
-    let (network, bare) = (facts.network, bare_uplink(vip, facts)?);
+    let (network, bare) = (facts.network, bare_uplink(vip, facts).filter(|_| balancer.routing.is_none())?);
     let (other, what) = match known {
         None => (other_exit(balancer, vip, bare, facts)?, "all replies"),
         Some((range, ifindex)) => {
