@@ -73,6 +73,9 @@ pub struct Check {
     /// A free VIP to send to. Repeat it for the other family. [default: each node's own addresses]
     #[arg(long = "address", value_name = "IP")]
     pub addresses: Vec<IpAddr>,
+    /// How that VIP is announced. [default: Layer2]
+    #[arg(long, value_name = "MODE", requires = "addresses", ignore_case = true)]
+    pub announce: Option<Announce>,
     /// The balancers' UDP port. [default: a free one from 20000 to 29999]
     #[arg(long, value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
     pub port: Option<u16>,
@@ -82,6 +85,14 @@ pub struct Check {
     /// How long to wait for the pods, then for the balancers, and then for the agents.
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..=3600))]
     pub timeout: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+#[value(rename_all = "verbatim")]
+pub enum Announce {
+    Layer2,
+    Bgp,
+    Route,
 }
 
 #[cfg(test)]

@@ -66,7 +66,7 @@ pub async fn run(flags: Run, stopping: watch::Receiver<bool>) -> Result<()> {
     let (prober, probes) = Prober::new(&engine);
     let (routable, table) = (outputs.routable.subscribe(), flags.dataplane.route_table);
     let routes = RouteAnnouncer::new(&engine, config, routable, table, stopping.clone())?;
-    let (bgp_sessions, routes_out) = (routes.sessions(), routes.routes_out());
+    let (bgp_sessions, routes_out, route_status) = (routes.sessions(), routes.routes_out(), routes.status());
     tasks.spawn(membership.run(checked, roster, outputs, probes, routes_out.clone(), stopping));
     tasks.spawn(routes.run());
 
@@ -83,10 +83,10 @@ pub async fn run(flags: Run, stopping: watch::Receiver<bool>) -> Result<()> {
     }));
 
     // The verbs, the metrics and the health endpoints.
-    let agent = Agent::new(&engine, desired.clone(), flags.dataplane.pin_dir);
+    let agent = Agent::new(&engine, desired.clone(), route_status.clone(), flags.dataplane.pin_dir);
     tasks.spawn(inspect::serve(Verbs::new(&engine, agent.clone())));
     let exporter = Exporter::new(
-        MetricsInputs::new(&engine, desired.clone()),
+        MetricsInputs::new(&engine, desired.clone(), route_status),
         !flags.no_backend_metrics,
         cluster_metrics,
     )?;

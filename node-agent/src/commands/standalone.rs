@@ -101,6 +101,7 @@ pub async fn run(flags: Standalone, input: Input, stopping: watch::Receiver<bool
     let (allowing, routable) = watch::channel(Default::default());
     tasks.spawn(allow_all_routes(engine.snapshot(), engine.programmed(), allowing));
     let routes = RouteAnnouncer::new(&engine, from_source, routable, flags.dataplane.route_table, stopping)?;
+    let route_status = routes.status();
     tasks.spawn(routes.run());
     if let Some(file) = input.file {
         let publisher = publisher.clone();
@@ -109,12 +110,12 @@ pub async fn run(flags: Standalone, input: Input, stopping: watch::Receiver<bool
     if let Some(log) = PacketLog::open(flags.packet_level, &engine.tracer()) {
         tasks.spawn(log.run());
     }
-    let agent = Agent::new(&engine, desired.clone(), flags.dataplane.pin_dir);
+    let agent = Agent::new(&engine, desired.clone(), route_status.clone(), flags.dataplane.pin_dir);
     tasks.spawn(inspect::follow_id_skews(agent.clone(), Default::default()));
     tasks.spawn(inspect::serve(Verbs::new(&engine, agent)));
     if let Some(listener) = listener {
-        let exporter =
-            Exporter::new(MetricsInputs::new(&engine, desired.clone()), !flags.no_backend_metrics, |_| {})?;
+        let inputs = MetricsInputs::new(&engine, desired.clone(), route_status);
+let exporter = Exporter::new(inputs, !flags.no_backend_metrics, |_| {})?;
         tasks.spawn(exporter.clone().follow());
         let health = AgentHealth {
             awaited: constant(Vec::new()),

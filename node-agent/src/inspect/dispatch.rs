@@ -9,7 +9,7 @@ use ulb_verbs::wire::{Record, Request};
 use super::agent::Agent;
 use super::reply::Reply;
 use super::subject::{Subject, full_name};
-use super::{associations, doctor, explain, status, trace, transfer};
+use super::{associations, doctor, explain, routes, status, trace, transfer};
 use crate::engine::{Engine, Forgetter, Importer, Tracer};
 
 #[derive(Clone)]
@@ -37,6 +37,7 @@ impl Verbs {
             Verb::Import(_) => transfer::import(agent, importer, &subject()?, upload, reply),
             Verb::Explain(verb) => reply.send(&Record::Explanation(explain::run(agent, &subject()?, verb)?)),
             Verb::Trace(verb) => trace::follow(agent, tracer, subject()?, verb, reply),
+            Verb::Bgp => reply.send(&Record::Routes(routes::of(&agent.routes()))),
             Verb::Doctor => doctor::examine(Some(agent), &agent.pin_dir)?
                 .into_iter()
                 .try_for_each(|finding| reply.send(&Record::Finding(finding))),

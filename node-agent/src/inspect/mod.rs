@@ -12,6 +12,7 @@ mod id_skew;
 mod obstacles;
 mod reply;
 mod roles;
+mod routes;
 mod server;
 mod socket;
 mod status;

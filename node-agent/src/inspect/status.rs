@@ -1,13 +1,15 @@
 //! `status`: a balancer as this host has it.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use anyhow::Result;
 
+use ulb_core::announce::routes::NoRoute;
 use ulb_core::programmed::Programmed;
 use ulb_layout::{BackendId, DropReason, GroupId, PICKS_PER_PAGE, PageKey};
 use ulb_verbs::answers::{
-    BackendStatus, Condition, HostStatus, NodeStatus, ServiceWeight, Settings, UplinkStatus,
+    BackendStatus, Condition, HostStatus, MissingRoute, NodeStatus, ServiceWeight, Settings, UplinkStatus,
 };
 use ulb_verbs::wire::Request;
 
@@ -62,6 +64,11 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
     status.host.ingress = balancer.vips.iter().any(|vip| vip.ingress);
     status.host.problem = problem(&programmed, &balancer.uid);
     status.host.programmed = status.host.problem.is_none();
+    let routes = agent.routes();
+    let unrouted = Vec::from_iter(routes.missing(&balancer, desired.cluster.as_deref()));
+    status.host.routes = routes.out_for(&balancer).collect();
+    status.host.missing_routes =
+        unrouted.iter().map(|(address, why)| MissingRoute { address: *address, why: why.to_string() }).collect();
     let mut closed_port = None;
     if let Some(subject) = subject {
         add_counts(agent, &subject, &mut status)?;
@@ -69,7 +76,7 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
     }
     if is_single_host {
         let health = desired.health.get(&balancer.uid).cloned().unwrap_or_default();
-        status.conditions = conditions(&status, &programmed);
+        status.conditions = conditions(&status, &programmed, unrouted.first());
         status.conditions.extend(backends::condition(&balancer, &health));
     }
     status.conditions.extend(closed_port);
@@ -128,7 +135,7 @@ fn shares(inspector: &Inspector, group: GroupId) -> Result<BTreeMap<BackendId, f
     Ok(places.into_iter().map(|(id, count)| (id, f64::from(count) / length as f64)).collect())
 }
 
-fn conditions(status: &NodeStatus, host: &Programmed) -> Vec<Condition> {
+fn conditions(status: &NodeStatus, host: &Programmed, unrouted: Option<&(IpAddr, NoRoute)>) -> Vec<Condition> {
     use ulb_crds::FaultReason;
     use ulb_crds::condition::{BACKENDS_AVAILABLE, PROGRAMMED, READY};
     let unserved = status.addresses.iter().find(|vip| {
@@ -144,7 +151,16 @@ fn conditions(status: &NodeStatus, host: &Programmed) -> Vec<Condition> {
         let message = format!("{vip} is not announced until it is free: the log names the host that has it");
         (FaultReason::AddressInUse.name(), message)
     });
-    let ready = programmed.clone().or(backends.clone()).or(held_back);
+    let unrouted = unrouted.map(|(vip, why)| {
+        let reason = match why {
+            NoRoute::NoPeer => FaultReason::NoPeers,
+            NoRoute::SessionDown { .. } => FaultReason::SessionDown,
+            NoRoute::HeldBack { .. } => FaultReason::RoutesHeldBack,
+            NoRoute::NoBackend | NoRoute::Kernel { .. } | NoRoute::Waiting => FaultReason::NotAnnounced,
+        };
+        (reason.name(), format!("No route is out for {vip}: {why}"))
+    });
+    let ready = programmed.clone().or(backends.clone()).or(held_back).or(unrouted);
     let condition = |(kind, fault): (&str, Option<(&str, String)>)| {
         let status = if fault.is_none() { "True" } else { "False" };
         let (reason, message) = fault.unwrap_or((kind, String::new()));

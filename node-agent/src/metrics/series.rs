@@ -9,11 +9,13 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
 use tokio::sync::watch;
 use ulb_core::announce::announced_balancers;
+use ulb_core::announce::routes::RouteStatus;
 use ulb_core::desired::{BackendState, Balancer, Desired};
 use ulb_core::plan;
 use ulb_core::programmed::Programmed;
 use ulb_layout::{BackendCounters, DropReason, GroupCounters};
 
+use super::routes;
 use super::totals::Totals;
 use crate::channel::Latest;
 use crate::engine::{Counters, Engine, Snapshot};
@@ -25,15 +27,17 @@ pub struct MetricsInputs {
     pub(super) snapshot: watch::Receiver<Arc<Snapshot>>,
     programmed: Latest<Programmed>,
     desired: Latest<Desired>,
+    routes: watch::Receiver<Arc<RouteStatus>>,
 }
 
 impl MetricsInputs {
-    pub fn new(engine: &Engine, desired: Latest<Desired>) -> Self {
+    pub fn new(engine: &Engine, desired: Latest<Desired>, routes: watch::Receiver<Arc<RouteStatus>>) -> Self {
         Self {
             counters: engine.counters(),
             snapshot: engine.snapshot(),
             programmed: engine.programmed(),
             desired,
+            routes,
         }
     }
 
@@ -43,8 +47,8 @@ impl MetricsInputs {
 }
 
 type Labels = Vec<(&'static str, String)>;
-type CounterFamily = Family<Labels, Counter>;
-type GaugeFamily = Family<Labels, Gauge>;
+pub(super) type CounterFamily = Family<Labels, Counter>;
+pub(super) type GaugeFamily = Family<Labels, Gauge>;
 
 /// Each state has a series, even if no backend is in it.
 const STATES: [BackendState; 4] =
@@ -53,7 +57,10 @@ const STATES: [BackendState; 4] =
 pub fn registry(inputs: &MetricsInputs, totals: &Totals, per_backend: bool) -> Result<Registry> {
     let mut registry = Registry::with_prefix("ulb");
     node(&mut registry, inputs);
-    roles(&mut registry, inputs);
+    let route_status = inputs.routes.borrow().clone();
+    roles(&mut registry, inputs, &route_status);
+    routes::balancers(&mut registry, &route_status, &inputs.desired());
+    routes::sessions(&mut registry, &route_status.sessions);
     traffic(&mut registry, totals, per_backend);
     backends(&mut registry, totals);
     health(&mut registry, totals, per_backend);
@@ -88,9 +95,9 @@ fn node(registry: &mut Registry, inputs: &MetricsInputs) {
     }
 }
 
-fn roles(registry: &mut Registry, inputs: &MetricsInputs) {
+fn roles(registry: &mut Registry, inputs: &MetricsInputs, routes: &RouteStatus) {
     let announcing: GaugeFamily =
-        add(registry, "announcing", "Whether the node answers for the balancer's addresses");
+        add(registry, "announcing", "Whether the node announces any of the balancer's addresses");
     let home: GaugeFamily = add(registry, "home", "Whether the node is one of the balancer's homes");
     let caught_up: GaugeFamily =
         add(registry, "caught_up", "Whether the node has copies of the balancer's associations");
@@ -98,7 +105,7 @@ fn roles(registry: &mut Registry, inputs: &MetricsInputs) {
     for (uid, balancer) in &desired.balancers {
         let (labels, homes) = (labels(balancer), desired.roles.homes.get(uid).zip(desired.cluster.as_ref()));
         let is_home = homes.is_none_or(|(homes, cluster)| homes.nodes.contains(&cluster.this_node));
-        announcing.get_or_create(&labels).set(0);
+        announcing.get_or_create(&labels).set(routes.out_for(balancer).next().is_some().into());
         home.get_or_create(&labels).set(is_home.into());
         caught_up.get_or_create(&labels).set(homes.is_none_or(|(homes, _)| homes.has_copies).into());
     }
@@ -218,13 +225,13 @@ fn groups(registry: &mut Registry, inputs: &MetricsInputs, totals: &Totals) -> R
     Ok(())
 }
 
-fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+pub(super) fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
     let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
 }
 
-fn labels(balancer: &Balancer) -> Labels {
+pub(super) fn labels(balancer: &Balancer) -> Labels {
     vec![("namespace", balancer.namespace.clone()), ("balancer", balancer.name.clone())]
 }
 

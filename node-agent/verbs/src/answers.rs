@@ -1,10 +1,14 @@
 //! What agents answer. It is also what `-o json` prints, so fields are only ever added, and states
 //! and decisions are text, which an older client can still show.
 
+mod routes;
+
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
+
+pub use self::routes::{BgpSession, MissingRoute, NodeRoutes};
 
 /// One node's view of a balancer.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -79,6 +83,8 @@ pub struct HostStatus {
     /// The addresses for which it has a route out, by BGP or in its kernel table.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<IpAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missing_routes: Vec<MissingRoute>,
     pub uplinks: Vec<UplinkStatus>,
     pub associations: u64,
     pub evicted: u64,
@@ -216,43 +222,6 @@ pub struct Imported {
     pub no_room: u64,
 }
 
-/// The host routes that one node announces.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(rename_all = "camelCase")]
-pub struct NodeRoutes {
-    pub sessions: Vec<BgpSession>,
-    /// Those of mode `Route`, which the node's own routing daemon exports.
-    pub kernel_routes: Vec<IpAddr>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(rename_all = "camelCase")]
-pub struct BgpSession {
-    /// The `BgpPeer`'s name.
-    pub peer: String,
-    /// The router's. It is absent if the node has no default gateway to talk to.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub address: Option<IpAddr>,
-    /// `Established` or `Down`.
-    pub state: String,
-    /// When it entered that state, in milliseconds since 1970.
-    pub since_unix_millis: u64,
-    /// How long ago that was, by the node's clock.
-    pub age_seconds: u32,
-    /// Since the agent started.
-    pub times_established: u64,
-    /// `AdminDown`, `Down`, `Init` or `Up`, where the peer has BFD.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub bfd: Option<String>,
-    /// What is wrong, with the remedy.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub problem: Option<String>,
-    /// The addresses whose routes have been sent.
-    pub routes: Vec<IpAddr>,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Finding {
@@ -322,6 +291,8 @@ pub enum Check {
     Bgp,
     #[strum(serialize = "bfd")]
     Bfd,
+    #[strum(serialize = "routes")]
+    Routes,
 }
 
 impl Check {

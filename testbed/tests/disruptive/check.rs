@@ -200,6 +200,7 @@ fn an_announced_address_a_chosen_node_and_replies_via_ingress_are_checked() -> R
         let report = check(tenant, "--address 10.77.200.1 --address fd00:77::200:1")?;
         expect_good(&report, 6);
         assert!(paths(&report).all(|path| path["vip"].as_str().is_some_and(|vip| vip.contains("200"))));
+        expect_good(&check(tenant, "--address 203.0.113.201 --announce Route")?, 3);
         expect_good(&check(tenant, "--node node2")?, 2);
 
         let nodes = &tenant.cluster.nodes;

@@ -1,5 +1,6 @@
 //! Which host routes this node announces, and where.
 
+mod status;
 #[cfg(test)]
 mod tests;
 
@@ -7,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+pub use self::status::{NoRoute, RouteStatus, routed_vips};
 use super::bgp::SessionStatus;
 use crate::desired::{Balancer, PathAttributes, Routable, Routing};
 use crate::family::Family;

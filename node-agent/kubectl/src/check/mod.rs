@@ -25,7 +25,7 @@ use ulb_verbs::check::{PathResult, Report};
 
 use self::plan::{Fleet, Role};
 use self::resources::{Resources, refused};
-use crate::cli::{Check, Options};
+use crate::cli::{Announce, Check, Options};
 use crate::{agents, cluster};
 
 /// The least time that a sender waits for an answer.
@@ -41,7 +41,8 @@ pub async fn run(mut options: Options, flags: &Check) -> Result<()> {
     let nodes =
         Api::<Node>::all(client.clone()).list(&Default::default()).await.map_err(refused("list nodes"))?;
     let has_agent = |node: &str| found.agents.iter().any(|agent| agent.node == node);
-    let fleet = Fleet::new(&nodes.items, has_agent, &options.nodes, &mut report.skipped_nodes)?;
+    let announce = (!flags.addresses.is_empty()).then(|| flags.announce.unwrap_or(Announce::Layer2));
+    let fleet = Fleet::new(&nodes.items, has_agent, &options.nodes, &mut report.skipped_nodes)?.with_vip(announce);
 
     let stop = stop_signal()?;
     let resources = Resources::new(&client)?;
@@ -90,7 +91,7 @@ async fn try_paths(
         bail!("{address} is a node's own address: leave out --address, and give --node");
     }
     say(format!("Starting {name} in the namespace {}, on UDP port {port}", client.default_namespace()));
-    let balancers = fleet.balancers(!flags.addresses.is_empty());
+    let balancers = fleet.balancers();
     let objects = resources.create_owner(timeout).await?;
     let families =
         resources.create_services((0..balancers.len()).map(|index| objects.service(index))).await?;

@@ -66,6 +66,9 @@ impl Objects {
         } else {
             spec["addresses"] = json!(flags.addresses);
         }
+        if let Some(mode) = flags.announce {
+            spec["announce"] = json!({"mode": mode});
+        }
         if let Some(nodes) = ingress {
             let values: Vec<_> = nodes.iter().map(|node| &node.hostname).collect();
             spec["ingressNodeSelector"] =

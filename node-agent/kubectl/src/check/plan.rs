@@ -10,6 +10,8 @@ use ulb_crds::UdpBalancerStatus;
 pub use ulb_verbs::check::Family;
 use ulb_verbs::check::{Probe, SkippedNode};
 
+use crate::cli::Announce;
+
 /// Of three nodes, one is always neither a path's ingress node nor its pod's.
 const SENDERS: usize = 3;
 /// Up to this many nodes, every pair is tried. With more, an ingress node sends to its own pod and the next's.
@@ -29,6 +31,8 @@ pub struct Fleet {
     pub targets: Vec<Member>,
     /// Each gets a sender pod.
     pub senders: Vec<Member>,
+    /// How the VIP is announced. `None` if the nodes' own addresses are used.
+    announce: Option<Announce>,
 }
 
 impl Fleet {
@@ -62,14 +66,27 @@ impl Fleet {
         }
         ensure!(!members.is_empty(), "no Ready node has an agent: see `kubectl ulb doctor`");
         let (targets, others): (Vec<_>, Vec<_>) = members.into_iter().partition(|it| is_chosen(&it.name));
-        Ok(Self { senders: others.iter().chain(&targets).take(SENDERS).cloned().collect(), targets })
+        Ok(Self { senders: others.iter().chain(&targets).take(SENDERS).cloned().collect(), targets, announce: None })
+    }
+
+    /// Each ingress node of a routed VIP takes its own pods' datagrams, so the senders must be on those nodes.
+    pub fn with_vip(mut self, announce: Option<Announce>) -> Self {
+        self.announce = announce;
+        if self.is_routed() {
+            self.senders = self.targets.iter().take(SENDERS).cloned().collect();
+        }
+        self
+    }
+
+    fn is_routed(&self) -> bool {
+        matches!(self.announce, Some(Announce::Bgp | Announce::Route))
     }
 
     /// Each ingress node has a balancer to itself. It is then its clients' home, and no third node lies on a path.
-    /// Under `Layer2` that holds anyway, so `is_announced` gives one balancer.
-    pub fn balancers(&self, is_announced: bool) -> Vec<Balancer> {
+    /// A VIP has one balancer.
+    pub fn balancers(&self) -> Vec<Balancer> {
         let count = self.targets.len();
-        if is_announced {
+        if self.announce.is_some() {
             return vec![Balancer { ingress: None, pods: (0..count).collect() }];
         }
         let pods =
@@ -88,7 +105,7 @@ impl Fleet {
 
 /// Its numbers are indexes of [`Fleet::targets`].
 pub struct Balancer {
-    /// `None` for the node that comes to announce it.
+    /// `None` for the node that comes to announce it, or the sender's if it is routed.
     pub ingress: Option<usize>,
     pub pods: Vec<usize>,
 }
@@ -137,14 +154,15 @@ pub fn paths<'a>(
     let mut paths = Vec::new();
     for (number, (balancer, status)) in balancers.enumerate() {
         let own = balancer.ingress.map(|index| &fleet.targets[index].name);
-        let Some(ingress) = own.or(status.announcing_node.as_ref()) else { continue };
+        let fixed = own.or(status.announcing_node.as_ref());
         for &index in &balancer.pods {
             let node = &fleet.targets[index];
             let echo = pod(Role::Echo, node);
             let senders = fleet.senders.iter().map(|sender| (sender, pod(Role::Sender, sender)));
-            let sender = senders
-                .min_by_key(|(it, pod)| (pod.is_err(), it.name == *ingress, it.name == node.name))
-                .map(|(sender, pod)| pod.map(|pod| (sender.clone(), pod)));
+            let sender = senders.min_by_key(|(it, pod)| (pod.is_err(), Some(&it.name) == fixed, it.name == node.name));
+            let of_sender = sender.as_ref().map(|(it, _)| &it.name).filter(|_| fleet.is_routed());
+            let Some(ingress) = fixed.or(of_sender).cloned() else { continue };
+            let sender = sender.map(|(sender, pod)| pod.map(|pod| (sender.clone(), pod)));
             let vips = status.addresses.iter().filter_map(|address| address.parse().ok());
             for vip in vips.filter(|vip| families.contains(&Family::of(*vip))) {
                 paths.push(Path {

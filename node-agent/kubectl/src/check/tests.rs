@@ -7,6 +7,7 @@ use ulb_verbs::check::{Answer, Outcome, SMALL, Sighting};
 
 use super::judge::{Sightings, judge};
 use super::plan::{self, Family, Fleet, Path, Pods, ReadyPod, Role};
+use crate::cli::Announce;
 
 fn address(network: u8, index: usize) -> IpAddr {
     [10, network, (index >> 8) as u8, index as u8].into()
@@ -36,7 +37,7 @@ fn paths(fleet: &Fleet, pods: &Pods) -> Vec<Path> {
         ..Default::default()
     };
     let statuses: Vec<_> = fleet.targets.iter().map(status).collect();
-    plan::paths(fleet, pods, fleet.balancers(false).iter().zip(&statuses), &[Family::IPv4], 53)
+    plan::paths(fleet, pods, fleet.balancers().iter().zip(&statuses), &[Family::IPv4], 53)
 }
 
 fn sender(path: &Path) -> &str {
@@ -62,6 +63,14 @@ fn a_chosen_node_is_sent_to_from_another() {
     let fleet = fleet(5, &["n0".into()]);
     let [path] = &paths(&fleet, &started(&fleet))[..] else { panic!("not one path") };
     assert_eq!([&path.ingress, &path.pod_node, sender(path)], ["n0", "n0", "n1"]);
+}
+
+#[test]
+fn a_routed_vip_is_taken_by_the_senders_node_which_is_a_chosen_one() {
+    let fleet = fleet(5, &["n1".into(), "n3".into()]).with_vip(Some(Announce::Bgp));
+    let paths = paths(&fleet, &started(&fleet));
+    let nodes = Vec::from_iter(paths.iter().map(|path| [sender(path), &path.ingress, &path.pod_node]));
+    assert_eq!(nodes, [["n3", "n3", "n1"], ["n1", "n1", "n3"]]);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use anyhow::Result;
 use tokio::sync::watch;
 use tokio::time::sleep_until;
 use ulb_core::announce::bgp::SessionStatus;
-use ulb_core::announce::routes::{Routes, RoutesOut};
+use ulb_core::announce::routes::{RouteStatus, Routes, RoutesOut};
 use ulb_core::desired::{Config, Routable};
 
 use self::table::KernelTable;
@@ -27,6 +27,7 @@ pub struct RouteAnnouncer {
     served_before: BTreeSet<IpAddr>,
     routes: watch::Sender<Arc<Routes>>,
     out: watch::Sender<Arc<RoutesOut>>,
+    status: watch::Sender<Arc<RouteStatus>>,
     speaker: Speaker,
 }
 
@@ -48,8 +49,8 @@ impl RouteAnnouncer {
             stopping,
             sessions: watch::Sender::default(),
         };
-        let (snapshot, out) = (engine.snapshot(), watch::Sender::default());
-        Ok(Self { config, routable, snapshot, table, served_before, routes, out, speaker })
+        let (snapshot, (out, status)) = (engine.snapshot(), Default::default());
+        Ok(Self { config, routable, snapshot, table, served_before, routes, out, status, speaker })
     }
 
     pub fn sessions(&self) -> watch::Receiver<Arc<Vec<SessionStatus>>> {
@@ -60,12 +61,17 @@ impl RouteAnnouncer {
         self.out.subscribe()
     }
 
+    /// For the verbs and the metrics.
+    pub fn status(&self) -> watch::Receiver<Arc<RouteStatus>> {
+        self.status.subscribe()
+    }
+
     pub async fn run(self) -> Result<()> {
         let mut sessions = self.sessions();
-        let Self { mut config, mut routable, mut snapshot, table, served_before, routes, out, speaker } =
+        let Self { mut config, mut routable, mut snapshot, table: table_id, served_before, routes, out, status, speaker } =
             self;
         let follow = async move {
-            let mut table = KernelTable::open(table, served_before).await?;
+            let mut table = KernelTable::open(table_id, served_before).await?;
             loop {
                 // The snapshot is read last, so that it has every balancer that `routable` has taken into account.
                 let routable_now = routable.borrow_and_update().clone();
@@ -81,7 +87,9 @@ impl RouteAnnouncer {
 
                 let in_kernel = table.update(&wanted, &snapshot_now.network).await;
                 let sessions_now = sessions.borrow_and_update().clone();
-                replace_if_changed(&out, Arc::new(RoutesOut::new(&balancers, &sessions_now, in_kernel)));
+                let out_now = Arc::new(RoutesOut::new(&balancers, &sessions_now, in_kernel));
+                replace_if_changed(&out, Arc::clone(&out_now));
+                status.send_replace(Arc::new(RouteStatus { wanted, out: out_now, sessions: sessions_now, table: table_id, table_problem: table.problem() }));
                 tokio::select! {
                     changed = snapshot.changed() => changed?,
                     Ok(()) = routable.changed() => {}

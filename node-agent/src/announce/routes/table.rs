@@ -46,6 +46,10 @@ impl KernelTable {
         !self.added.is_empty() || self.last_problem.is_some()
     }
 
+    pub fn problem(&self) -> Option<String> {
+        self.last_problem.clone()
+    }
+
     pub fn next_repair(&self) -> Instant {
         self.next_repair
     }

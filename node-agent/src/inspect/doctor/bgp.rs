@@ -1,79 +1,82 @@
-//! Whether the BGP sessions are up, and whether each balancer's routes have a peer to go to.
+//! Whether the BGP sessions are up, and whether each routed balancer has its routes out.
+
+use std::collections::BTreeSet;
 
 use ulb_core::announce::bgp::{BfdState, SessionState, SessionStatus};
+use ulb_core::announce::routes::NoRoute;
 use ulb_verbs::answers::{Check, Finding};
 
-use super::facts::{BgpBalancer, HostFacts};
+use super::facts::HostFacts;
 
 /// How many balancers a finding names.
 const MOST_NAMED: usize = 5;
+/// A session's problem ends with its own remedy.
+const AS_IT_SAYS: &str = "do as that says; the agent needs no restart";
 
 pub fn all(facts: &HostFacts) -> Vec<Finding> {
-    let of_sessions = facts.bgp_sessions.iter().flat_map(|it| [Some(session(it, facts)), bfd(it)]);
-    of_sessions.chain([without_peer(facts)]).flatten().collect()
+    let sessions = facts.bgp_sessions.iter().flat_map(|it| [Some(session(it)), bfd(it)]).flatten();
+    let missing = facts.unrouted.iter().map(|(why, balancers)| unrouted(why, balancers));
+    let is_complete = facts.unrouted.is_empty() && facts.routes_out > 0;
+    let complete = is_complete.then(|| Check::Routes.ok(format!("every route is out: {}", facts.routes_out)));
+    sessions.chain(missing).chain(complete).collect()
 }
 
-fn session(session: &SessionStatus, facts: &HostFacts) -> Finding {
-    let (check, router) = (Check::Bgp, router(session));
-    let remedy = "mend what this names; the agent tries again by itself";
-    if session.state == SessionState::Established {
-        let message = format!("the session with {router} is established");
-        return match session.problem.as_ref().filter(|_| !lacks_bfd(session)) {
-            Some(problem) => check.warning(format!("{message}, but {problem}"), remedy),
-            None => check.ok(message),
-        };
-    }
-    let cause = session.problem.as_deref().unwrap_or("the first attempt has not ended");
-    let message = format!("the session with {router} is down: {cause}");
-    let is_cut_off = |balancer: &BgpBalancer| {
-        let mut sessions = facts.bgp_sessions.iter().filter(|it| balancer.uses(it));
-        balancer.uses(session) && sessions.all(|it| it.state == SessionState::Down)
-    };
-    if facts.bgp_balancers.iter().any(is_cut_off) {
-        check.fault(message, remedy)
-    } else {
-        check.warning(message, remedy)
+/// Never a fault, because another session may carry the routes.
+fn session(session: &SessionStatus) -> Finding {
+    let (check, subject) = (Check::Bgp, format!("the session with {}", router(session)));
+    match (session.state, &session.problem) {
+        (SessionState::Established, None) => check.ok(format!("{subject} is established")),
+        (SessionState::Established, Some(problem)) => {
+            check.warning(format!("{subject} is established, but {problem}"), AS_IT_SAYS)
+        }
+        (SessionState::Down, None) => check.warning(format!("{subject} is starting"), "ask again in a few seconds"),
+        (SessionState::Down, Some(problem)) => check.warning(format!("{subject} is down: {problem}"), AS_IT_SAYS),
     }
 }
 
-/// While BGP is down, so is BFD, for no cause of its own.
+/// While BGP is down, BFD's state adds nothing.
 fn bfd(session: &SessionStatus) -> Option<Finding> {
     let state = session.bfd.filter(|_| session.state == SessionState::Established)?;
     let message = format!("BFD with {} is {state}", router(session));
-    let cause = session.problem.as_ref().map(|problem| format!(": {problem}")).unwrap_or_default();
     Some(match state {
         BfdState::Up => Check::Bfd.ok(message),
         _ => Check::Bfd.warning(
-            message + &cause,
-            "run BFD at both ends, or remove bfd from the BgpPeer; until then, the router needs the hold time \
-             to notice a dead node",
+            message + ", so the router needs the hold time to notice if this node dies",
+            "run BFD at both ends, or remove bfd from the BgpPeer",
         ),
     })
 }
 
-fn without_peer(facts: &HostFacts) -> Option<Finding> {
-    let has_no_peer = |balancer: &&BgpBalancer| !facts.bgp_sessions.iter().any(|it| balancer.uses(it));
-    let names: Vec<_> = facts.bgp_balancers.iter().filter(has_no_peer).map(|it| it.name.as_str()).collect();
-    let list = match names.split_at_checked(MOST_NAMED) {
-        Some((first, rest)) if !rest.is_empty() => format!("{} and {} more", first.join(", "), rest.len()),
-        _ => names.join(", "),
-    };
-    let message = format!("no BgpPeer of this node gets the routes of {list}");
-    let remedy = "add a BgpPeer, or correct announce.bgp.peers";
-    (!names.is_empty()).then(|| match facts.delivers {
+fn unrouted(why: &NoRoute, balancers: &BTreeSet<String>) -> Finding {
+    let mut names = Vec::from_iter(balancers.iter().take(MOST_NAMED).map(String::as_str)).join(", ");
+    if balancers.len() > MOST_NAMED {
+        names += &format!(" and {} more", balancers.len() - MOST_NAMED);
+    }
+    let (check, lack) = (Check::Routes, format!("a route of {names} is not out"));
+    let see_session = |peer| format!("see the check bgp for {peer}");
+    match why {
         // Other nodes may well have a peer.
-        Some(true) => Check::Bgp.warning(
-            message,
-            format!("{remedy} or the peer's nodeSelector, or leave this node out of ingressNodeSelector"),
+        NoRoute::NoPeer => check.warning(
+            format!("{lack}: {why}"),
+            "add a BgpPeer, correct its nodeSelector or announce.bgp.peers, or leave this node out of \
+             ingressNodeSelector",
         ),
-        _ => Check::Bgp.fault(message, remedy),
-    })
-}
-
-fn lacks_bfd(session: &SessionStatus) -> bool {
-    session.bfd.is_some_and(|state| state != BfdState::Up)
+        NoRoute::SessionDown { peer, .. } => {
+            check.fault(format!("{lack}: no session with the balancer's peers is established"), see_session(peer))
+        }
+        NoRoute::HeldBack { peer, .. } => {
+            check.fault(format!("{lack}: the session with {peer} holds it back"), see_session(peer))
+        }
+        NoRoute::NoBackend => {
+            check.warning(format!("{lack}: {why}"), "see the backends in `status`; the route returns with the first")
+        }
+        NoRoute::Kernel { .. } => {
+            check.fault(format!("{lack}: {why}"), "see `ip route show table all`, or choose another --route-table")
+        }
+        NoRoute::Waiting => check.ok(format!("{lack}: {why}")),
+    }
 }
 
 fn router(session: &SessionStatus) -> String {
-    session.address.map_or_else(|| session.peer.clone(), |address| format!("{} at {address}", session.peer))
+    session.router().map_or_else(|| session.peer.clone(), |address| format!("{} at {address}", session.peer))
 }

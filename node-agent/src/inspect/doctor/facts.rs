@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use ipnet::IpNet;
 use ulb_core::announce::bgp::SessionStatus;
+use ulb_core::announce::routes::NoRoute;
 use ulb_core::programmed::{Overtaken, XdpMode};
 
 use super::paths::BalancerFinding;
@@ -44,24 +45,14 @@ pub struct HostFacts {
     /// The backends whose replies leave from no VIP. `None` with no agent.
     pub untranslated: Option<Vec<Untranslated>>,
     pub bgp_sessions: Vec<SessionStatus>,
-    /// The balancers of mode `Bgp` for which this host is an ingress node.
-    pub bgp_balancers: Vec<BgpBalancer>,
+    /// How many addresses have a route out.
+    pub routes_out: usize,
+    /// The balancers that lack a route, by the cause.
+    pub unrouted: BTreeMap<NoRoute, BTreeSet<String>>,
     /// What is wrong with the routes and interfaces that particular balancers use.
     pub of_balancers: Vec<BalancerFinding>,
     /// See [`super::paths::segments`].
     pub segments: BTreeMap<IpNet, bool>,
-}
-
-pub struct BgpBalancer {
-    pub name: String,
-    /// `None` is all peers.
-    pub peers: Option<BTreeSet<String>>,
-}
-
-impl BgpBalancer {
-    pub fn uses(&self, session: &SessionStatus) -> bool {
-        self.peers.as_ref().is_none_or(|peers| peers.contains(&session.peer))
-    }
 }
 
 /// Counts of associations.

@@ -1,19 +1,20 @@
 //! Reads the facts. It runs no other program, and needs only `CAP_NET_ADMIN`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::Result;
 use ipnet::IpNet;
 use tokio::runtime::Handle;
-use ulb_core::desired::{Backend, Balancer, Place, ReplyPath, Routing};
+use ulb_core::announce::routes::{NoRoute, RouteStatus};
+use ulb_core::desired::{Backend, Balancer, Desired, Place, ReplyPath};
 use ulb_core::hooks::{self, Needs};
 use ulb_core::network::Network;
 use ulb_core::plan::Family;
 use ulb_core::programmed::Programmed;
 
-use super::facts::{AgentState, BgpBalancer, HostFacts, TableFacts, UplinkFacts};
+use super::facts::{AgentState, HostFacts, TableFacts, UplinkFacts};
 use super::firewall;
 use super::paths::{self, PathFacts, UplinkSettings};
 use super::reverse_path;
@@ -66,6 +67,7 @@ pub fn facts(agent: Option<&Agent>, pin_dir: &Path) -> Result<HostFacts> {
         rules: source_rules(&vips, |ifindex| network.links.get(&ifindex).is_some_and(|link| link.up))?,
         forwarding_off: &forwarding_off,
     });
+    let routes = agent.map(Agent::routes).unwrap_or_default();
     Ok(HostFacts {
         of_balancers,
         segments: paths::segments(&network, inside),
@@ -86,8 +88,9 @@ pub fn facts(agent: Option<&Agent>, pin_dir: &Path) -> Result<HostFacts> {
         fullest_table: agent.map(fullest_table).transpose()?,
         id_skews: agent.map(|agent| agent.id_skews.borrow().clone()).unwrap_or_default(),
         dsr_balancer: balancers().find(|it| this_node.is_some() && uses_dsr(it)).map(|it| full_name(it)),
-        bgp_sessions: agent.map(|agent| agent.routes.sessions().to_vec()).unwrap_or_default(),
-        bgp_balancers: balancers().filter_map(|it| bgp_balancer(it)).collect(),
+        bgp_sessions: routes.sessions.to_vec(),
+        routes_out: routes.out.addresses.len(),
+        unrouted: unrouted(&routes, &desired),
         untranslated: agent.map(|agent| untranslated::current(&agent.inspector)).transpose()?,
     })
 }
@@ -110,10 +113,14 @@ fn uses_dsr(balancer: &Balancer) -> bool {
     balancer.reply_path == ReplyPath::Direct && balancer.backends.iter().any(|it| it.place != Place::Outside)
 }
 
-fn bgp_balancer(balancer: &Balancer) -> Option<BgpBalancer> {
-    let Some(Routing::Bgp { peers, .. }) = &balancer.routing else { return None };
-    let is_ingress = balancer.vips.iter().any(|vip| vip.ingress);
-    is_ingress.then(|| BgpBalancer { name: full_name(balancer), peers: peers.clone() })
+fn unrouted(routes: &RouteStatus, desired: &Desired) -> BTreeMap<NoRoute, BTreeSet<String>> {
+    let mut by_cause = BTreeMap::<_, BTreeSet<_>>::new();
+    for balancer in desired.balancers.values() {
+        for (_, why) in routes.missing(balancer, desired.cluster.as_deref()) {
+            by_cause.entry(why).or_default().insert(full_name(balancer));
+        }
+    }
+    by_cause
 }
 
 fn fullest_table(agent: &Agent) -> Result<TableFacts> {

@@ -6,9 +6,11 @@ use ulb_core::network::Network;
 /// Whether the routes to IPv4 clients appear to lead out of this interface. Any host has routes
 /// to its own containers and the like, so those count only once the filter has dropped something.
 pub fn is_return_path(ifindex: u32, network: &Network, inside: &[IpNet], drops: u64) -> bool {
+    // The kernel takes a packet from any hop of a multipath route.
+    let leads_here = |prefix| network.paths(prefix).iter().any(|path| path.ifindex == ifindex);
     let mut routes = (network.routes.iter())
         .filter(|(prefix, _)| prefix.addr().is_ipv4() && !inside.iter().any(|range| range.contains(*prefix)))
-        .filter_map(|(prefix, route)| Some((prefix, route.as_ref()?.ifindex == ifindex)));
+        .filter_map(|(prefix, route)| route.map(|_| (prefix, leads_here(*prefix))));
     routes.clone().any(|(prefix, is_here)| prefix.prefix_len() == 0 && is_here)
         && (drops == 0 || routes.all(|(_, is_here)| is_here))
 }
@@ -37,6 +39,15 @@ mod tests {
         assert!(!is_return_path(2, &network, &[], 1));
         assert!(is_return_path(2, &network, &["100.0.0.0/8".parse().unwrap()], 1));
         assert!(!is_return_path(3, &network, &[], 0));
+    }
+
+    #[test]
+    fn each_hop_of_a_multipath_default_route_is_a_way_back() {
+        let default: IpNet = "0.0.0.0/0".parse().unwrap();
+        let hops = [2, 3].map(|ifindex| Route { ifindex, gateway: None, mtu: None });
+        let (routes, multipath) = ([(default, Some(hops[0]))].into(), [(default, hops.into())].into());
+        let network = Network { routes, multipath, ..Network::default() };
+        assert_eq!([2, 3, 4].map(|ifindex| is_return_path(ifindex, &network, &[], 0)), [true, true, false]);
     }
 
     #[test]

@@ -1,11 +1,12 @@
 use std::time::SystemTime;
 
 use ulb_core::announce::bgp::{BfdState, SessionState, SessionStatus};
+use ulb_core::announce::routes::NoRoute;
 use ulb_core::programmed::XdpMode;
 use ulb_verbs::answers::Level::{self, Fault, Warning};
 
 use super::evaluate;
-use super::facts::{AgentState, BgpBalancer, HostFacts, TableFacts, UplinkFacts};
+use super::facts::{AgentState, HostFacts, TableFacts, UplinkFacts};
 use crate::inspect::untranslated::Untranslated;
 
 fn healthy_node() -> HostFacts {
@@ -37,23 +38,21 @@ fn healthy_node() -> HostFacts {
         id_skews: Vec::new(),
         dsr_balancer: None,
         untranslated: Some(Vec::new()),
-        bgp_sessions: ["a", "b"].map(established).into(),
-        bgp_balancers: vec![BgpBalancer { name: "iot/coap".into(), peers: None }],
+        bgp_sessions: vec![SessionStatus {
+            peer: "tor".into(),
+            address: Some([10, 0, 0, 1].into()),
+            interface: None,
+            state: SessionState::Established,
+            since: SystemTime::UNIX_EPOCH,
+            times_established: 1,
+            problem: None,
+            announced: Default::default(),
+            bfd: Some(BfdState::Up),
+        }],
+        routes_out: 1,
+        unrouted: [].into(),
         of_balancers: Vec::new(),
         segments: [].into(),
-    }
-}
-
-fn established(peer: &str) -> SessionStatus {
-    SessionStatus {
-        peer: peer.into(),
-        address: Some([10, 0, 0, 1].into()),
-        state: SessionState::Established,
-        since: SystemTime::UNIX_EPOCH,
-        times_established: 1,
-        problem: None,
-        announced: Default::default(),
-        bfd: Some(BfdState::Up),
     }
 }
 
@@ -173,28 +172,36 @@ fn a_reply_from_no_vip_is_a_fault_that_blames_the_pod_network_only_if_the_addres
 }
 
 #[test]
-fn a_session_that_is_down_is_a_fault_only_if_a_balancer_has_no_other() {
-    let down = |facts: &mut HostFacts, peers: &[&str]| {
-        (facts.bgp_sessions[0].state, facts.bgp_sessions[0].bfd) = (SessionState::Down, Some(BfdState::Down));
-        facts.bgp_balancers[0].peers = Some(peers.iter().map(ToString::to_string).collect());
+fn a_session_alone_is_only_a_warning_and_bfd_counts_while_it_is_established() {
+    let set = |facts: &mut HostFacts, state, problem: Option<&str>| {
+        let session = &mut facts.bgp_sessions[0];
+        (session.state, session.problem, session.bfd) = (state, problem.map(Into::into), Some(BfdState::Down));
     };
-    finds(|facts| down(facts, &["a", "b"]), &[("bgp", Warning)]);
-    finds(|facts| down(facts, &["b"]), &[("bgp", Warning)]);
-    finds(|facts| down(facts, &["a"]), &[("bgp", Fault)]);
+    finds(|facts| set(facts, SessionState::Down, Some("refused")), &[("bgp", Warning)]);
+    finds(|facts| set(facts, SessionState::Established, None), &[("bfd", Warning)]);
 }
 
 #[test]
-fn an_established_sessions_problem_is_given_once() {
-    let troubled = |facts: &mut HostFacts, bfd| {
-        (facts.bgp_sessions[0].problem, facts.bgp_sessions[0].bfd) = (Some("trouble".into()), bfd);
-    };
-    finds(|facts| troubled(facts, Some(BfdState::Init)), &[("bfd", Warning)]);
-    finds(|facts| troubled(facts, Some(BfdState::Up)), &[("bgp", Warning)]);
-    finds(|facts| troubled(facts, None), &[("bgp", Warning)]);
+fn a_missing_route_is_a_fault_unless_it_may_be_meant() {
+    let (peer, problem) = (|| "tor".to_owned(), || "trouble".to_owned());
+    for (why, level) in [
+        (NoRoute::SessionDown { peer: peer(), problem: None }, Some(Fault)),
+        (NoRoute::HeldBack { peer: peer(), problem: problem() }, Some(Fault)),
+        (NoRoute::Kernel { problem: problem() }, Some(Fault)),
+        (NoRoute::NoPeer, Some(Warning)),
+        (NoRoute::NoBackend, Some(Warning)),
+        (NoRoute::Waiting, None),
+    ] {
+        let unrouted = [(why, ["iot/coap".to_owned()].into())].into();
+        finds(|facts| facts.unrouted = unrouted, level.map(|level| ("routes", level)).as_slice());
+    }
 }
 
 #[test]
-fn a_balancer_without_a_peer_is_a_fault_only_on_a_single_host() {
-    finds(|facts| facts.bgp_balancers[0].peers = Some(["c".into()].into()), &[("bgp", Warning)]);
-    finds(|facts| (facts.bgp_sessions, facts.delivers) = (Vec::new(), Some(false)), &[("bgp", Fault)]);
+fn strict_rp_filter_suits_several_uplinks_if_each_is_a_way_back() {
+    let add_uplink = |facts: &mut HostFacts, is_return_path| {
+        facts.uplinks.push(UplinkFacts { is_return_path, ..healthy_node().uplinks.remove(0) });
+    };
+    finds(|facts| add_uplink(facts, true), &[]);
+    finds(|facts| add_uplink(facts, false), &[("rp-filter", Warning); 2]);
 }

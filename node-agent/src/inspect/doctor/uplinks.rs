@@ -113,7 +113,7 @@ fn rp_filter(uplink: &UplinkFacts, facts: &HostFacts) -> Finding {
         check.ok(format!("not strict on {name}, or no client has IPv4"))
     } else if facts.delivers == Some(false) {
         check.ok(format!("strict on {name}, which packets for outside servers bypass"))
-    } else if facts.uplinks.len() == 1 && uplink.is_return_path {
+    } else if facts.uplinks.iter().all(|it| it.is_return_path || !it.up) {
         check.ok(format!("strict on {name}, which is also the way back to clients"))
     } else {
         check.warning(

@@ -52,6 +52,7 @@ fn of_packet(
     let mut run = dry_run::run(client, to, &facts);
     let problem = status::problem(&agent.programmed().unwrap_or_default(), &subject.placed.balancer.uid);
     run.why.extend(problem.map(|problem| format!("But the node is not fully programmed: {problem}.")));
+    run.why.extend(missing_route(agent, subject, to.ip()));
     // The home may choose any of this node's backends.
     if run.target.is_some() || run.result == Ok(Decision::PassedOn) {
         run.why.extend(closed_ports::warning(inspector, subject, run.target)?);
@@ -67,6 +68,13 @@ fn of_packet(
         why: run.why,
         associations: None,
     })
+}
+
+fn missing_route(agent: &Agent, subject: &Subject, vip: IpAddr) -> Option<String> {
+    let (routes, desired) = (agent.routes(), agent.desired());
+    let mut missing = routes.missing(&subject.placed.balancer, desired.cluster.as_deref());
+    let (_, why) = missing.find(|(address, _)| *address == vip)?;
+    Some(format!("But this node has no route out for {vip}, so the packet may never come here: {why}."))
 }
 
 fn frontend(

@@ -33,9 +33,9 @@ pub fn text(report: &BgpReport) -> String {
         ),
         problems(report),
         text::table(
-            ["NODE", "KERNEL ROUTES"],
-            with_routes.map(|it| [it.node.clone(), routes(&it.answer.kernel_routes)]),
-        ),
+            ["NODE", "TABLE", "KERNEL ROUTES"],
+            with_routes.map(|it| [it.node.clone(), it.answer.kernel_table.to_string(), routes(&it.answer.kernel_routes)]),
+        ) + &report.nodes.iter().filter_map(kernel_problem).collect::<String>(),
     ];
     match sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>()[..] {
         [] => "No node that answered has a BgpPeer, or a route of announce mode Route.\n".into(),
@@ -47,12 +47,21 @@ fn session_row((node, session): (&String, &BgpSession)) -> [String; 7] {
     [
         node.clone(),
         session.peer.clone(),
-        session.address.map_or_else(|| "-".into(), |address| address.to_string()),
+        router(session).unwrap_or_else(|| "-".into()),
         session.state.clone(),
         text::age(session.age_seconds),
         session.bfd.clone().unwrap_or_else(|| "-".into()),
         routes(&session.routes),
     ]
+}
+
+fn router(session: &BgpSession) -> Option<String> {
+    let zone = session.interface.as_ref().map(|name| format!("%{name}"));
+    Some(format!("{}{}", session.address?, zone.unwrap_or_default()))
+}
+
+fn kernel_problem(FromNode { node, answer }: &FromNode<NodeRoutes>) -> Option<String> {
+    Some(format!("{node}: {}\n", text::plain(answer.kernel_problem.as_ref()?)))
 }
 
 fn routes(addresses: &[IpAddr]) -> String {
@@ -68,10 +77,10 @@ fn problems(report: &BgpReport) -> String {
     let mut nodes_by_problem = BTreeMap::<_, Vec<_>>::new();
     for (node, session) in report.sessions() {
         if let Some(problem) = &session.problem {
-            nodes_by_problem.entry((&session.peer, session.address, problem)).or_default().push(node);
+            nodes_by_problem.entry((&session.peer, router(session), problem)).or_default().push(node);
         }
     }
-    let line = |((peer, address, problem), nodes): ((_, Option<IpAddr>, _), Vec<_>)| {
+    let line = |((peer, address, problem), nodes): ((_, Option<String>, _), Vec<_>)| {
         let at = address.map(|address| format!(" at {address}")).unwrap_or_default();
         text::plain(&format!("{}: {peer}{at}: {problem}", text::list(nodes))) + "\n"
     };

@@ -87,6 +87,7 @@ pub fn text(status: &ClusterStatus) -> String {
             ["NODE", "PROGRAMMED", "INGRESS", "ROLE", "XDP", "ASSOCIATIONS", "EVICTED", "DROPS"],
             status.nodes.iter().map(node_row),
         ) + &xdp_reasons(&status.nodes)
+            + &missing_routes(&status.nodes)
             + &status.nodes.iter().filter_map(problem).collect::<String>(),
         text::table(
             [
@@ -153,6 +154,19 @@ fn xdp_reasons(nodes: &[FromNode<HostStatus>]) -> String {
         text::plain(&format!("{}: {name} has XDP {mode}: {reason}", text::list(nodes))) + "\n"
     };
     nodes_by_reason.into_iter().map(line).collect()
+}
+
+fn missing_routes(nodes: &[FromNode<HostStatus>]) -> String {
+    let mut nodes_by_lack = BTreeMap::<_, Vec<_>>::new();
+    for FromNode { node, answer } in nodes {
+        for missing in &answer.missing_routes {
+            nodes_by_lack.entry((missing.address, &missing.why)).or_default().push(node);
+        }
+    }
+    let line = |((address, why), nodes): (_, Vec<_>)| {
+        text::plain(&format!("{}: no route is out for {address}: {why}", text::list(nodes))) + "\n"
+    };
+    nodes_by_lack.into_iter().map(line).collect()
 }
 
 fn problem(FromNode { node, answer }: &FromNode<HostStatus>) -> Option<String> {

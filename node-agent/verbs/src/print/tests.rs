@@ -112,7 +112,7 @@ fn bgp_shortens_long_lists_and_gives_a_shared_problem_once_as_plain_text() {
             "timesEstablished": 1, "problem": problem, "routes": routes})
     };
     let sessions = [session("a", "Established", None, &routes[..]), session("b", "Down", Some("it says \x1b[2J"), &[])];
-    let answer = json!({"sessions": sessions, "kernelRoutes": routes[..1]});
+    let answer = json!({"sessions": sessions, "kernelTable": 119, "kernelRoutes": routes[..1]});
     let mut out = Vec::new();
     let mut printer = Printer::new(Verb::Bgp, Format::Text, ["n1", "n2"], &mut out);
     for node in ["n2", "n1"] {
@@ -128,9 +128,9 @@ n2    b     10.0.0.1  Down         1m1s  -    0
 
 n1, n2: b at 10.0.0.1: it says  [2J
 
-NODE  KERNEL ROUTES
-n1    1: 192.0.2.1
-n2    1: 192.0.2.1
+NODE  TABLE  KERNEL ROUTES
+n1    119    1: 192.0.2.1
+n2    119    1: 192.0.2.1
 ";
     assert_eq!(String::from_utf8(out).unwrap(), expected);
 }

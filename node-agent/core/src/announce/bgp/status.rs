@@ -26,6 +26,14 @@ pub struct SessionStatus {
     pub bfd: Option<BfdState>,
 }
 
+impl SessionStatus {
+    /// The router's address, with the interface of a link-local one, as in `fe80::1%eth0`.
+    pub fn router(&self) -> Option<String> {
+        let zone = self.interface.as_ref().map(|name| format!("%{name}"));
+        Some(format!("{}{}", self.address?, zone.unwrap_or_default()))
+    }
+}
+
 /// A session stays `Down` through its retries, so that they cause no writes to the API server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum SessionState {

@@ -1,3 +1,5 @@
+mod status;
+
 use std::time::SystemTime;
 
 use super::*;

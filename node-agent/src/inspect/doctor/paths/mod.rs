@@ -99,7 +99,9 @@ fn bare_rp_filter(balancer: &Balancer, vip: &Vip, facts: &PathFacts) -> Option<F
 fn strict_arp(balancer: &Balancer, vip: &Vip, facts: &PathFacts) -> Option<Finding> {
     let (network, address) = (facts.network, vip.address);
     let is_parked = network.parked.contains(&address) && !network.addresses.contains_key(&address);
-    let is_found_by_arp = address.is_ipv4() && (balancer.announce || network.on_link(address).is_some());
+    // Every ingress node of a routed balancer may draw its packets, so its answer does no harm.
+    let is_routed_here = balancer.routing.is_some() && vip.ingress;
+    let is_found_by_arp = address.is_ipv4() && !is_routed_here && (balancer.announce || network.on_link(address).is_some());
     let is_strict = |it: &UplinkSettings| matches!(it.arp_ignore, 1 | 2 | 8) && it.arp_announce == 2;
     (is_parked && is_found_by_arp && !facts.uplinks.values().all(is_strict)).then(|| {
         Check::StrictArp.warning(
