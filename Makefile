@@ -50,7 +50,7 @@ lint: ## Check format, lints and generated files
 	scripts/lint.sh
 
 lab-up: programs ## Leave a cluster running; LAB_OPTIONS='--nodes 3' changes it
-	@scripts/setup.sh cluster
+	@scripts/setup.sh cluster $(if $(findstring --router,$(LAB_OPTIONS)),routers)
 	@$(LAB) up $(LAB_OPTIONS)
 
 lab-down: ## Remove that cluster

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 
@@ -40,6 +40,8 @@ pub struct History {
     pub answered: u64,
     /// The servers that answered, in order, without repeats. A client that never moved has one.
     pub servers: Vec<String>,
+    /// The longest time between two answers, to within one interval.
+    pub longest_gap: Duration,
 }
 
 impl History {
@@ -63,12 +65,18 @@ impl Histories {
 impl Traffic {
     /// Each client sends one datagram every `interval`.
     pub fn start(clients: Clients, interval: Duration) -> Self {
-        let blank =
-            |client: &Client| History { client: client.address(), sent: 0, answered: 0, servers: vec![] };
+        let blank = |client: &Client| History {
+            client: client.address(),
+            sent: 0,
+            answered: 0,
+            servers: vec![],
+            longest_gap: Duration::ZERO,
+        };
         let histories = Arc::new(Histories(Mutex::new(clients.iter().map(blank).collect())));
         let (stop, stopped) = mpsc::channel();
         let sender = Sender {
             unanswered: vec![BTreeSet::new(); clients.len()],
+            last_answers: vec![None; clients.len()],
             clients,
             histories: histories.clone(),
         };
@@ -113,6 +121,7 @@ impl Traffic {
 struct Sender {
     clients: Clients,
     unanswered: Vec<BTreeSet<u64>>,
+    last_answers: Vec<Option<Instant>>,
     histories: Arc<Histories>,
 }
 
@@ -147,6 +156,9 @@ impl Sender {
                 }
                 let history = &mut self.histories.lock()[index];
                 history.answered += 1;
+                if let Some(last) = self.last_answers[index].replace(Instant::now()) {
+                    history.longest_gap = history.longest_gap.max(last.elapsed());
+                }
                 if history.servers.last() != Some(&answer.server) {
                     history.servers.push(answer.server);
                 }

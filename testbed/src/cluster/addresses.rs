@@ -1,4 +1,4 @@
-//! The lab's address plan. All hosts share one Ethernet segment.
+//! The lab's address plan. All hosts share one Ethernet segment, except those behind a router.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -17,10 +17,16 @@ pub(super) const SEGMENT: [&str; 2] = ["10.77.0.0/16", "fd00:77::/64"];
 
 /// The control plane's number on the segment. It is also the nodes' gateway, and forwards nothing.
 pub(super) const CONTROL: u16 = 1;
+pub(super) const FIRST_ROUTER: u16 = 2;
 pub(super) const FIRST_NODE: u16 = 11;
 pub(super) const FIRST_OUTSIDE: u16 = 257;
 /// The part of the segment that has the control plane and the nodes.
 pub(crate) const CLUSTER_HOSTS: [&str; 2] = ["10.77.0.0/24", "fd00:77::/112"];
+
+pub(super) const FAMILY_FLAGS: [&str; 2] = ["-4", "-6"];
+/// Makes a multipath route spread flows, and not only hosts.
+pub(super) const HASH_PORTS: &str =
+    "sysctl -qw net.ipv4.fib_multipath_hash_policy=1 net.ipv6.fib_multipath_hash_policy=1";
 
 /// The VIPs with this number, which outside hosts can route through a node. The example has 10.
 pub fn vips(number: u8) -> Addresses {
@@ -37,9 +43,18 @@ fn in_decimal(number: u8) -> u16 {
 }
 
 pub(super) fn on_segment(number: u16) -> Addresses {
+    in_network(77, number)
+}
+
+/// Behind an [`Edge`](super::Edge).
+pub(super) fn on_clients_segment(number: u16) -> Addresses {
+    in_network(79, number)
+}
+
+fn in_network(network: u8, number: u16) -> Addresses {
     let [high, low] = number.to_be_bytes();
-    let v6 = Ipv6Addr::new(0xfd00, 0x77, 0, 0, 0, 0, high.into(), in_decimal(low));
-    [Ipv4Addr::new(10, 77, high, low).into(), v6.into()]
+    let v6 = Ipv6Addr::new(0xfd00, in_decimal(network), 0, 0, 0, 0, high.into(), in_decimal(low));
+    [Ipv4Addr::new(10, network, high, low).into(), v6.into()]
 }
 
 pub(super) fn pod_ranges(node: u16) -> [String; 2] {
@@ -56,6 +71,15 @@ pub(super) fn plug_in(switch: &Switch, host: &Host, [v4, v6]: Addresses, mtu: u1
     host.sh("sysctl -qw net.ipv4.conf.all.accept_redirects=0 net.ipv4.conf.eth0.accept_redirects=0 \
              net.ipv6.conf.eth0.accept_redirects=0")?;
     Ok(port)
+}
+
+/// Replaces the default route of each family by one through all of these gateways.
+pub(super) fn default_route(host: &Host, gateways: impl IntoIterator<Item = Addresses>) -> Result<()> {
+    let gateways = Vec::from_iter(gateways);
+    FAMILY_FLAGS.into_iter().enumerate().try_for_each(|(family, flag)| {
+        let hops = String::from_iter(gateways.iter().map(|it| format!(" nexthop via {}", it[family])));
+        host.sh(&format!("ip {flag} route replace default{hops}")).map(drop)
+    })
 }
 
 /// Routes one range or address of each family through a gateway.

@@ -7,6 +7,7 @@ use crate::host::search_path;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub nodes: u16,
+    pub network: Network,
     pub pod_network: PodNetwork,
     pub proxy_mode: ProxyMode,
     /// The nodes name only their IPv6 address, so hand-offs go by that. Pods and Services have both families.
@@ -26,6 +27,7 @@ pub struct Layout {
 impl Layout {
     pub const TWO_NODES: Self = Self {
         nodes: 2,
+        network: Network::Segment,
         pod_network: PodNetwork::Bridge,
         proxy_mode: ProxyMode::Nftables,
         ipv6_nodes: false,
@@ -53,6 +55,16 @@ impl Layout {
             _ => self.mtu,
         }
     }
+}
+
+/// How the nodes reach each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Network {
+    /// They share one Ethernet segment.
+    Segment,
+    /// Each has a link to each of two routers, and a multipath default route. Their own addresses are on `lo`,
+    /// in two subnets. Such a node can't lose its power.
+    Routed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

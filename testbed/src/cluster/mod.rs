@@ -34,6 +34,8 @@ mod addresses;
 mod api;
 mod argo_cd;
 mod datagrams;
+mod edge;
+mod fabric;
 mod faults;
 mod fleet;
 pub mod gateway_api;
@@ -64,8 +66,9 @@ pub(crate) use self::addresses::CLUSTER_HOSTS;
 pub use self::addresses::{Addresses, vips};
 pub use self::api::{PROXY_PORT, Pod, condition};
 pub use self::argo_cd::ArgoCd;
+pub use self::edge::{BGP_PEERS, Edge, router_example};
 pub use self::fleet::Fleet;
-pub use self::layout::{Layout, PodNetwork, ProxyMode};
+pub use self::layout::{Layout, Network, PodNetwork, ProxyMode};
 pub use self::metallb::Speakers;
 pub use self::node::Node;
 pub use self::outside::Outside;
@@ -89,6 +92,8 @@ pub struct Cluster {
     control_plane: Option<Process>,
     pub layout: Layout,
     switch: Switch,
+    /// The routers of [`Network::Routed`].
+    gateways: Vec<Outside>,
     next_outside: AtomicU16,
 }
 
@@ -127,12 +132,18 @@ impl Cluster {
             .context("a program is missing: run `scripts/setup.sh cluster`")?;
         let control_port =
             addresses::plug_in(&switch, &control, addresses::on_segment(addresses::CONTROL), layout.mtu)?;
-        let nodes = (0..layout.nodes)
-            .map(|index| Node::plug_in(&lab, &switch, index, layout.mtu))
-            .collect::<Result<Vec<_>>>()?;
-        for node in &nodes {
-            addresses::route(&control, node.pod_ranges.clone(), node.addresses)?;
-        }
+        let gateways = match layout.network {
+            Network::Segment => Vec::new(),
+            Network::Routed => fabric::gateways(&switch, &control, layout.mtu)?,
+        };
+        let plug_in = |index| match layout.network {
+            Network::Segment => {
+                let node = Node::plug_in(&lab, &switch, index, layout.mtu)?;
+                addresses::route(&control, node.pod_ranges.clone(), node.addresses).map(|()| node)
+            }
+            Network::Routed => Node::wire_to(&lab, &gateways, index),
+        };
+        let nodes = (0..layout.nodes).map(plug_in).collect::<Result<Vec<_>>>()?;
         Ok(Self {
             nodes,
             control,
@@ -140,6 +151,7 @@ impl Cluster {
             control_plane: None,
             layout: layout.clone(),
             switch,
+            gateways,
             next_outside: addresses::FIRST_OUTSIDE.into(),
         })
     }

@@ -9,7 +9,7 @@ use nix::sched::{CloneFlags, setns};
 use serde_json::{Value, json};
 
 use super::addresses::{self, Addresses, PODS};
-use super::{ECHO_IMAGE, Layout, Pod, script};
+use super::{ECHO_IMAGE, Layout, Outside, Pod, fabric, script};
 use crate::tether::Tether;
 use crate::{Capture, Host, Interface, Lab, Process, Switch, wait_for};
 
@@ -35,8 +35,19 @@ impl Node {
         let port = addresses::plug_in(switch, &host, addresses, mtu)?;
         // Native XDP can then send through the uplink.
         port.set_gro(true)?;
-        host.enable_forwarding()?;
         addresses::route(&host, ["default"; 2], addresses::on_segment(addresses::CONTROL))?;
+        Self::new(host, index, addresses, port)
+    }
+
+    /// A node of [`Network::Routed`](super::Network::Routed).
+    pub(super) fn wire_to(lab: &Lab, routers: &[Outside], index: u16) -> Result<Self> {
+        let host = lab.host(&format!("node{}", index + 1))?;
+        let (addresses, port) = fabric::plug_in(&host, index, routers)?;
+        Self::new(host, index, addresses, port)
+    }
+
+    fn new(host: Host, index: u16, addresses: Addresses, port: Interface) -> Result<Self> {
+        host.enable_forwarding()?;
         let (pod_ranges, cgroup) = (addresses::pod_ranges(index + 1), Cgroup::create(&host)?);
         Ok(Self { programs: None, host, addresses, port, index, pod_ranges, cgroup })
     }

@@ -7,6 +7,7 @@ use super::addresses::{Addresses, SERVICES, VIPS, route};
 use crate::{Host, Interface};
 
 /// A client or a server on the nodes' segment, outside the cluster.
+#[derive(Clone)]
 pub struct Outside {
     pub host: Host,
     pub addresses: Addresses,

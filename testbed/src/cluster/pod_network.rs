@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::addresses::{CLUSTER_HOSTS, CONTROL, PODS, SEGMENT, SERVICES};
-use super::{Cluster, Layout, Node, PodNetwork, addresses, script};
+use super::{Cluster, Layout, Network, Node, PodNetwork, addresses, fabric, script};
 
 impl Layout {
     pub(super) fn cni_config(&self, [v4, v6]: &[String; 2]) -> Value {
@@ -46,7 +46,10 @@ impl Cluster {
             prepare.envs(variables.map(|(name, value)| (format!("{name}{suffix}"), value)));
         }
         node.run(&mut prepare)?;
-        self.route_pods_from(node)
+        match self.layout.network {
+            Network::Segment => self.route_pods_from(node),
+            Network::Routed => fabric::hide_pods_behind_node_address(node),
+        }
     }
 
     /// Gives a node its routes to the other nodes' pods.

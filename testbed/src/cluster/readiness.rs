@@ -17,7 +17,7 @@ use crate::{program, wait_for};
 pub enum ExpectedHomes {
     /// With `Layer2`, the default.
     Announcer,
-    /// With `None`.
+    /// With `None`, `Bgp` or `Route`.
     AllNodes,
     /// This many, of which none announces.
     Selected(usize),

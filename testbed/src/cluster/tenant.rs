@@ -9,7 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::{Addresses, Cluster, ExpectedHomes, Outside, Pod, addresses_of, condition, manifests, vips};
+use super::{
+    Addresses, Cluster, ExpectedHomes, Network, Outside, Pod, addresses_of, condition, manifests, vips,
+};
 use crate::{Client, Clients, Host, wait_for};
 
 /// The port of the echo pods, of their Service and of the balancer.
@@ -34,7 +36,9 @@ impl Tenant {
             cluster.get(&format!("/api/v1/namespaces/{namespace}/serviceaccounts/default"))
         })?;
         let client = cluster.outside_host(&format!("client{number}"))?;
-        client.route_through(&cluster.nodes[0])?;
+        if cluster.layout.network == Network::Segment {
+            client.route_through(&cluster.nodes[0])?;
+        }
         Ok(Self { namespace, vips: vips(number), client, cluster, discards_cluster: false })
     }
 
@@ -161,7 +165,7 @@ impl Tenant {
         self.wait_until_ready(balancer)?;
         let object = self.object(balancer)?;
         let expected = match object["spec"]["announce"]["mode"].as_str() {
-            Some("None") => ExpectedHomes::AllNodes,
+            Some("None" | "Bgp" | "Route") => ExpectedHomes::AllNodes,
             _ => ExpectedHomes::Announcer,
         };
         let vips = addresses_of(&object);

@@ -56,6 +56,17 @@ impl Cluster {
         self.wait_for_pods(ULB_NAMESPACE, AGENTS, self.nodes.len())
     }
 
+    /// Has the DaemonSet replace each agent in turn, as an upgrade does.
+    pub fn roll_agents(&self) -> Result<()> {
+        let rollout = format!("--namespace {ULB_NAMESPACE} rollout");
+        let old = self.wait_for_agents()?;
+        self.kubectl(&format!("{rollout} restart daemonset/ulb-agent"))?;
+        self.kubectl(&format!("{rollout} status daemonset/ulb-agent --timeout 300s"))?;
+        let new = self.wait_for_agents()?;
+        ensure!(new.iter().all(|new| old.iter().all(|old| old.uid != new.uid)), "some stayed: {new:?}");
+        Ok(())
+    }
+
     /// Gives every node the image in an archive.
     pub fn load_image(&self, archive: &Path) -> Result<()> {
         let earlier = std::fs::read_dir(self.images())?.count();

@@ -31,11 +31,12 @@ pub use self::config::{Families, Neighbor, RouterConfig};
 pub use self::state::{BfdState, Route, Session};
 use crate::{Host, Process, Signal, wait_for};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Daemon {
     Frr,
     Bird,
     /// It has no BFD, sends no ROUTE-REFRESH, and puts no route into the kernel.
+    #[value(skip)]
     GoBgp,
 }
 
@@ -104,6 +105,10 @@ impl Router {
         let mut router = Self { daemon, place, processes: Vec::new() };
         router.start_again()?;
         Ok(router)
+    }
+
+    pub fn daemon(&self) -> Daemon {
+        self.daemon
     }
 
     pub fn host(&self) -> &Host {
@@ -179,6 +184,14 @@ impl Router {
             ensure!(found == wanted && routes.iter().all(|route| !route.stale), "it has {routes:#?}");
             Ok(routes)
         })
+    }
+
+    /// The gateways of the kernel's host route to `address`.
+    pub fn installed_next_hops(&self, address: IpAddr) -> Result<Vec<IpAddr>> {
+        let family = if address.is_ipv4() { "-4" } else { "-6" };
+        let route = self.host().sh(&format!("ip {family} route show {address}"))?.replace("inet6 ", "");
+        let gateways = route.split("via ").skip(1).filter_map(|rest| rest.split(' ').next());
+        Ok(gateways.map(str::parse).collect::<Result<_, _>>()?)
     }
 
     /// `None` if it has no BFD session with `peer`.

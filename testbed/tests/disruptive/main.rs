@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bgp;
 mod check;
 mod churn;
 mod crashes;

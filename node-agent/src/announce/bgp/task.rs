@@ -83,14 +83,14 @@ impl Task {
             self.step(&mut buffer).await?;
             tokio::task::yield_now().await;
         };
-        // BFD goes first, or the router would take its silence for a failure.
         let (Self { session, mut link, mut detector, .. }, _orders) = (self, orders);
         if is_removed {
             let last_words = session.remove();
             tokio::join!(link.close(&last_words), detector.close());
         } else {
-            detector.close().await;
+            // FRR before 10.7 takes AdminDown for a failure, unless graceful restart has already begun.
             link.close(&[]).await;
+            detector.close().await;
         }
         Ok(())
     }

@@ -15,7 +15,8 @@ const CLIENTS_PER_FAMILY: usize = 100;
 const SHOWN: usize = 6;
 
 pub fn run(options: &Options) -> Result<()> {
-    let (cluster, client) = setup::start(options)?;
+    let cluster = setup::start(options)?;
+    let client = setup::client_on_segment(&cluster)?;
     balance(&cluster, &client).inspect_err(|_| eprintln!("{}", cluster.ulb_logs()))?;
     step("Removing the cluster");
     drop((client, cluster));

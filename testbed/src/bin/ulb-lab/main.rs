@@ -19,7 +19,7 @@ enum Verb {
     /// Start a cluster, balance some clients, check the outcome, and remove the cluster.
     Demo(Options),
     /// Start a cluster that stays until `down`.
-    Up(Options),
+    Up(running::Options),
     /// Remove that cluster.
     Down,
     /// Run kubectl against it.
@@ -28,7 +28,7 @@ enum Verb {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
-    /// Run a command on one of its hosts: client, server1, server2, control, node1, node2...
+    /// Run a command on one of its hosts: client, server1, server2, router1, control, node1, node2...
     Exec {
         host: String,
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
@@ -41,7 +41,7 @@ enum Verb {
     },
     /// What `up` leaves running.
     #[command(hide = true)]
-    Hold(Options),
+    Hold(running::Options),
 }
 
 fn main() -> Result<()> {

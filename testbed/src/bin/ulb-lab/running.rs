@@ -16,12 +16,24 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
+use ulb_testbed::cluster::{Cluster, Edge};
+use ulb_testbed::router::Daemon;
 use ulb_testbed::{Client, EchoServer, checkout, wait_for};
 
-use crate::setup::{self, Options};
+use crate::setup;
 
 /// The owner's last line, once the lab is up.
 const READY: &str = "The lab is up.";
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Options {
+    #[command(flatten)]
+    cluster: setup::Options,
+    /// Put a BGP router between the client and the nodes, with its config from deploy/examples/routers/.
+    #[arg(long, value_enum)]
+    router: Option<Daemon>,
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Running {
@@ -65,14 +77,28 @@ pub fn up() -> Result<()> {
     let running = Running::find()?;
     let lab = std::env::args().next().unwrap_or_default();
     let hosts: Vec<_> = running.hosts.keys().map(String::as_str).collect();
-    println!(
-        "
-With kubectl:
-  {lab} kubectl apply -f deploy/examples/balancer.yaml
+    let first_steps = if hosts.contains(&"router1") {
+        format!(
+            "  {lab} kubectl apply -f deploy/examples/bgp.yaml
+  {lab} kubectl wait --for=condition=Ready service/echo-routed
+  {lab} kubectl get service echo-routed
+As a client behind router1, which hashes flows over the nodes:
+  {lab} exec router1 ip route
+  {lab} ask EXTERNAL-IP:5683"
+        )
+    } else {
+        format!(
+            "  {lab} kubectl apply -f deploy/examples/balancer.yaml
   {lab} kubectl wait --for=condition=Ready udpbalancer/echo
 As a client, whose route to 203.0.113.0/24 and 2001:db8::/64 leads through node1:
   {lab} ask 203.0.113.10:5683
-  {lab} ask '[2001:db8::10]:5683'
+  {lab} ask '[2001:db8::10]:5683'"
+        )
+    };
+    println!(
+        "
+With kubectl:
+{first_steps}
 Any command, on any of {}:
   {lab} exec client ip route
   {lab} exec control helm list --all-namespaces
@@ -89,7 +115,12 @@ pub fn hold(options: &Options) -> Result<()> {
     state.try_lock().context("a lab is already up")?;
     state.set_len(0)?;
 
-    let (cluster, client) = setup::start(options)?;
+    let cluster = setup::start(&options.cluster)?;
+    let edge = options.router.map(|daemon| start_router(&cluster, daemon)).transpose()?;
+    let client = match &edge {
+        Some(edge) => edge.client_host("client")?,
+        None => setup::client_on_segment(&cluster)?,
+    };
     let servers = [cluster.outside_host("server1")?, cluster.outside_host("server2")?];
     // Before there are threads, which would take the signal themselves.
     let endings = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
@@ -100,7 +131,8 @@ pub fn hold(options: &Options) -> Result<()> {
         echoes.push(EchoServer::start(server, server.name(), 5683)?);
     }
 
-    let outside = servers.iter().chain([&client]).map(|outside| &outside.host);
+    let routers = edge.iter().flat_map(|edge| &edge.hosts);
+    let outside = servers.iter().chain([&client]).chain(routers).map(|outside| &outside.host);
     let hosts = outside.chain(cluster.nodes.iter().map(|node| &node.host)).chain([&cluster.control]);
     let running = Running {
         owner: nix::unistd::setsid()?.as_raw(),
@@ -111,6 +143,14 @@ pub fn hold(options: &Options) -> Result<()> {
     println!("{READY}");
     endings.wait()?;
     Ok(())
+}
+
+fn start_router(cluster: &Cluster, daemon: Daemon) -> Result<Edge> {
+    setup::step("Starting the router");
+    let edge = Edge::attach(cluster, &[daemon])?;
+    // For the examples that announce by Layer2.
+    edge.hosts[0].find_vips_on_link()?;
+    Ok(edge)
 }
 
 pub fn down() -> Result<()> {

@@ -39,8 +39,8 @@ pub fn step(text: &str) {
     println!("[{:3} s] {text}", START.elapsed().as_secs());
 }
 
-/// A cluster with ulb and the example's backends, and a client that routes the VIPs through node1.
-pub fn start(options: &Options) -> Result<(Cluster, Outside)> {
+/// A cluster with ulb and the example's backends.
+pub fn start(options: &Options) -> Result<Cluster> {
     step(&format!("Starting a Kubernetes cluster of {} nodes", options.nodes));
     let &Options { nodes, pod_network, proxy_mode, .. } = options;
     let cluster = Cluster::start_with(&Layout { nodes, pod_network, proxy_mode, ..Layout::TWO_NODES })?;
@@ -60,10 +60,14 @@ pub fn start(options: &Options) -> Result<(Cluster, Outside)> {
         }
     }
     cluster.kubectl("rollout status deployment/echo --timeout 90s")?;
+    Ok(cluster)
+}
 
+/// A client that routes the VIPs through node1.
+pub fn client_on_segment(cluster: &Cluster) -> Result<Outside> {
     let client = cluster.outside_host("client")?;
     client.route_through(&cluster.nodes[0])?;
-    Ok((cluster, client))
+    Ok(client)
 }
 
 pub fn apply_example(cluster: &Cluster, name: impl AsRef<Path>) -> Result<()> {

@@ -21,7 +21,7 @@ use ulb_testbed::{Clients, History, Traffic, wait_for};
 const NODES: usize = 3;
 
 /// Round robin would not pick the same backend again, so a lost association shows.
-fn round_robin(mut fields: Value) -> Value {
+pub fn round_robin(mut fields: Value) -> Value {
     fields["algorithm"] = json!("RoundRobin");
     fields
 }
@@ -79,6 +79,6 @@ fn wait_until_client_uses(tenant: &Tenant, node: usize) -> Result<()> {
     })
 }
 
-fn associations(tenant: &Tenant, node: usize) -> Result<f64> {
+pub fn associations(tenant: &Tenant, node: usize) -> Result<f64> {
     tenant.cluster.nodes[node].metric("ulb_associations", &[&format!("namespace={:?}", tenant.namespace)])
 }

@@ -3,7 +3,7 @@
 mod hold_for;
 mod life_cycle;
 mod reply_sources;
-mod speaking_first;
+pub mod speaking_first;
 
 use std::net::{Ipv6Addr, TcpListener, UdpSocket};
 
@@ -15,8 +15,8 @@ use ulb_testbed::{Clients, EchoServer, wait_for};
 const PROBE_PORT: u16 = 8080;
 
 /// A pod whose sockets are the test's, so that the test decides when it speaks, and when it fails.
-struct ControlledPod {
-    pod: Pod,
+pub struct ControlledPod {
+    pub pod: Pod,
     server: Option<EchoServer>,
     /// The pod is ready while this is open.
     probed: Option<TcpListener>,
@@ -68,13 +68,13 @@ impl ControlledPod {
         Ok(())
     }
 
-    fn socket(&self) -> Result<&UdpSocket> {
+    pub fn socket(&self) -> Result<&UdpSocket> {
         Ok(self.server.as_ref().context("its port is closed")?.socket())
     }
 }
 
 /// Runs a test with [`ControlledPod::on_each_node`], and then cuts the pods' long grace period short.
-fn with_controlled_pods(
+pub fn with_controlled_pods(
     tenant: &Tenant,
     fields: Value,
     test: impl FnOnce(&mut [ControlledPod]) -> Result<()>,

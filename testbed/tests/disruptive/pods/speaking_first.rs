@@ -17,7 +17,7 @@ use super::{ControlledPod, drops, with_controlled_pods};
 const SECOND_PORT: u16 = PORT + 1;
 
 /// The tenant's client host is the only target.
-fn to_the_client(tenant: &Tenant, announce: &str) -> Value {
+pub fn to_the_client(tenant: &Tenant, announce: &str) -> Value {
     let [v4, v6] = tenant.client.addresses;
     json!({
         "algorithm": "RoundRobin",
@@ -69,7 +69,7 @@ fn outside_servers_speak_first_through_any_node() -> Result<()> {
 
 /// Stands in for days of silence by wiping all that would have aged out. `frontends` are neither the
 /// balancer's first address nor its first port, which are what a guess would give.
-fn after_long_silence(tenant: &Tenant, pods: &[ControlledPod], frontends: [SocketAddr; 2]) -> Result<()> {
+pub fn after_long_silence(tenant: &Tenant, pods: &[ControlledPod], frontends: [SocketAddr; 2]) -> Result<()> {
     let mut sleepers = Vec::new();
     for frontend in frontends {
         for _ in 0..2 * pods.len() {
@@ -151,7 +151,7 @@ fn race(tenant: &Tenant, pods: &[ControlledPod]) -> Result<()> {
 }
 
 /// A client is connected, so it hears only what comes from its VIP and port.
-fn expect(client: &Client, text: &str) -> Result<()> {
+pub fn expect(client: &Client, text: &str) -> Result<()> {
     let heard = client.receive(ANSWER_TIMEOUT)?;
     ensure!(heard.as_deref() == Some(text.as_bytes()), "{} heard {heard:?}", client.address());
     Ok(())
