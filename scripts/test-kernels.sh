@@ -16,6 +16,9 @@ else
     kernels=$PWD/.tools/kernels busybox=$unpacked/bin/busybox modprobe=$(command -v modprobe)
     build=(cargo test --workspace --locked) names=(packets standalone)
 fi
+# These tests run other projects' servers and routers, which `setup.sh kernels` does not install.
+left_out=(recipes:: bgp:: reaches_bird)
+echo "test-kernels: leaving out the tests that match ${left_out[*]}"
 host=$(uname -m)-linux-gnu
 libraries=$unpacked/usr/lib/$host
 
@@ -51,7 +54,7 @@ pack() (
     {
         printf 'export PATH=%q TMPDIR=/run\ncd %q\nfailed=\n' "$PATH:/bin" "$folder"
         for test in "${tests[@]}"; do
-            printf '%q ' "$test" --include-ignored --skip recipes:: --color never --test-threads "$(nproc)" "$@"
+            printf '%q ' "$test" --include-ignored "${left_out[@]/#/--skip=}" --color never --test-threads "$(nproc)" "$@"
             echo '|| failed=yes'
         done
         echo "[[ \$failed ]] || echo '$PASSED'"

@@ -5,17 +5,19 @@
 #![cfg_attr(fuzzing, no_main)]
 
 mod bfd;
+mod bgp;
 mod targets;
 
 use std::sync::LazyLock;
 
 static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("ULB_FUZZ").as_deref() {
     Ok("bfd") => bfd::packets,
+    Ok("bgp") => bgp::messages,
     Ok("ini") => targets::ini,
     Ok("manifests") => targets::manifests,
     Ok("import") => targets::import,
     Ok("replication") => targets::replication,
-    _ => panic!("set ULB_FUZZ to bfd, ini, manifests, import or replication"),
+    _ => panic!("set ULB_FUZZ to bfd, bgp, ini, manifests, import or replication"),
 });
 
 /// A panic can't leave this function, so it aborts, and libFuzzer saves the input.

@@ -18,6 +18,7 @@ macro_rules! in_variants {
 }
 
 mod announcing;
+mod bgp;
 mod doctor;
 mod forwarding;
 mod large_files;

@@ -8,6 +8,7 @@ mod agents;
 mod alone;
 mod announcing;
 mod bfd;
+mod bgp;
 mod clients;
 mod election;
 mod faults;

@@ -62,7 +62,7 @@ impl Sessions {
         }
         for (endpoint, target) in sessions {
             let inputs = Arc::new(Inputs {
-                routes: routes.bgp.get(&target.name).cloned().unwrap_or_default(),
+                routes: routes.bgp.get(&target.name).cloned(),
                 is_complete: routes.is_complete,
                 target,
                 identity: identity.clone(),

@@ -107,6 +107,8 @@ pub fn try_write(stream: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
 /// Reads on until the router closes too. Unread bytes would make the kernel send a reset, which may overtake
 /// `last_words`.
 pub async fn close(mut stream: TcpStream, last_words: &[u8]) {
+    // The last words may queue behind what the router has yet to read.
+    let _ = SockRef::from(&stream).set_tcp_notsent_lowat(i32::MAX as u32);
     let (mut reader, mut writer) = stream.split();
     let write = async { writer.write_all(last_words).await.and(writer.shutdown().await) };
     let read = async { tokio::io::copy(&mut reader, &mut tokio::io::sink()).await };

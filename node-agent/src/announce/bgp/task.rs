@@ -25,7 +25,8 @@ const READ_BYTES: usize = 16 * 1024;
 
 pub struct Inputs {
     pub target: Target,
-    pub routes: Arc<PeerRoutes>,
+    /// `None` while the routes and the peers stem from different configs. The session then keeps those that it has.
+    pub routes: Option<Arc<PeerRoutes>>,
     pub is_complete: bool,
     pub identity: Identity,
     pub network: Arc<Network>,
@@ -59,8 +60,7 @@ impl Task {
     pub fn new(inputs: Arc<Inputs>, is_successor: bool, detector: Detector, reporter: Reporter) -> Self {
         // It only spreads the nodes' retries.
         let seed = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        let mut session = Session::new(inputs.target.clone(), is_successor, seed, Instant::now());
-        session.set_routes(inputs.routes.clone(), inputs.is_complete);
+        let session = Session::new(inputs.target.clone(), is_successor, seed, Instant::now());
         Self { inputs, session, link: Link::None, detector, reporter }
     }
 
@@ -97,7 +97,9 @@ impl Task {
 
     fn follow(&mut self, inputs: Arc<Inputs>) {
         self.session.configure(inputs.target.clone(), Instant::now());
-        self.session.set_routes(inputs.routes.clone(), inputs.is_complete);
+        if let Some(routes) = &inputs.routes {
+            self.session.set_routes(routes.clone(), inputs.is_complete);
+        }
         self.inputs = inputs;
         if let Link::Connected(_, local) = self.link {
             self.session.set_path(self.path(local));

@@ -6,6 +6,7 @@ use data_encoding::BASE64;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use ulb_core::announce::bfd::{MULTIHOP_PORT, SINGLE_HOP_PORT};
 use ulb_core::desired::{Balancer, BgpPeer, Password, Routing};
 use ulb_crds::{BgpPeerSpec, SecretRef, limits};
 
@@ -55,6 +56,8 @@ pub struct Peers {
     passwords: BTreeMap<String, Password>,
     /// The peer that a balancer names, or `None` for any, and the first line that does.
     wanted: BTreeMap<Option<String>, u64>,
+    /// A port of BFD's that a balancer may have on the host's own address, and the line of its `ports`.
+    bfd_port: Option<(u16, u64)>,
 }
 
 impl Peers {
@@ -93,7 +96,26 @@ impl Peers {
         names.into_iter().for_each(|name| _ = self.wanted.entry(name).or_insert(line));
     }
 
+    /// A file does not say which addresses are the host's own, but a routed one is not.
+    pub fn note_ports(&mut self, balancer: &Balancer, line: u64) {
+        let has =
+            |port: &u16| balancer.routing.is_none() && balancer.ports.iter().any(|it| it.contains(*port));
+        let port = [SINGLE_HOP_PORT, MULTIHOP_PORT].into_iter().find(has);
+        self.bfd_port = self.bfd_port.or(port.map(|port| (port, line)));
+    }
+
+    fn check_bfd_ports(&self) -> Result<(), Mistake> {
+        let with_bfd = self.specs.iter().find(|(_, (spec, _))| spec.bfd.is_some());
+        let Some(((peer, _), (port, line))) = with_bfd.zip(self.bfd_port) else { return Ok(()) };
+        let problem = format!(
+            "spec.ports: BFD to the BgpPeer {peer} needs UDP port {port} of this host: leave that port out, or \
+             announce the balancer with mode Bgp or Route"
+        );
+        Err(Mistake::new(line, problem))
+    }
+
     pub fn resolve(self) -> Result<BTreeMap<String, BgpPeer>, Mistake> {
+        self.check_bfd_ports()?;
         for (name, line) in self.wanted {
             let problem = match name {
                 None if self.specs.is_empty() => {

@@ -71,6 +71,7 @@ impl File {
             Ok(Ok(Document::Balancer(balancer))) => {
                 self.accepted.check_room(&balancer).map_err(|problem| locate(root, problem))?;
                 self.peers.note_balancer(&balancer, root.nearest("spec.announce").line);
+                self.peers.note_ports(&balancer, root.nearest("spec.ports").line);
                 Vec::from_iter(self.accepted.add(*balancer).err())
             }
             Ok(Ok(Document::Peer(name, spec))) => Vec::from_iter(

@@ -9,6 +9,8 @@ mod rib;
 mod session;
 mod status;
 mod targets;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 pub use self::failure::ConnectError;

@@ -58,3 +58,13 @@ fn no_error_quotes_a_password() {
         assert!(error.contains("password") && !error.contains("sesame"), "{error}");
     }
 }
+
+#[test]
+fn only_a_routed_balancer_may_have_a_port_of_bfds() {
+    let (with_bfd, balancer) = (format!("{PEER}  bfd: {{}}\n"), YAML.replace("5683", "4784"));
+    assert_refused(Format::Manifests, &file(&[&balancer, &with_bfd, SECRET]), 6, "needs UDP port 4784");
+    let routed = format!("{balancer}  announce: {{mode: Bgp}}\n");
+    for documents in [[&balancer, PEER, SECRET], [&routed, &with_bfd, SECRET]] {
+        parse(Format::Manifests, file(&documents)).unwrap();
+    }
+}

@@ -13,8 +13,10 @@ use super::super::wire::{self, Code, Frame, Kind, Notification, Open, Restart, S
 use crate::announce::routes::PeerRoutes;
 use crate::family::Family;
 
-/// How long the router may take to send its OPEN.
+/// How long the router may take to send its OPEN, and without a hold time to confirm ours.
 const OPEN_WAIT: Duration = Duration::from_secs(30);
+/// RFC 4271, section 4.4.
+const LEAST_KEEPALIVE_GAP: Duration = Duration::from_secs(1);
 
 enum State {
     OpenSent,
@@ -34,7 +36,7 @@ pub(super) struct Connection {
     input: Vec<u8>,
     output: Vec<u8>,
     written: usize,
-    /// `None` if the router wants no keepalives.
+    /// `None` until the router has said, and if it wants no keepalives.
     hold_time: Option<Duration>,
     send_hold_time: Duration,
     /// The share of the hold time between keepalives, out of one second.
@@ -71,7 +73,7 @@ impl Connection {
             input: Vec::new(),
             output,
             written: 0,
-            hold_time: Some(OPEN_WAIT),
+            hold_time: None,
             // RFC 9687 suggests eight minutes. All that time a drained node's withdrawal would be stuck.
             send_hold_time: 2 * peer.hold_time,
             keepalive_share,
@@ -170,15 +172,16 @@ impl Connection {
     }
 
     fn hold_deadline(&self) -> Option<Instant> {
-        Some(self.last_heard + self.hold_time?)
+        let handshake = self.established_since().is_none().then_some(OPEN_WAIT);
+        Some(self.last_heard + self.hold_time.or(handshake)?)
     }
 
     /// When the next keepalive is due, or while there is output, when the send hold timer expires.
     fn send_deadline(&self) -> Option<Instant> {
-        let wait = match self.state {
-            _ if !self.output.is_empty() => self.send_hold_time,
-            State::OpenSent => return None,
-            _ => self.keepalive_share * self.hold_time?.as_secs() as u32,
+        let wait = if self.output.is_empty() {
+            (self.keepalive_share * self.hold_time?.as_secs() as u32).max(LEAST_KEEPALIVE_GAP)
+        } else {
+            self.send_hold_time
         };
         Some(self.last_progress + wait)
     }

@@ -7,6 +7,8 @@
 mod check;
 mod notification;
 mod open;
+#[cfg(test)]
+mod tests;
 mod update;
 
 use netgauze_bgp_pkt::BgpMessage;
