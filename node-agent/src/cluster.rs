@@ -39,6 +39,7 @@ pub struct Membership {
     network: watch::Receiver<Arc<Network>>,
     pinned_roles: PinnedRoles,
     announced_before: BTreeSet<IpAddr>,
+    served_before: BTreeSet<IpAddr>,
     replica: Replica,
     changes: Changes,
     replication_thread: Thread,
@@ -82,6 +83,7 @@ impl Membership {
             network: engine.network(),
             pinned_roles: engine.pinned_roles(),
             announced_before: engine.announced_before()?,
+            served_before: engine.served_before()?,
             replica: engine.replica(),
             changes,
             replication_thread,
@@ -124,6 +126,7 @@ impl Membership {
             network,
             pinned_roles,
             announced_before,
+            served_before,
             replica,
             changes,
             replication_thread,
@@ -137,7 +140,7 @@ impl Membership {
             connector.clone(),
             &first,
             pinned_roles.read(&first)?,
-            announced_before,
+            [announced_before, served_before],
             metrics.election,
         );
         let replication =

@@ -70,14 +70,15 @@ impl Gate {
     }
 }
 
-/// A single host has nobody to catch up with. It may announce a route for each address that it has programmed.
+/// A single host has nobody to catch up with. It may announce a route for each address that it has programmed, for as
+/// long as any uplink takes packets.
 pub async fn allow_all_routes(
     mut snapshot: watch::Receiver<Arc<Snapshot>>,
     mut programmed: Latest<Programmed>,
     routable: watch::Sender<Arc<Routable>>,
 ) -> Result<()> {
     loop {
-        let is_working = programmed.borrow_and_update().as_ref().map(|it| it.problem.is_none());
+        let is_working = programmed.borrow_and_update().as_ref().map(|it| !it.uplinks.is_empty());
         let latest = snapshot.borrow_and_update().clone();
         let routed =
             latest.placed.values().filter(|it| it.balancer.routing.is_some() && is_working == Some(true));

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::supervise::supervise;
+use super::supervise::{Stopping, supervise};
 use crate::announce::{Announcer, Prober, RouteAnnouncer};
 use crate::cli::Run;
 use crate::cluster::{Membership, MembershipOutputs};
@@ -19,7 +19,7 @@ use crate::presence::{OwnPodsInputs, Roster, follow_own_pods};
 use crate::source::kubernetes::{self, NodeSettings, ReportInputs};
 use crate::thread;
 
-pub async fn run(flags: Run, stopping: watch::Receiver<bool>) -> Result<()> {
+pub async fn run(flags: Run, Stopping { handover, farewell }: Stopping) -> Result<()> {
     let client = kube::Client::try_default()
         .await
         // The error's text already holds its causes.
@@ -65,9 +65,9 @@ pub async fn run(flags: Run, stopping: watch::Receiver<bool>) -> Result<()> {
     tasks.spawn(checker.run());
     let (prober, probes) = Prober::new(&engine);
     let (routable, table) = (outputs.routable.subscribe(), flags.dataplane.route_table);
-    let routes = RouteAnnouncer::new(&engine, config, routable, table, stopping.clone())?;
+    let routes = RouteAnnouncer::new(&engine, config, routable, table, farewell)?;
     let (bgp_sessions, routes_out, route_status) = (routes.sessions(), routes.routes_out(), routes.status());
-    tasks.spawn(membership.run(checked, roster, outputs, probes, routes_out.clone(), stopping));
+    tasks.spawn(membership.run(checked, roster, outputs, probes, routes_out.clone(), handover));
     tasks.spawn(routes.run());
 
     let (announcing, announced) = watch::channel(Default::default());

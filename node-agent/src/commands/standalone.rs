@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use ulb_core::desired::Config;
 
 use super::ready;
-use super::supervise::supervise;
+use super::supervise::{Stopping, supervise};
 use crate::announce::{Announcer, Gate, Prober, RouteAnnouncer, allow_all_routes};
 use crate::channel::constant;
 use crate::cli::{BPFFS, Standalone};
@@ -63,7 +63,8 @@ fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-pub async fn run(flags: Standalone, input: Input, stopping: watch::Receiver<bool>) -> Result<()> {
+pub async fn run(flags: Standalone, input: Input, Stopping { handover, farewell }: Stopping) -> Result<()> {
+    drop(handover);
     prepare_host(&flags)?;
     let listener = match flags.http_port {
         Some(port) => Some(http::listen(port).await?),
@@ -100,7 +101,7 @@ pub async fn run(flags: Standalone, input: Input, stopping: watch::Receiver<bool
     tasks.spawn(prober.run());
     let (allowing, routable) = watch::channel(Default::default());
     tasks.spawn(allow_all_routes(engine.snapshot(), engine.programmed(), allowing));
-    let routes = RouteAnnouncer::new(&engine, from_source, routable, flags.dataplane.route_table, stopping)?;
+    let routes = RouteAnnouncer::new(&engine, from_source, routable, flags.dataplane.route_table, farewell)?;
     let route_status = routes.status();
     tasks.spawn(routes.run());
     if let Some(file) = input.file {
@@ -115,7 +116,7 @@ pub async fn run(flags: Standalone, input: Input, stopping: watch::Receiver<bool
     tasks.spawn(inspect::serve(Verbs::new(&engine, agent)));
     if let Some(listener) = listener {
         let inputs = MetricsInputs::new(&engine, desired.clone(), route_status);
-let exporter = Exporter::new(inputs, !flags.no_backend_metrics, |_| {})?;
+        let exporter = Exporter::new(inputs, !flags.no_backend_metrics, |_| {})?;
         tasks.spawn(exporter.clone().follow());
         let health = AgentHealth {
             awaited: constant(Vec::new()),

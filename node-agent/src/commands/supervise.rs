@@ -12,23 +12,34 @@ use tracing::{info, warn};
 use crate::heap;
 
 const LONGEST_HANDOVER: Duration = Duration::from_secs(3);
+const LONGEST_FAREWELL: Duration = Duration::from_secs(3);
 
-/// A signal sets the agent's receiver to true. The agent then runs on until it drops the receiver.
+/// A signal sets each receiver to true in turn. The agent then runs on until that one is dropped.
+pub struct Stopping {
+    /// For giving this node's roles to others.
+    pub handover: watch::Receiver<bool>,
+    /// For what must go on until then.
+    pub farewell: watch::Receiver<bool>,
+}
+
 pub async fn until_stopped<Agent: Future<Output = Result<()>>>(
-    agent: impl FnOnce(watch::Receiver<bool>) -> Agent,
+    agent: impl FnOnce(Stopping) -> Agent,
 ) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
-    let (stop, stopping) = watch::channel(false);
+    let (handover, farewell) = (watch::Sender::new(false), watch::Sender::new(false));
+    let stopping = Stopping { handover: handover.subscribe(), farewell: farewell.subscribe() };
     let stopped = async {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
-        stop.send_replace(true);
-        if timeout(LONGEST_HANDOVER, stop.closed()).await.is_err() {
+        handover.send_replace(true);
+        if timeout(LONGEST_HANDOVER, handover.closed()).await.is_err() {
             warn!("no other node has taken over this one's roles");
         }
+        farewell.send_replace(true);
+        let _ = timeout(LONGEST_FAREWELL, farewell.closed()).await;
     };
     tokio::select! {
         result = agent(stopping) => return result,

@@ -68,7 +68,7 @@ impl Elector {
         connector: Connector,
         config: &Config,
         inherited: (Roles, Duration),
-        announced_before: BTreeSet<IpAddr>,
+        [announced_before, served_before]: [BTreeSet<IpAddr>; 2],
         metrics: ElectionMetrics,
     ) -> Self {
         let (this_node, (roles, away)) = (connector.cluster.borrow().this_node.clone(), inherited);
@@ -77,6 +77,7 @@ impl Elector {
         // The first step comes before any heartbeat, because a blank status would give up those roles.
         election.configure(config);
         election.admit(announced_before);
+        election.inherit_routes(served_before);
         election.step(now);
         let result = watch::Sender::new(Arc::new(election.result().clone()));
         let (sender, events) = mpsc::unbounded_channel();

@@ -23,7 +23,12 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(engine: &Engine, desired: Latest<Desired>, routes: watch::Receiver<Arc<RouteStatus>>, pin_dir: PathBuf) -> Self {
+    pub fn new(
+        engine: &Engine,
+        desired: Latest<Desired>,
+        routes: watch::Receiver<Arc<RouteStatus>>,
+        pin_dir: PathBuf,
+    ) -> Self {
         Self {
             inspector: engine.inspector(),
             programmed: engine.programmed(),

@@ -67,8 +67,10 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
     let routes = agent.routes();
     let unrouted = Vec::from_iter(routes.missing(&balancer, desired.cluster.as_deref()));
     status.host.routes = routes.out_for(&balancer).collect();
-    status.host.missing_routes =
-        unrouted.iter().map(|(address, why)| MissingRoute { address: *address, why: why.to_string() }).collect();
+    status.host.missing_routes = unrouted
+        .iter()
+        .map(|(address, why)| MissingRoute { address: *address, why: why.to_string() })
+        .collect();
     let mut closed_port = None;
     if let Some(subject) = subject {
         add_counts(agent, &subject, &mut status)?;
@@ -135,7 +137,11 @@ fn shares(inspector: &Inspector, group: GroupId) -> Result<BTreeMap<BackendId, f
     Ok(places.into_iter().map(|(id, count)| (id, f64::from(count) / length as f64)).collect())
 }
 
-fn conditions(status: &NodeStatus, host: &Programmed, unrouted: Option<&(IpAddr, NoRoute)>) -> Vec<Condition> {
+fn conditions(
+    status: &NodeStatus,
+    host: &Programmed,
+    unrouted: Option<&(IpAddr, NoRoute)>,
+) -> Vec<Condition> {
     use ulb_crds::FaultReason;
     use ulb_crds::condition::{BACKENDS_AVAILABLE, PROGRAMMED, READY};
     let unserved = status.addresses.iter().find(|vip| {

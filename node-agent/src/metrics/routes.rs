@@ -8,7 +8,8 @@ use ulb_core::desired::Desired;
 use super::series::{CounterFamily, GaugeFamily, add, labels};
 
 pub fn balancers(registry: &mut Registry, status: &RouteStatus, desired: &Desired) {
-    let routes: GaugeFamily = add(registry, "balancer_routes", "Addresses for which the node has a route out");
+    let routes: GaugeFamily =
+        add(registry, "balancer_routes", "Addresses for which the node has a route out");
     for balancer in desired.balancers.values() {
         let count = status.out_for(balancer).count();
         // Where no route is due, a count of 0 would raise an alert.
@@ -20,8 +21,10 @@ pub fn balancers(registry: &mut Registry, status: &RouteStatus, desired: &Desire
 
 pub fn sessions(registry: &mut Registry, sessions: &[SessionStatus]) {
     let up: GaugeFamily = add(registry, "bgp_session_up", "Whether the BGP session is established");
-    let established: CounterFamily = add(registry, "bgp_sessions_established", "Times that the session came up");
-    let announced: GaugeFamily = add(registry, "bgp_announced_routes", "Routes that the router has been sent");
+    let established: CounterFamily =
+        add(registry, "bgp_sessions_established", "Times that the session came up");
+    let announced: GaugeFamily =
+        add(registry, "bgp_announced_routes", "Routes that the router has been sent");
     let bfd_up: GaugeFamily = add(registry, "bfd_session_up", "Whether the session's BFD is up");
     for session in sessions {
         let labels = vec![("peer", session.peer.clone()), ("address", session.router().unwrap_or_default())];

@@ -49,6 +49,7 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         announce: config.announce,
         force_announce: config.force_announce,
         routing: config.routing.as_ref().map(super::routing::routing),
+        bgp_nodes: None,
         has_other_backends: config.has_other_backends,
         algorithm: match config.algorithm {
             ulb_crds::Algorithm::Maglev => Algorithm::Maglev,

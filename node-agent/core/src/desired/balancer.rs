@@ -39,6 +39,8 @@ pub struct Balancer {
     pub force_announce: bool,
     /// Never set together with `announce`.
     pub routing: Option<Routing>,
+    /// The nodes that the balancer's BGP peers select. `None` if any node may draw its packets.
+    pub bgp_nodes: Option<BTreeSet<String>>,
     /// Whether kube-proxy has endpoints for other protocols on the VIPs. Known only under `routing`.
     pub has_other_backends: bool,
     pub algorithm: Algorithm,

@@ -21,12 +21,14 @@ pub struct Desired {
     /// By UID: each balancer that has an entry in `health`, as it was before ejection.
     pub before_ejection: BTreeMap<String, Arc<Balancer>>,
     pub roles: Arc<Roles>,
+    /// Whether some BGP peer has BFD, which needs its ports on this host's own addresses.
+    pub runs_bfd: bool,
 }
 
 impl Desired {
     /// A balancer keeps the `Arc` that it has in `previous` unless its config or its health has changed.
     pub fn join(checked: &CheckedConfig, roles: &Arc<Roles>, previous: &Self) -> Self {
-        let Config { mut balancers, unconfigured, cluster, .. } = Config::clone(&checked.config);
+        let Config { mut balancers, unconfigured, cluster, bgp_peers } = Config::clone(&checked.config);
         let mut before_ejection = BTreeMap::new();
         for (uid, health) in &checked.health {
             let Some(balancer) = balancers.get_mut(uid) else { continue };
@@ -38,7 +40,8 @@ impl Desired {
             before_ejection.insert(uid.clone(), std::mem::replace(balancer, ejected));
         }
         let (health, roles) = (checked.health.clone(), Arc::clone(roles));
-        Self { balancers, unconfigured, cluster, health, before_ejection, roles }
+        let runs_bfd = bgp_peers.values().any(|peer| peer.bfd.is_some());
+        Self { balancers, unconfigured, cluster, health, before_ejection, roles, runs_bfd }
     }
 }
 

@@ -26,7 +26,7 @@ impl Config {
     /// backends, and should wait for neither.
     pub fn affects_roles(&self, old: &Self) -> bool {
         fn outline(it: &Balancer) -> impl PartialEq {
-            let announcing = (it.announce, it.force_announce, it.routing.is_some());
+            let announcing = (it.announce, it.force_announce, it.routing.is_some(), &it.bgp_nodes);
             (&it.uid, &it.vips, announcing, &it.ingress_nodes, it.period_shift())
         }
         let differ = |(old, new)| !Arc::ptr_eq(old, new) && outline(old) != outline(new);

@@ -43,6 +43,8 @@ pub struct Election {
     admitted: BTreeSet<IpAddr>,
     /// See [`routing::RouteDraft::eligible`].
     eligible_routes: BTreeSet<IpAddr>,
+    /// The addresses for which an earlier agent's programs take packets.
+    inherited_routes: BTreeSet<IpAddr>,
     /// The addresses whose routes have left this node.
     routes_out: BTreeSet<IpAddr>,
     former_ingress: FormerIngress,
@@ -78,6 +80,7 @@ impl Election {
             inherited: true,
             admitted: inherited.admitted.clone(),
             eligible_routes: BTreeSet::new(),
+            inherited_routes: BTreeSet::new(),
             routes_out: BTreeSet::new(),
             former_ingress: FormerIngress::default(),
             first_claims: BTreeMap::new(),
@@ -153,6 +156,11 @@ impl Election {
         for address in addresses {
             self.stale |= self.admitted.insert(address);
         }
+    }
+
+    /// An earlier agent's programs take these addresses' packets, even if this agent can't replace them.
+    pub fn inherit_routes(&mut self, addresses: BTreeSet<IpAddr>) {
+        self.inherited_routes = addresses;
     }
 
     /// A node that wants to withdraw its own routes waits to hear of these.

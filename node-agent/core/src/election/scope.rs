@@ -49,19 +49,19 @@ pub(super) fn scopes(config: &Config, cluster: &Cluster) -> Vec<Scope> {
     // All scopes use the same order, so a node has few peers however many balancers there are.
     let mut ranked: Vec<_> = cluster.nodes_with_agent().collect();
     ranked.sort_by_cached_key(|node| (cluster.leaving.contains(*node), hash_name(node)));
-    let first = |admitted: &dyn Fn(&String) -> bool| -> BTreeSet<_> {
-        ranked.iter().copied().filter(|node| admitted(node)).take(MAX_HOMES).cloned().collect()
-    };
-    let of_all_nodes = Arc::new(first(&|_| true));
+    let of_all_nodes = Arc::new(first(&ranked, |_| true));
 
     let scope = |(balancers, addresses): (Vec<&Balancer>, BTreeSet<_>)| {
         let selections: Vec<_> = balancers.iter().filter_map(|it| it.ingress_nodes.as_ref()).collect();
-        let candidates = match selections.first() {
-            None => Arc::clone(&of_all_nodes),
-            Some(one) => {
-                let common = first(&|node| selections.iter().all(|nodes| nodes.contains(node)));
+        let reranked = speakers_first(&ranked, &balancers, cluster);
+        let candidates = match (selections.first(), &reranked) {
+            (None, None) => Arc::clone(&of_all_nodes),
+            (None, Some(ranked)) => Arc::new(first(ranked, |_| true)),
+            (Some(one), _) => {
+                let ranked = reranked.as_ref().unwrap_or(&ranked);
+                let common = first(ranked, |node| selections.iter().all(|nodes| nodes.contains(node)));
                 // With no node in common, it is better to serve one balancer than none.
-                Arc::new(if common.is_empty() { first(&|node| one.contains(node)) } else { common })
+                Arc::new(if common.is_empty() { first(ranked, |node| one.contains(node)) } else { common })
             }
         };
         let this_node = &cluster.this_node;
@@ -76,6 +76,25 @@ pub(super) fn scopes(config: &Config, cluster: &Cluster) -> Vec<Scope> {
         Scope { balancers, addresses, forced, routed, candidates, is_ingress }
     };
     linked_by_addresses(config, cluster).into_iter().map(scope).collect()
+}
+
+fn first(ranked: &[&String], is_admitted: impl Fn(&String) -> bool) -> BTreeSet<String> {
+    ranked.iter().copied().filter(|node| is_admitted(node)).take(MAX_HOMES).cloned().collect()
+}
+
+/// Prefers the nodes with a BGP session. They get the packets, and a node that is drained must hear of their routes.
+/// `None` if that makes no difference.
+fn speakers_first<'a>(
+    ranked: &[&'a String],
+    balancers: &[&Balancer],
+    cluster: &Cluster,
+) -> Option<Vec<&'a String>> {
+    let speakers = balancers.iter().map(|it| it.bgp_nodes.as_ref()).collect::<Option<Vec<_>>>()?;
+    let mut ranked = ranked.to_vec();
+    ranked.sort_by_cached_key(|node| {
+        (cluster.leaving.contains(*node), !speakers.iter().any(|it| it.contains(*node)))
+    });
+    Some(ranked)
 }
 
 fn linked_by_addresses<'a>(

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use ulb_layout::MAX_PORTS;
 
 use super::take_over::{TakeOvers, is_takers};
+use crate::announce::bfd::{MULTIHOP_PORT, SINGLE_HOP_PORT};
 use crate::desired::Balancer;
 use crate::family::Family;
 use crate::image::GroupImage;
@@ -19,6 +20,8 @@ pub enum Refusal {
     Taken(SocketAddr),
     #[error("{0} is this host's gateway: choose another address")]
     Gateway(IpAddr),
+    #[error("BFD needs {0}, which is this host's own address: choose another address or port")]
+    Bfd(SocketAddr),
     #[error("this host has room for {limit} {what} in all: remove some")]
     NoRoom { what: &'static str, limit: usize },
 }
@@ -94,6 +97,14 @@ impl<'a> Reservations<'a> {
                 })
         })
     }
+}
+
+/// Sessions may run on any of the host's addresses, of which a source knows only some.
+pub(super) fn check_bfd_ports(balancer: &Balancer, network: &Network) -> Result<(), Refusal> {
+    let has = |port: &u16| balancer.ports.iter().any(|ports| ports.contains(*port));
+    let own = balancer.vips.iter().find(|vip| network.addresses.contains_key(&vip.address));
+    let taken = own.zip([SINGLE_HOP_PORT, MULTIHOP_PORT].into_iter().find(has));
+    taken.map_or(Ok(()), |(vip, port)| Err(Refusal::Bfd((vip.address, port).into())))
 }
 
 fn holdings(group: &GroupImage) -> impl Iterator<Item = (Start, Holding)> {

@@ -119,3 +119,14 @@ fn the_last_good_config_keeps_its_reply_records_whatever_the_refused_one_needs()
     assert_eq!(agent.reconcile(&desired(&[&at("echo", GATEWAY, "192.0.2.1")])).len(), 1);
     assert!(agent.maps.backend("203.0.113.11:5683", "192.0.2.1").needs_reply_record());
 }
+
+#[test]
+fn bfd_keeps_its_ports_on_the_hosts_own_addresses() {
+    let own = *Agent::new().network.addresses.keys().next().unwrap();
+    let refusal = |vip: &str, runs_bfd| {
+        let wanted = ulb_core::desired::Desired { runs_bfd, ..desired(&[&echo(&[vip], &[53, 4784], 2)]) };
+        Agent::new().reconcile(&wanted).remove("echo")
+    };
+    assert_eq!(refusal(&own.to_string(), true), Some(Refusal::Bfd((own, 4784).into())));
+    assert_eq!([refusal(&own.to_string(), false), refusal(VIP, true)], [None, None]);
+}

@@ -23,12 +23,14 @@ impl Simulation {
             let config = self.config_at(index);
             self.agent(index).election.configure(&config);
         }
-        let Node { agent: Some(agent), kernel, link_down, last_tick, .. } = &mut self.nodes[index] else {
+        let Node { agent: Some(agent), kernel, link_down, is_broken, last_tick, .. } = &mut self.nodes[index]
+        else {
             return;
         };
         let was_contested = !agent.election.result().contested.is_empty();
         let readiness = match () {
             () if *link_down => Readiness::LinkDown,
+            () if *is_broken => Readiness::Broken,
             () if agent.election.result().informed => Readiness::Programmed,
             () => Readiness::Pending,
         };

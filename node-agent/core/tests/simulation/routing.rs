@@ -134,3 +134,34 @@ fn ingress_nodes_beyond_the_homes_announce_too_and_can_be_drained() {
     world.run(2.0);
     assert_eq!(world.next_hops(ROUTED_VIP), Vec::from_iter((0..size).filter(|node| *node != other)));
 }
+
+#[test]
+fn the_few_nodes_with_a_session_are_homes_so_that_each_can_be_drained() {
+    let size = MAX_HOMES + 2;
+    let mut world = Simulation::new(size, 0);
+    let homes = world.agreed_homes(ROUTED);
+    let edge = Vec::from_iter((0..size).filter(|node| !homes.contains(&name(*node))));
+    (0..size).for_each(|node| world.nodes[node].lacks_session = !edge.contains(&node));
+    world.reconfigure(|config| {
+        let balancer = Arc::make_mut(config.balancers.get_mut(ROUTED).unwrap());
+        balancer.bgp_nodes = Some(edge.iter().copied().map(name).collect());
+    });
+    world.run(4.0);
+    assert_eq!(world.next_hops(ROUTED_VIP), edge);
+    world.set_leaving([edge[0]]);
+    world.run(3.0);
+    assert_eq!(world.next_hops(ROUTED_VIP), edge[1..]);
+}
+
+#[test]
+fn a_new_agent_that_cannot_program_its_node_keeps_the_old_programs_route_only_if_no_other_is_out() {
+    for (others_lack_sessions, expected) in [(true, vec![0]), (false, vec![1, 2])] {
+        let mut world = Simulation::new(3, 0);
+        (world.nodes[1].lacks_session, world.nodes[2].lacks_session) =
+            (others_lack_sessions, others_lack_sessions);
+        world.nodes[0].is_broken = true;
+        world.start_agent(0);
+        world.run(4.0);
+        assert_eq!(world.next_hops(ROUTED_VIP), expected);
+    }
+}

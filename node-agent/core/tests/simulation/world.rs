@@ -53,6 +53,8 @@ pub struct Node {
     pub routes: BTreeSet<IpAddr>,
     /// Its routes don't reach the router.
     pub lacks_session: bool,
+    /// Its agent can't program it.
+    pub is_broken: bool,
 }
 
 pub struct Simulation {
@@ -194,6 +196,7 @@ impl Simulation {
         let away = node.last_tick.map_or(RESTART_GRACE, |at| now - at);
         let mut election = Election::new(name(index), roles, away, now);
         election.configure(&config);
+        election.inherit_routes(node.routes.clone());
         election.step(now);
         let (replicator, groups, heartbeats) = Default::default();
         node.agent = Some(Agent {

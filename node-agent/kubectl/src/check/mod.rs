@@ -42,7 +42,8 @@ pub async fn run(mut options: Options, flags: &Check) -> Result<()> {
         Api::<Node>::all(client.clone()).list(&Default::default()).await.map_err(refused("list nodes"))?;
     let has_agent = |node: &str| found.agents.iter().any(|agent| agent.node == node);
     let announce = (!flags.addresses.is_empty()).then(|| flags.announce.unwrap_or(Announce::Layer2));
-    let fleet = Fleet::new(&nodes.items, has_agent, &options.nodes, &mut report.skipped_nodes)?.with_vip(announce);
+    let fleet =
+        Fleet::new(&nodes.items, has_agent, &options.nodes, &mut report.skipped_nodes)?.with_vip(announce);
 
     let stop = stop_signal()?;
     let resources = Resources::new(&client)?;

@@ -66,7 +66,11 @@ impl Fleet {
         }
         ensure!(!members.is_empty(), "no Ready node has an agent: see `kubectl ulb doctor`");
         let (targets, others): (Vec<_>, Vec<_>) = members.into_iter().partition(|it| is_chosen(&it.name));
-        Ok(Self { senders: others.iter().chain(&targets).take(SENDERS).cloned().collect(), targets, announce: None })
+        Ok(Self {
+            senders: others.iter().chain(&targets).take(SENDERS).cloned().collect(),
+            targets,
+            announce: None,
+        })
     }
 
     /// Each ingress node of a routed VIP takes its own pods' datagrams, so the senders must be on those nodes.
@@ -159,7 +163,8 @@ pub fn paths<'a>(
             let node = &fleet.targets[index];
             let echo = pod(Role::Echo, node);
             let senders = fleet.senders.iter().map(|sender| (sender, pod(Role::Sender, sender)));
-            let sender = senders.min_by_key(|(it, pod)| (pod.is_err(), Some(&it.name) == fixed, it.name == node.name));
+            let sender =
+                senders.min_by_key(|(it, pod)| (pod.is_err(), Some(&it.name) == fixed, it.name == node.name));
             let of_sender = sender.as_ref().map(|(it, _)| &it.name).filter(|_| fleet.is_routed());
             let Some(ingress) = fixed.or(of_sender).cloned() else { continue };
             let sender = sender.map(|(sender, pod)| pod.map(|pod| (sender.clone(), pod)));

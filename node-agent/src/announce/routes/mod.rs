@@ -68,8 +68,17 @@ impl RouteAnnouncer {
 
     pub async fn run(self) -> Result<()> {
         let mut sessions = self.sessions();
-        let Self { mut config, mut routable, mut snapshot, table: table_id, served_before, routes, out, status, speaker } =
-            self;
+        let Self {
+            mut config,
+            mut routable,
+            mut snapshot,
+            table: table_id,
+            served_before,
+            routes,
+            out,
+            status,
+            speaker,
+        } = self;
         let follow = async move {
             let mut table = KernelTable::open(table_id, served_before).await?;
             loop {
@@ -89,7 +98,13 @@ impl RouteAnnouncer {
                 let sessions_now = sessions.borrow_and_update().clone();
                 let out_now = Arc::new(RoutesOut::new(&balancers, &sessions_now, in_kernel));
                 replace_if_changed(&out, Arc::clone(&out_now));
-                status.send_replace(Arc::new(RouteStatus { wanted, out: out_now, sessions: sessions_now, table: table_id, table_problem: table.problem() }));
+                status.send_replace(Arc::new(RouteStatus {
+                    wanted,
+                    out: out_now,
+                    sessions: sessions_now,
+                    table: table_id,
+                    table_problem: table.problem(),
+                }));
                 tokio::select! {
                     changed = snapshot.changed() => changed?,
                     Ok(()) = routable.changed() => {}

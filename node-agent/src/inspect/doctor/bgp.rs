@@ -29,8 +29,12 @@ fn session(session: &SessionStatus) -> Finding {
         (SessionState::Established, Some(problem)) => {
             check.warning(format!("{subject} is established, but {problem}"), AS_IT_SAYS)
         }
-        (SessionState::Down, None) => check.warning(format!("{subject} is starting"), "ask again in a few seconds"),
-        (SessionState::Down, Some(problem)) => check.warning(format!("{subject} is down: {problem}"), AS_IT_SAYS),
+        (SessionState::Down, None) => {
+            check.warning(format!("{subject} is starting"), "ask again in a few seconds")
+        }
+        (SessionState::Down, Some(problem)) => {
+            check.warning(format!("{subject} is down: {problem}"), AS_IT_SAYS)
+        }
     }
 }
 
@@ -61,18 +65,19 @@ fn unrouted(why: &NoRoute, balancers: &BTreeSet<String>) -> Finding {
             "add a BgpPeer, correct its nodeSelector or announce.bgp.peers, or leave this node out of \
              ingressNodeSelector",
         ),
-        NoRoute::SessionDown { peer, .. } => {
-            check.fault(format!("{lack}: no session with the balancer's peers is established"), see_session(peer))
-        }
+        NoRoute::SessionDown { peer, .. } => check
+            .fault(format!("{lack}: no session with the balancer's peers is established"), see_session(peer)),
         NoRoute::HeldBack { peer, .. } => {
             check.fault(format!("{lack}: the session with {peer} holds it back"), see_session(peer))
         }
-        NoRoute::NoBackend => {
-            check.warning(format!("{lack}: {why}"), "see the backends in `status`; the route returns with the first")
-        }
-        NoRoute::Kernel { .. } => {
-            check.fault(format!("{lack}: {why}"), "see `ip route show table all`, or choose another --route-table")
-        }
+        NoRoute::NoBackend => check.warning(
+            format!("{lack}: {why}"),
+            "see the backends in `status`; the route returns with the first",
+        ),
+        NoRoute::Kernel { .. } => check.fault(
+            format!("{lack}: {why}"),
+            "see `ip route show table all`, or choose another --route-table",
+        ),
         NoRoute::Waiting => check.ok(format!("{lack}: {why}")),
     }
 }

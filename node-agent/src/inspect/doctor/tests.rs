@@ -175,7 +175,8 @@ fn a_reply_from_no_vip_is_a_fault_that_blames_the_pod_network_only_if_the_addres
 fn a_session_alone_is_only_a_warning_and_bfd_counts_while_it_is_established() {
     let set = |facts: &mut HostFacts, state, problem: Option<&str>| {
         let session = &mut facts.bgp_sessions[0];
-        (session.state, session.problem, session.bfd) = (state, problem.map(Into::into), Some(BfdState::Down));
+        (session.state, session.problem, session.bfd) =
+            (state, problem.map(Into::into), Some(BfdState::Down));
     };
     finds(|facts| set(facts, SessionState::Down, Some("refused")), &[("bgp", Warning)]);
     finds(|facts| set(facts, SessionState::Established, None), &[("bfd", Warning)]);

@@ -109,7 +109,7 @@ impl Peers {
         let Some(((peer, _), (port, line))) = with_bfd.zip(self.bfd_port) else { return Ok(()) };
         let problem = format!(
             "spec.ports: BFD to the BgpPeer {peer} needs UDP port {port} of this host: leave that port out, or \
-             announce the balancer with mode Bgp or Route"
+             give the balancer an address of its own with announce mode Bgp or Route"
         );
         Err(Mistake::new(line, problem))
     }

@@ -90,8 +90,9 @@ fn deserialize<T: DeserializeOwned>(root: Value<'_>, budget: &Budget<'_>) -> Res
     serde_path_to_error::deserialize(Reader { value: root, budget }).map_err(|error| {
         let path = error.path().to_string().trim_start_matches('.').to_owned();
         let problem = error.inner().to_string();
-        // The parsers of addresses and ranges don't say what they were given.
-        let unquoted = root.nearest(&path).text().filter(|text| !problem.contains(text));
+        // The parsers of addresses and ranges don't say what they were given. An unknown field may be a password.
+        let is_unknown = problem.starts_with("unknown field");
+        let unquoted = root.nearest(&path).text().filter(|text| !is_unknown && !problem.contains(text));
         let problem = unquoted.map(|text| format!("{problem} in {text:?}")).unwrap_or(problem);
         let mistake = locate(root, (path, problem));
         Mistake { line: error.inner().line.unwrap_or(mistake.line), ..mistake }

@@ -113,6 +113,7 @@ impl State {
                 let same_nodes = |old: &ClusterConfig| {
                     (&old.nodes, &old.without_agent, &old.leaving)
                         == (&cluster.nodes, &cluster.without_agent, &cluster.leaving)
+                        && old.bgp_peers == cluster.bgp_peers
                 };
                 if !self.cluster.as_ref().is_some_and(same_nodes) {
                     self.stale.balancers.extend(self.configs.keys().cloned());
@@ -251,6 +252,7 @@ impl State {
         let cluster = self.cluster.as_ref().filter(|cluster| cluster.balancers.contains(&uid));
         let Some((cluster, config)) = cluster.zip(self.configs.get(&uid)) else { return false };
         let mut balancer = crate::source::config::balancer(config, Some(&self.node));
+        balancer.bgp_nodes = bgp_peers::nodes_of(&balancer, cluster);
         if !config.backends.is_static() {
             let Tracked { backends, holds } = self.tracked.entry(uid.clone()).or_default();
             let found = backends.update(&Evidence {

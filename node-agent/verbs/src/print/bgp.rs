@@ -20,7 +20,9 @@ pub struct BgpReport {
 
 impl BgpReport {
     fn sessions(&self) -> impl Iterator<Item = (&String, &BgpSession)> {
-        self.nodes.iter().flat_map(|FromNode { node, answer }| answer.sessions.iter().map(move |it| (node, it)))
+        self.nodes
+            .iter()
+            .flat_map(|FromNode { node, answer }| answer.sessions.iter().map(move |it| (node, it)))
     }
 }
 
@@ -34,7 +36,9 @@ pub fn text(report: &BgpReport) -> String {
         problems(report),
         text::table(
             ["NODE", "TABLE", "KERNEL ROUTES"],
-            with_routes.map(|it| [it.node.clone(), it.answer.kernel_table.to_string(), routes(&it.answer.kernel_routes)]),
+            with_routes.map(|it| {
+                [it.node.clone(), it.answer.kernel_table.to_string(), routes(&it.answer.kernel_routes)]
+            }),
         ) + &report.nodes.iter().filter_map(kernel_problem).collect::<String>(),
     ];
     match sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>()[..] {

@@ -111,7 +111,8 @@ fn bgp_shortens_long_lists_and_gives_a_shared_problem_once_as_plain_text() {
         json!({"peer": peer, "address": "10.0.0.1", "state": state, "sinceUnixMillis": 0, "ageSeconds": 61,
             "timesEstablished": 1, "problem": problem, "routes": routes})
     };
-    let sessions = [session("a", "Established", None, &routes[..]), session("b", "Down", Some("it says \x1b[2J"), &[])];
+    let sessions =
+        [session("a", "Established", None, &routes[..]), session("b", "Down", Some("it says \x1b[2J"), &[])];
     let answer = json!({"sessions": sessions, "kernelTable": 119, "kernelRoutes": routes[..1]});
     let mut out = Vec::new();
     let mut printer = Printer::new(Verb::Bgp, Format::Text, ["n1", "n2"], &mut out);

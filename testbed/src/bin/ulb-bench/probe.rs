@@ -27,19 +27,20 @@ pub fn longest_gap(
 ) -> Result<f64> {
     const AFTERMATH: u32 = 500;
     let is_over = AtomicBool::new(false);
-    clients.iter().try_for_each(|client| client.socket().set_nonblocking(true))?;
+    let sockets = Vec::from_iter(clients.iter().map(Client::socket));
+    sockets.iter().try_for_each(|socket| socket.set_nonblocking(true))?;
     let probe = || {
         let mut longest = Duration::ZERO;
         // For each client: its last answer, and how many it has had since the fault.
-        let mut answers = vec![(Instant::now(), 0); clients.len()];
+        let mut answers = vec![(Instant::now(), 0); sockets.len()];
         while answers.iter().any(|(_, since_over)| *since_over < AFTERMATH) {
-            for client in clients {
+            for socket in &sockets {
                 // It fails while the VIP has no MAC address or route, which is part of the gap.
-                let _ = client.socket().send(b"=");
+                let _ = socket.send(b"=");
             }
             std::thread::sleep(interval);
-            for (client, (last, since_over)) in clients.iter().zip(&mut answers) {
-                while client.socket().recv(&mut [0; 128]).is_ok() {
+            for (socket, (last, since_over)) in sockets.iter().zip(&mut answers) {
+                while socket.recv(&mut [0; 128]).is_ok() {
                     longest = longest.max(std::mem::replace(last, Instant::now()).elapsed());
                     *since_over += u32::from(is_over.load(Ordering::Relaxed));
                 }

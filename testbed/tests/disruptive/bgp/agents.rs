@@ -1,6 +1,6 @@
 //! Agents that are replaced or killed, on nodes that go on forwarding.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use ulb_testbed::cluster::{Edge, Fleet, Tenant};
 use ulb_testbed::router::Daemon;
 use ulb_testbed::{Signal, wait_until};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use ulb_testbed::cluster::{Edge, Fleet, PORT, Tenant, manifests};
+use ulb_testbed::cluster::{Edge, Fleet, PORT, Tenant, gateway_api, manifests};
 use ulb_testbed::router::Daemon;
 use ulb_testbed::{ANSWER_TIMEOUT, wait_for, wait_until};
 
@@ -56,6 +56,27 @@ fn wait_for_kube_proxy(tenant: &Tenant) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn a_gateway_from_a_bgp_pool_answers_through_every_node() -> Result<()> {
+    behind(&[Daemon::Frr], |tenant, edge| {
+        tenant.discard_cluster();
+        tenant.cluster.define(&gateway_api::definitions()?)?;
+        let pods = start_pods(tenant)?;
+        tenant.apply(&[
+            Edge::peer(without_bfd()),
+            tenant.pool(&tenant.vips, json!({"announce": {"mode": "Bgp"}})),
+            gateway_api::class(),
+            gateway_api::gateway("edge", json!([gateway_api::listener("echo", PORT)])),
+            gateway_api::route("echo", json!([{"name": "edge"}]), json!([{"name": "echo"}])),
+        ])?;
+        tenant.cluster.wait_for_backends(&tenant.namespace, "udproute/echo", &pods)?;
+        wait_until_settled(tenant, edge, &ALL)?;
+        tenant.wait_for_route("udproute/echo", "Ready", "True")?;
+        ensure_every_path_takes(tenant, edge, 1, || tenant.clients(2 * FLEET)?.servers().map(drop))
+    })
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod membership;
 mod power;
 mod route_mode;
 mod routers;
+mod status;
 mod uplinks;
 
 use std::process::Command;

@@ -25,11 +25,19 @@ pub struct RouteStatus {
 pub enum NoRoute {
     NoPeer,
     /// All of the balancer's sessions are down. This is the first that knows why, if one does.
-    SessionDown { peer: String, problem: Option<String> },
+    SessionDown {
+        peer: String,
+        problem: Option<String>,
+    },
     NoBackend,
     /// An established session can't send it.
-    HeldBack { peer: String, problem: String },
-    Kernel { problem: String },
+    HeldBack {
+        peer: String,
+        problem: String,
+    },
+    Kernel {
+        problem: String,
+    },
     /// The election does not allow it, or it is about to be sent. Neither is a fault.
     Waiting,
 }
@@ -81,7 +89,8 @@ impl RouteStatus {
             return Some(NoRoute::SessionDown { peer: first.peer.clone(), problem: first.problem.clone() });
         }
         let is_wanted = |peer| self.wanted.bgp.get(peer).is_some_and(|routes| routes.contains_key(&address));
-        let mut senders = sessions.iter().filter(|it| it.state == SessionState::Established && is_wanted(&it.peer));
+        let mut senders =
+            sessions.iter().filter(|it| it.state == SessionState::Established && is_wanted(&it.peer));
         senders.find_map(|it| Some(NoRoute::HeldBack { peer: it.peer.clone(), problem: it.problem.clone()? }))
     }
 }
@@ -97,7 +106,9 @@ impl fmt::Display for NoRoute {
             Self::NoBackend => f.write_str("there is no backend of the address's family"),
             Self::HeldBack { peer, problem } => write!(f, "the session with {peer} is up, but {problem}"),
             Self::Kernel { problem } => f.write_str(problem),
-            Self::Waiting => f.write_str("the node is catching up, or leaves it to others, as when it is cordoned"),
+            Self::Waiting => {
+                f.write_str("the node is catching up, or leaves it to others, as when it is cordoned")
+            }
         }
     }
 }

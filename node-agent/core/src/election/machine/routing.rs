@@ -48,9 +48,11 @@ impl Election {
         };
         let fitter: Vec<_> =
             view.others.iter().filter(is_fitter).filter_map(|other| other.announced).collect();
-        for address in
-            scope.routed.iter().filter(|it| can_serve && is_ready || self.eligible_routes.contains(it))
-        {
+        let was_served = |address| {
+            self.eligible_routes.contains(address)
+                || standing.is_broken() && self.inherited_routes.contains(address)
+        };
+        for address in scope.routed.iter().filter(|it| can_serve && is_ready || was_served(*it)) {
             draft.eligible.insert(*address);
             if !fitter.iter().any(|out| out.contains(address)) {
                 draft.routable.insert(*address);

@@ -101,8 +101,11 @@ impl Pair {
         for edit in 0..count {
             let number = self.roll(range) as u16;
             let ipv4 = Ipv4Addr::from_bits(0xc612_0000 + u32::from(number));
-            let address =
-                if number % 2 == 0 { ipv4.into() } else { [0x2001, 0xdb8, 0, 0, 0, 0, 0, number].into() };
+            let address = if number.is_multiple_of(2) {
+                ipv4.into()
+            } else {
+                [0x2001, 0xdb8, 0, 0, 0, 0, 0, number].into()
+            };
             if edit % 3 == 0 {
                 self.wanted.remove(&address);
             } else {

@@ -101,7 +101,8 @@ fn strict_arp(balancer: &Balancer, vip: &Vip, facts: &PathFacts) -> Option<Findi
     let is_parked = network.parked.contains(&address) && !network.addresses.contains_key(&address);
     // Every ingress node of a routed balancer may draw its packets, so its answer does no harm.
     let is_routed_here = balancer.routing.is_some() && vip.ingress;
-    let is_found_by_arp = address.is_ipv4() && !is_routed_here && (balancer.announce || network.on_link(address).is_some());
+    let is_found_by_arp =
+        address.is_ipv4() && !is_routed_here && (balancer.announce || network.on_link(address).is_some());
     let is_strict = |it: &UplinkSettings| matches!(it.arp_ignore, 1 | 2 | 8) && it.arp_announce == 2;
     (is_parked && is_found_by_arp && !facts.uplinks.values().all(is_strict)).then(|| {
         Check::StrictArp.warning(

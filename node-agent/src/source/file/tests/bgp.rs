@@ -57,6 +57,9 @@ fn no_error_quotes_a_password() {
         let error = parse(Format::Manifests, file(&[&secret, PEER, YAML])).unwrap_err();
         assert!(error.contains("password") && !error.contains("sesame"), "{error}");
     }
+    let peer = PEER.replace("passwordSecret: {name: key}", "password: sesame");
+    let error = parse(Format::Manifests, file(&[&peer, YAML])).unwrap_err();
+    assert!(error.contains("passwordSecret") && !error.contains("sesame"), "{error}");
 }
 
 #[test]

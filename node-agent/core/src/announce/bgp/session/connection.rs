@@ -113,7 +113,9 @@ impl Connection {
         let unexpected = |code: Code| Err(Failure::Sent(code.with(&[frame.kind as u8])));
         match (&mut self.state, frame.kind) {
             (_, Kind::Notification) => return Err(Failure::Received(frame.notification())),
-            (State::OpenSent, Kind::Open) => self.accept(frame.open().map_err(Failure::Sent)?, target)?,
+            (State::OpenSent, Kind::Open) => {
+                self.accept(frame.open().map_err(Failure::Sent)?, target, now)?
+            }
             (State::OpenSent, _) => return unexpected(Code::UNEXPECTED_IN_OPEN_SENT),
             (State::OpenConfirm(router), Kind::Keepalive) => {
                 let (asn, is_internal) = (target.peer.local_asn, target.is_internal());
@@ -132,7 +134,7 @@ impl Connection {
         Ok(())
     }
 
-    fn accept(&mut self, router: Open, target: &Target) -> Result<(), Failure> {
+    fn accept(&mut self, router: Open, target: &Target, now: Instant) -> Result<(), Failure> {
         if router.asn != target.peer.asn {
             return Err(Failure::WrongAsn(router.asn));
         }
@@ -142,7 +144,8 @@ impl Connection {
         }
         let seconds = target.peer.hold_time.as_secs().min(router.hold_seconds.into());
         self.hold_time = (seconds > 0).then(|| Duration::from_secs(seconds));
-        self.state = State::OpenConfirm(router);
+        // The router has read our OPEN, however long its own took.
+        (self.state, self.last_progress) = (State::OpenConfirm(router), now);
         wire::keepalive(&mut self.output);
         Ok(())
     }

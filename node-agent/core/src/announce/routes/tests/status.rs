@@ -1,7 +1,7 @@
 //! Why a route is not out.
 
 use super::*;
-use crate::desired::Cluster;
+use crate::desired::{Cluster, HandOffKeys};
 
 fn session(peer: &str, state: SessionState, problem: Option<&str>) -> SessionStatus {
     SessionStatus {
@@ -30,7 +30,8 @@ fn only_the_balancers_own_sessions_explain_a_missing_route() {
     ];
     let wanted = routes(&[&balancer(bgp(None, 1, None))]).into();
     let status = RouteStatus { wanted, sessions: sessions.into(), ..RouteStatus::default() };
-    let with_peers = |status, peers: &[&str], address| why(status, &balancer(bgp(Some(peers), 1, None)), address);
+    let with_peers =
+        |status, peers: &[&str], address| why(status, &balancer(bgp(Some(peers), 1, None)), address);
 
     let down = NoRoute::SessionDown { peer: "c".into(), problem: Some("refused".into()) };
     let held_back = NoRoute::HeldBack { peer: "a".into(), problem: "no next hop".into() };
@@ -55,7 +56,9 @@ fn the_kernels_refusal_explains_only_a_route_that_is_wanted_and_not_out() {
 
 #[test]
 fn no_route_is_due_for_a_nodes_own_address_or_from_a_node_that_is_no_ingress() {
-    let cluster = Cluster { nodes: [("n1".into(), [V4].into())].into(), ..Cluster::default() };
+    let (nodes, keys) = ([("n1".into(), [V4].into())].into(), HandOffKeys { current: [0; 16], other: None });
+    let (this_node, inside, leaving, without_agent) = Default::default();
+    let cluster = Cluster { this_node, nodes, keys, inside, leaving, without_agent };
     let due = |balancer: &Balancer| Vec::from_iter(routed_vips(balancer, Some(&cluster)));
     let mut balancer = Balancer { vip_owners: ["n1".into()].into(), ..balancer(Routing::Kernel) };
     assert_eq!(due(&balancer), [V6]);
