@@ -25,6 +25,8 @@ fi
 
 # A build script inherits the outer build's flags, profiles and wrappers, which are not meant for BPF.
 unset CARGO_ENCODED_RUSTFLAGS RUSTC_WORKSPACE_WRAPPER CARGO_BUILD_TARGET "${!CARGO_PROFILE_@}"
+# An incremental build yields other code, which the verifier may refuse.
+export CARGO_INCREMENTAL=0
 # The target has no prebuilt core, and building one takes unstable features.
 export RUSTC_BOOTSTRAP=1
 # v3 has compare-and-swap. Headers are unaligned, which amd64 and arm64 kernels allow.
