@@ -62,7 +62,10 @@ fn a_planned_stop_keeps_the_routes_and_silence_on_either_side_ends_the_session(
     agent.stop(Signal::SIGTERM)?;
     for router in &routers {
         NODE.into_iter().try_for_each(|node| wait_until_not_up(router, node))?;
-        wait_for_stale_routes(router, 4)?;
+        // BIRD 2.0 takes AdminDown for a failure.
+        if daemon != Daemon::Bird {
+            wait_for_stale_routes(router, 4)?;
+        }
     }
 
     let mut agent = start(site, &file)?;

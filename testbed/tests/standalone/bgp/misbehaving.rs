@@ -138,8 +138,9 @@ fn a_router_that_stops_reading_is_dropped_and_holds_up_no_other() -> Result<()> 
         let mut next = stuck.accept()?;
         assert_eq!(silent.read_until(NOTIFICATION)?, [8, 0]);
         next.send(&handshake())?;
-        next.read_route(vips(40)[0])
-    })?;
-    wait_for_status(&site, "healthy", |it| it["state"] == "Established" && it["timesEstablished"] == 1)
-        .map(drop)
+        next.read_route(vips(40)[0])?;
+        wait_for_status(&site, "healthy", |it| it["state"] == "Established" && it["timesEstablished"] == 1)
+            .map(drop)
+    })
+    .map(drop)
 }

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ulb_core::announce::bgp::{BfdReport, BfdState, Path, SessionState};
+use ulb_core::announce::bgp::{Action, BfdReport, BfdState, Path, SessionState};
 
 use self::pair::{HOLD_TIME, Link, PATH, Pair, SETTLE};
 use self::router::Router;
@@ -153,6 +153,18 @@ fn retries_back_off_to_a_limit_and_start_afresh_after_a_stable_session() {
             pair.assert_in_step();
         }
     }
+}
+
+#[test]
+fn a_router_that_is_slow_to_open_is_not_taken_for_one_that_stopped_reading() {
+    let mut pair = Pair::new(0);
+    assert_eq!(pair.session.poll(pair.now), Some(Action::Connect));
+    pair.session.connected(PATH, pair.now);
+    pair.router.receive(pair.session.output(), pair.now);
+    pair.session.sent(pair.session.output().len(), pair.now);
+    let late = pair.now + HOLD_TIME * 3;
+    pair.session.received(&pair.router.output, late);
+    assert_eq!((pair.session.poll(late), pair.session.state()), (None, SessionState::Established));
 }
 
 #[test]
