@@ -67,12 +67,15 @@ pub(super) fn plug_in(host: &Host, index: u16, routers: &[Outside]) -> Result<(A
     Ok((own, routers[0].interface(host.name())))
 }
 
-/// A masquerade would give a pod's connections an uplink's address, and they would end with that uplink.
+/// A masquerade would give the connections of pods, and those to the API's ClusterIP, an uplink's address. They would
+/// end with that uplink.
 pub(super) fn hide_pods_behind_node_address(node: &Node) -> Result<()> {
     let ([pods4, pods6], [all4, all6], [own4, own6]) = (&node.pod_ranges, PODS, node.addresses);
+    let [control, _] = addresses::on_segment(addresses::CONTROL);
     node.sh(&format!(
         "nft 'add table inet fabric
               add chain inet fabric postrouting {{ type nat hook postrouting priority srcnat - 1; }}
+              add rule inet fabric postrouting ip daddr {control} snat ip to {own4}
               add rule inet fabric postrouting ip saddr {pods4} ip daddr != {all4} snat ip to {own4}
               add rule inet fabric postrouting ip6 saddr {pods6} ip6 daddr != {all6} snat ip6 to {own6}'"
     ))

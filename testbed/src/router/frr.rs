@@ -18,7 +18,7 @@ const LAUNCH: &str = r#"
     mkdir /run/frr
     mount --bind "$1" /run/frr
     mount -t tmpfs tmpfs /var/tmp
-    exec "/usr/lib/frr/$2" --config_file /dev/null --vty_port 0 --log stdout"#;
+    exec "/usr/lib/frr/$2" "${@:3}" --config_file /dev/null --vty_port 0 --log stdout"#;
 
 pub struct Frr;
 
@@ -75,7 +75,9 @@ impl Driver for Frr {
         let mut processes = Vec::new();
         for daemon in ["zebra", "bfdd", "bgpd"] {
             let mut command = Command::new("unshare");
-            command.args(["--mount", "sh", "-ec", LAUNCH, "frr"]).arg(&place.folder).arg(daemon);
+            command.args(["--mount", "bash", "-ec", LAUNCH, "frr"]).arg(&place.folder).arg(daemon);
+            // Otherwise zebra changes an IPv6 route by deleting and adding it.
+            command.args((daemon == "zebra").then_some("--v6-rr-semantics"));
             let mut process = place.spawn(&mut command)?;
             let answers = || place.host.run(vtysh(place).args(["-d", daemon, "-c", "show version"]));
             wait_until_ready(&mut process, &place.config(), answers)?;
