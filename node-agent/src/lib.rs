@@ -30,5 +30,6 @@ pub mod netlink;
 mod peer;
 mod presence;
 mod replication;
+mod snapshots;
 pub mod source;
 mod thread;

@@ -71,6 +71,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            {{- if $agent.stateDir }}
+            - {name: ULB_STATE_DIR, value: /var/lib/ulb}
+            {{- end }}
           ports:
             - {name: http, containerPort: {{ int $agent.httpPort }}, protocol: TCP}
           {{- include "ulb.probes" . | nindent 10 }}
@@ -79,7 +82,14 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: bpffs, mountPath: /sys/fs/bpf}
+            {{- if $agent.stateDir }}
+            - {name: state, mountPath: /var/lib/ulb}
+            {{- end }}
       volumes:
         - name: bpffs
           hostPath: {path: /sys/fs/bpf, type: Directory}
+        {{- with $agent.stateDir }}
+        - name: state
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
 {{- end }}

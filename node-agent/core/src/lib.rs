@@ -29,6 +29,7 @@ pub mod presence;
 pub mod programmed;
 pub mod replication;
 pub mod retakes;
+pub mod snapshots;
 pub mod stagger;
 pub mod upkeep;
 pub mod xdp;

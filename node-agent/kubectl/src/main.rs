@@ -88,8 +88,8 @@ fn name_in(verb: &mut Verb) -> Result<Option<BalancerName>> {
 
 async fn ask(options: &Options, mut verb: Verb) -> Result<()> {
     let name = name_in(&mut verb)?;
-    let upload = verb.upload()?;
     let client = cluster::connect(options).await?;
+    let upload = verb.upload(Some(client.default_namespace()))?;
     let conditions = match &name {
         Some(name) => balancers::conditions(&client, name).await?,
         None => Vec::new(),

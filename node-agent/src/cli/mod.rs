@@ -51,6 +51,9 @@ pub enum Command {
         /// The folder that the agent was given.
         #[arg(long, value_name = "DIR", default_value = PIN_DIR)]
         pin_dir: PathBuf,
+        /// The folder whose snapshots to remove too. Otherwise the next agent restores them.
+        #[arg(long, value_name = "DIR", env = shared::STATE_DIR_VARIABLE)]
+        state_dir: Option<PathBuf>,
     },
     /// Mount the BPF file system, unless it is there.
     MountBpffs {

@@ -10,6 +10,7 @@ use crate::engine::XdpChoice;
 /// Where hosts usually mount the BPF file system.
 pub const BPFFS: &str = "/sys/fs/bpf";
 pub const PIN_DIR: &str = "/sys/fs/bpf/ulb";
+pub const STATE_DIR_VARIABLE: &str = "ULB_STATE_DIR";
 pub const DEFAULT_ASSOCIATIONS: u32 = 1 << 20;
 
 #[derive(Args)]
@@ -23,6 +24,9 @@ pub struct DataplaneFlags {
     /// The kernel routing table for `announce.mode: Route`.
     #[arg(long, value_name = "N", default_value_t = 119, value_parser = route_table)]
     pub route_table: u32,
+    /// A folder in which to save the associations, so that they outlast a reboot. [default: none]
+    #[arg(long, value_name = "DIR", env = STATE_DIR_VARIABLE)]
+    pub state_dir: Option<PathBuf>,
 }
 
 fn route_table(text: &str) -> Result<u32, &'static str> {

@@ -17,6 +17,7 @@ use self::supervise::until_stopped;
 use crate::cli::{Ask, Command};
 use crate::inspect::client;
 use crate::logging::{self, LogFormat};
+use crate::snapshots::StateDir;
 use crate::{check, engine};
 
 pub async fn execute(command: Command) -> Result<()> {
@@ -43,9 +44,10 @@ pub async fn execute(command: Command) -> Result<()> {
         Command::CheckSend { seconds, probes } => {
             check::send(&probes, Duration::from_secs(seconds.into())).await
         }
-        Command::Cleanup { pin_dir } => {
+        Command::Cleanup { pin_dir, state_dir } => {
             logging::start(Level::INFO, LogFormat::Text);
-            engine::cleanup(&pin_dir).await
+            engine::cleanup(&pin_dir).await?;
+            state_dir.map_or(Ok(()), |path| StateDir(path).remove_snapshots())
         }
         Command::MountBpffs { path } => {
             logging::start(Level::INFO, LogFormat::Text);

@@ -17,7 +17,7 @@ use crate::inspect::{self, Agent, Verbs};
 use crate::metrics::{Exporter, MetricsInputs};
 use crate::presence::{OwnPodsInputs, Roster, follow_own_pods};
 use crate::source::kubernetes::{self, NodeSettings, ReportInputs};
-use crate::thread;
+use crate::{snapshots, thread};
 
 pub async fn run(flags: Run, Stopping { handover, farewell }: Stopping) -> Result<()> {
     let client = kube::Client::try_default()
@@ -26,7 +26,7 @@ pub async fn run(flags: Run, Stopping { handover, farewell }: Stopping) -> Resul
         .map_err(|error| anyhow!("{error}"))
         .context("can't find a cluster to talk to; for a single host, use `ulb-agent standalone`")?;
     let listener = http::listen(flags.http_port).await?;
-    let engine = Engine::start(EngineSettings {
+    let mut engine = Engine::start(EngineSettings {
         interfaces: flags.interfaces,
         xdp_mode: flags.dataplane.xdp_mode,
         pin_dir: flags.dataplane.pin_dir.clone(),
@@ -55,7 +55,9 @@ pub async fn run(flags: Run, Stopping { handover, farewell }: Stopping) -> Resul
     let (presence, silent_nodes) = (roster.presence(), roster.lost());
 
     // source ─▶ health checks ─▶ election ─▶ engine
-    let (publisher, config) = watch::channel(None);
+    let (publisher, mut config) = watch::channel(None);
+    let snapshot_metrics =
+        snapshots::start(&mut engine, flags.dataplane.state_dir, &mut config, farewell.clone(), &mut tasks);
     let checker = Checker::new(config.clone(), node.not_serving_grace);
     let (checked, findings) = (checker.checked(), checker.findings());
     let (membership, outputs) =
@@ -88,7 +90,10 @@ pub async fn run(flags: Run, Stopping { handover, farewell }: Stopping) -> Resul
     let exporter = Exporter::new(
         MetricsInputs::new(&engine, desired.clone(), route_status),
         !flags.no_backend_metrics,
-        cluster_metrics,
+        move |registry| {
+            cluster_metrics(registry);
+            snapshot_metrics(registry);
+        },
     )?;
     tasks.spawn(exporter.clone().follow());
     let (awaiting, awaited) = watch::channel(Vec::new());

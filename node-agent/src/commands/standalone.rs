@@ -21,6 +21,7 @@ use crate::http::{self, AgentHealth};
 use crate::inspect::{self, Agent, Verbs};
 use crate::logging::PacketLog;
 use crate::metrics::{Exporter, MetricsInputs};
+use crate::snapshots;
 use crate::source::file::{self, ConfigFile, Format, VirtualServer};
 
 /// The config that the flags or the file give at the start.
@@ -70,7 +71,7 @@ pub async fn run(flags: Standalone, input: Input, Stopping { handover, farewell 
         Some(port) => Some(http::listen(port).await?),
         None => None,
     };
-    let engine = Engine::start(EngineSettings {
+    let mut engine = Engine::start(EngineSettings {
         interfaces: flags.interfaces,
         xdp_mode: flags.dataplane.xdp_mode,
         pin_dir: flags.dataplane.pin_dir.clone(),
@@ -85,7 +86,14 @@ pub async fn run(flags: Standalone, input: Input, Stopping { handover, farewell 
     let mut tasks = JoinSet::new();
     let (prober, probes) = Prober::new(&engine);
     tasks.spawn(ready::notify(engine.programmed(), prober.conflicts(), file::summary(&input.config)));
-    let (publisher, from_source) = watch::channel(Some(Arc::new(input.config)));
+    let (publisher, mut from_source) = watch::channel(Some(Arc::new(input.config)));
+    let snapshot_metrics = snapshots::start(
+        &mut engine,
+        flags.dataplane.state_dir,
+        &mut from_source,
+        farewell.clone(),
+        &mut tasks,
+    );
     let checker = Checker::new(from_source.clone(), Duration::from_secs(flags.not_serving_grace.into()));
     let (joined, desired) = watch::channel(None);
     tasks.spawn(Gate::new(&engine, probes, flags.announce_force)?.run(checker.checked(), joined));
@@ -116,7 +124,7 @@ pub async fn run(flags: Standalone, input: Input, Stopping { handover, farewell 
     tasks.spawn(inspect::serve(Verbs::new(&engine, agent)));
     if let Some(listener) = listener {
         let inputs = MetricsInputs::new(&engine, desired.clone(), route_status);
-        let exporter = Exporter::new(inputs, !flags.no_backend_metrics, |_| {})?;
+        let exporter = Exporter::new(inputs, !flags.no_backend_metrics, snapshot_metrics)?;
         tasks.spawn(exporter.clone().follow());
         let health = AgentHealth {
             awaited: constant(Vec::new()),

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use anyhow::Result;
 use ulb_layout::scan::used_entries;
-use ulb_layout::table::{Bucket, CANDIDATES, Geometry, Key, Secret, Value};
+use ulb_layout::table::{Bucket, CANDIDATES, Geometry, Key, SLOTS, Secret, Value};
 
 use super::map::Map;
 
@@ -38,10 +38,15 @@ impl<const W: usize> Table<W> {
 
     /// Calls `visit` for every entry, and stops at its first error.
     pub fn walk(&self, mut visit: impl FnMut(&Key<W>, Value) -> Result<()>) -> Result<()> {
-        self.0.for_each_window(|_, words| {
+        self.walk_slots(|_, key, value| visit(key, value))
+    }
+
+    /// The same, with each slot's number. The numbers ascend.
+    pub fn walk_slots(&self, mut visit: impl FnMut(u32, &Key<W>, Value) -> Result<()>) -> Result<()> {
+        self.0.for_each_window(|bucket, words| {
             used_entries(words, W + 1)
-                .filter_map(|(_, slot)| read(slot))
-                .try_for_each(|(key, value)| visit(&key, value))
+                .filter_map(|(index, slot)| Some((bucket * SLOTS as u32 + index as u32, read(slot)?)))
+                .try_for_each(|(number, (key, value))| visit(number, &key, value))
         })
     }
 

@@ -33,7 +33,7 @@ pub use self::entry::TableEntry;
 pub use self::handles::{
     Changes, Counters, Forgetter, Importer, Inspector, PinnedRoles, Replica, Subscription, Tracer,
 };
-use self::reconcile::Reconciler;
+use self::reconcile::{Fill, Reconciler};
 pub use self::settings::EngineSettings;
 pub use self::snapshot::Snapshot;
 pub use self::xdp::XdpChoice;
@@ -71,6 +71,17 @@ impl Engine {
         let engine = Self { reconciler, network, tracer, forgotten };
         held.map_or(Ok(()), |ring| held::start(ring, engine.inspector()))?;
         Ok(engine)
+    }
+
+    /// Whether an earlier agent got as far as forwarding, so that the tables have its associations.
+    pub fn has_predecessor(&self) -> bool {
+        let dataplane = &self.reconciler.dataplane;
+        dataplane.links.places().next().is_some() || !dataplane.old_maps.is_empty()
+    }
+
+    /// `fill` runs once the maps have their first config, and before any packet can get a new pick.
+    pub fn fill_before_attaching(&mut self, fill: Fill) {
+        self.reconciler.fill = Some(fill);
     }
 
     /// `None` until the first desired state has been tried.

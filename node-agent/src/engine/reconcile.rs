@@ -35,6 +35,9 @@ use crate::netlink::Netlink;
 const GRACE: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
+/// Blocks while it adds associations.
+pub type Fill = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
+
 pub struct Reconciler {
     settings: EngineSettings,
     pub dataplane: Dataplane,
@@ -49,6 +52,7 @@ pub struct Reconciler {
     upkeep: Upkeep,
     pub merger: Arc<Merger>,
     pub ids: CurrentIds,
+    pub fill: Option<Fill>,
     /// The tick stands still until the first plan, because only the plan says whether an address that the
     /// kernel has yielded to another host should be announced again.
     is_ticking: bool,
@@ -78,6 +82,7 @@ impl Reconciler {
             device: None,
             sweeper,
             sweep: None,
+            fill: None,
             is_ticking: false,
             retry: None,
             programmed: watch::Sender::new(None),
@@ -152,7 +157,11 @@ impl Reconciler {
         let attach = |this: &mut Self| {
             this.attacher.attach(&mut this.dataplane, network, &uplinks.ifindexes, &plan, device_index)
         };
-        let attached = if self.dataplane.old_maps.is_empty() {
+        let attached = if self.fill.is_some() {
+            self.carry_out(&plan).await?;
+            self.fill_tables().await?;
+            attach(self)
+        } else if self.dataplane.old_maps.is_empty() {
             let attached = attach(self);
             self.carry_out(&plan).await?;
             attached
@@ -180,6 +189,13 @@ impl Reconciler {
         let (transfers, writes) =
             (Transfers { all: plan.transfers.clone(), sweeper, merger }, plan.writes.clone());
         spawn_blocking(move || transfers.write(&writes)).await?
+    }
+
+    async fn fill_tables(&mut self) -> Result<()> {
+        let Some(fill) = self.fill.take() else { return Ok(()) };
+        spawn_blocking(fill).await??;
+        self.upkeep.restart_idle_timeouts(clock::tick());
+        Ok(())
     }
 
     fn apply(&self, writes: &[Write]) -> Result<()> {

@@ -18,6 +18,8 @@ pub struct Upkeep {
     sweeper: Arc<Sweeper>,
     sweep: Option<JoinHandle<()>>,
     looked_for_idle: Instant,
+    /// No client counts as idle since before this tick.
+    idle_since: u32,
     /// Only replicated groups have an entry.
     periods: BTreeMap<GroupId, Periods>,
 }
@@ -34,7 +36,18 @@ struct SweepTasks {
 
 impl Upkeep {
     pub fn new(sweeper: Arc<Sweeper>) -> Self {
-        Self { sweeper, sweep: None, looked_for_idle: Instant::now(), periods: BTreeMap::new() }
+        Self {
+            sweeper,
+            sweep: None,
+            looked_for_idle: Instant::now(),
+            idle_since: 0,
+            periods: BTreeMap::new(),
+        }
+    }
+
+    /// For restored clients, which may have been sending while the host was down.
+    pub fn restart_idle_timeouts(&mut self, tick: u32) {
+        self.idle_since = tick;
     }
 
     pub fn each_second(&mut self, placed: &BTreeMap<String, Arc<Placed>>, now: Instant) -> Result<()> {
@@ -71,7 +84,9 @@ impl Upkeep {
                     continue;
                 };
                 let (limit, associations) = (balancer.limits.associations, maps.associations(id)?);
-                tasks.timeouts.extend(balancer.idle_timeout.map(|timeout| (id, timeout)));
+                let longest_idle = maps.host.tick().saturating_sub(self.idle_since);
+                let timeout = balancer.idle_timeout.filter(|timeout| timeout.as_secs() < longest_idle.into());
+                tasks.timeouts.extend(timeout.map(|timeout| (id, timeout)));
                 tasks.has_associations |= balancer.idle_timeout.is_some() && associations > 0;
                 // A single host has no VNIs.
                 if balancer.vni != 0 {

@@ -15,7 +15,7 @@ const BUFFER: usize = 1 << 16;
 
 /// Prints the answer. Blocks.
 pub fn ask(pin_dir: &Path, request: &Request, format: Format) -> Result<()> {
-    let upload = request.verb.upload()?;
+    let upload = request.verb.upload(request.namespace.as_deref())?;
     let send = |mut agent: UnixStream| drop(upload.map(|mut upload| io::copy(&mut upload, &mut agent)));
     let mut answer = BufReader::with_capacity(BUFFER, open(pin_dir, &request.encode(), send)?);
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "localhost".into());

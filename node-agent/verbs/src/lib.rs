@@ -15,6 +15,7 @@ mod print;
 #[cfg(test)]
 mod public_names;
 mod sender;
+pub mod snapshot;
 mod text;
 mod verb;
 pub mod wire;

@@ -31,7 +31,7 @@ pub enum Verb {
     /// Print associations as a file for `import`.
     #[serde(rename = "export")]
     Export(Associations),
-    /// Add the associations in a file that `export` wrote. A client that has a backend keeps it.
+    /// Add the associations in a file that `export` wrote, or in a snapshot. A client that has a backend keeps it.
     #[serde(rename = "import")]
     Import(Import),
     /// Check what ulb needs of a host, and name the remedy for each fault.
@@ -71,8 +71,9 @@ impl Verb {
     }
 
     /// What follows the request on its way to each agent.
-    pub fn upload(&self) -> anyhow::Result<Option<Upload>> {
-        if let Self::Import(import) = self { Upload::of(&import.filename).map(Some) } else { Ok(None) }
+    pub fn upload(&self, namespace: Option<&str>) -> anyhow::Result<Option<Upload>> {
+        let Self::Import(import) = self else { return Ok(None) };
+        Upload::of(&import.filename, namespace, import.name.as_deref()).map(Some)
     }
 
     pub fn is_about_a_balancer(&self) -> bool {

@@ -1,4 +1,4 @@
-//! This node's association table, for replication.
+//! This node's association table, for replication and snapshots.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
@@ -8,7 +8,7 @@ use anyhow::Result;
 use tokio::sync::broadcast;
 use ulb_core::desired::Place;
 use ulb_core::portable::{Association, IdMap};
-use ulb_layout::table::Value;
+use ulb_layout::table::{Key, Value};
 use ulb_layout::{GroupId, TableUpdate};
 
 use super::editors::Importer;
@@ -43,6 +43,14 @@ impl Replica {
     /// See [`Inspector::associations`].
     pub fn walk(&self, visit: impl FnMut(TableEntry) -> Result<()>) -> Result<()> {
         self.inspector.associations(visit)
+    }
+
+    /// As [`Self::walk`], with a number for each slot of both tables. The numbers ascend.
+    pub fn walk_slots(&self, mut visit: impl FnMut(u32, &Key<3>, Value) -> Result<()>) -> Result<()> {
+        const FIRST_OF_IPV6: u32 = 1 << 31;
+        let maps = &self.inspector.maps;
+        maps.associations_v4.walk_slots(|slot, key, value| visit(slot, &key.widen(), value))?;
+        maps.associations_v6.walk_slots(|slot, key, value| visit(FIRST_OF_IPV6 + slot, key, value))
     }
 
     /// How many associations belong to the balancers whose UIDs are `chosen`.

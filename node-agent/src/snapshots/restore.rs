@@ -1,0 +1,89 @@
+//! Gives a snapshot to an engine whose tables are new.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use tokio::time::sleep_until;
+use tracing::info;
+use ulb_core::desired::{Backend, BackendState, Config, Place, ServiceSet};
+use ulb_core::family::Family;
+use ulb_core::portable::Association;
+use ulb_core::snapshots::AwaitedBackends;
+use ulb_layout::TableUpdate;
+use ulb_verbs::snapshot::{SavedAssociation, SavedBackend, SnapshotFile};
+
+use super::folder::StateDir;
+use crate::channel::{Latest, Publisher};
+use crate::clock;
+use crate::engine::{Engine, Importer};
+
+const BATCH: usize = 4096;
+
+/// Call this before the engine runs. Returns the pods that restored clients wait for.
+pub fn restore(engine: &mut Engine, folder: &StateDir) -> Option<AwaitedBackends> {
+    let file = (!engine.has_predecessor()).then(|| folder.load())??;
+    let awaited = AwaitedBackends::new(file.backends().filter_map(pod));
+    let importer = engine.importer();
+    engine.fill_before_attaching(Box::new(move || merge(&file, &importer)));
+    Some(awaited)
+}
+
+/// Each association keeps its tick, so a peer's copy that was used since then wins as in any other conflict.
+fn merge(file: &SnapshotFile, importer: &Importer) -> Result<()> {
+    let (ids, now) = (importer.id_map(), clock::tick());
+    let entries = file.associations().filter_map(|saved| ids.to_entry(&portable(&saved, now)).ok());
+    let mut updates = entries.map(|(key, value)| TableUpdate::new(key, value)).peekable();
+    while updates.peek().is_some() {
+        importer.merge(&mut Vec::from_iter(updates.by_ref().take(BATCH)))?;
+    }
+    info!(age_seconds = now.saturating_sub(file.tick), "restored the associations from a snapshot");
+    Ok(())
+}
+
+fn portable(saved: &SavedAssociation, now: u32) -> Association {
+    Association {
+        group: Family::of(saved.client.ip()).identity(&saved.backend.balancer_uid),
+        client: saved.client,
+        backend: saved.backend.digest,
+        frontend: saved.vip,
+        // A host's clock may be behind just after it boots.
+        tick: saved.tick.clamp(1, now),
+        established: saved.established,
+    }
+}
+
+/// An outside server that is no longer listed was removed on purpose.
+fn pod(saved: &SavedBackend) -> Option<(String, Backend)> {
+    let backend = Backend {
+        identity: saved.identity.clone(),
+        name: saved.name.clone(),
+        address: saved.address,
+        place: Place::Node(saved.node.clone()?),
+        state: BackendState::Absent,
+        ports: Vec::new(),
+        weight: 0,
+        services: ServiceSet::EMPTY,
+        server_id: None,
+    };
+    Some((saved.balancer_uid.clone(), backend))
+}
+
+/// The stage after the source, which adds the awaited pods to its config.
+pub async fn await_backends(
+    mut awaited: AwaitedBackends,
+    mut source: Latest<Config>,
+    output: Publisher<Config>,
+) -> Result<()> {
+    loop {
+        let config = source.borrow_and_update().clone();
+        if let Some(config) = config {
+            output.send_replace(Some(Arc::new(awaited.apply(&config, Instant::now()))));
+        }
+        let deadline = awaited.deadline();
+        tokio::select! {
+            changed = source.changed() => changed?,
+            () = sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {}
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! One association, in 19 bytes for IPv4 and 31 for IPv6.
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::Result;
+use bytes::{Buf, BufMut};
+
+const IPV6: u8 = 1;
+const ESTABLISHED: u8 = 1 << 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub client: SocketAddr,
+    pub backend: u32,
+    /// See [`SnapshotWriter::number_vip`](super::SnapshotWriter::number_vip). 0 if there is none.
+    pub vip: u32,
+    pub tick: u32,
+    pub established: bool,
+}
+
+impl Record {
+    pub(super) fn put(&self, out: &mut Vec<u8>) {
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        out.put_u8(flag(self.client.is_ipv6(), IPV6) | flag(self.established, ESTABLISHED));
+        match self.client.ip() {
+            IpAddr::V4(address) => out.put_u32(address.into()),
+            IpAddr::V6(address) => out.put_u128(address.into()),
+        }
+        out.put_u16(self.client.port());
+        [self.backend, self.vip, self.tick].into_iter().for_each(|number| out.put_u32(number));
+    }
+
+    pub(super) fn take(input: &mut &[u8]) -> Result<Self> {
+        let flags = input.try_get_u8()?;
+        let address = match flags & IPV6 {
+            0 => IpAddr::V4(input.try_get_u32()?.into()),
+            _ => IpAddr::V6(input.try_get_u128()?.into()),
+        };
+        Ok(Self {
+            client: (address, input.try_get_u16()?).into(),
+            backend: input.try_get_u32()?,
+            vip: input.try_get_u32()?,
+            tick: input.try_get_u32()?,
+            established: flags & ESTABLISHED != 0,
+        })
+    }
+}
