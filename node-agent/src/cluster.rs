@@ -18,6 +18,7 @@ use ulb_core::announce::routes::RoutesOut;
 use ulb_core::desired::{CheckedConfig, Cluster, Desired, Roles, Routable};
 use ulb_core::election::ElectionResult;
 use ulb_core::network::Network;
+use ulb_core::peer::codec::Malformed;
 use ulb_core::peer::{Channel, Hello};
 use ulb_core::programmed::Programmed;
 use ulb_core::replication::ReplicatedGroups;
@@ -26,6 +27,7 @@ use crate::announce::ProberHandle;
 use crate::channel::{Latest, Publisher, replace_if_changed};
 use crate::election::{ElectionMetrics, Elector, ElectorInputs, Round};
 use crate::engine::{Changes, Engine, PinnedRoles, Replica, Snapshot};
+use crate::pair::Comparison;
 use crate::peer::{self, Connector, PeerMetrics};
 use crate::presence::Roster;
 use crate::replication::{Assignment, Replication, ReplicationMetrics};
@@ -67,6 +69,14 @@ pub struct MembershipOutputs {
     pub picks_backends: watch::Sender<bool>,
 }
 
+/// What the agents tell each other besides heartbeats and associations.
+pub enum Gossip {
+    /// Nodes tell of their pods.
+    Presence(Roster),
+    /// The hosts of a pair tell of their files.
+    Outlines(Comparison),
+}
+
 impl Membership {
     /// `port` is the TCP port on which the agents talk.
     pub fn new(engine: &Engine, port: u16) -> Result<Self> {
@@ -105,7 +115,7 @@ impl Membership {
     pub async fn run(
         self,
         mut config: Latest<CheckedConfig>,
-        roster: Roster,
+        gossip: Gossip,
         outputs: MembershipOutputs,
         ProberHandle { wanted, holders }: ProberHandle,
         routes_out: watch::Receiver<Arc<RoutesOut>>,
@@ -149,15 +159,27 @@ impl Membership {
         let mut tasks = JoinSet::new();
         let copying = replication_thread.handle().clone();
         tasks.spawn_on(replication.clone().run(changes, connector.clone(), progress), &copying);
-        let (heartbeats, presence) = (elector.heartbeats(), roster.sender());
-        tasks.spawn(run_alone("presence", roster.run(connector.clone(), outputs.picks_backends.subscribe())));
+        let (heartbeats, mut presence, mut outlines) = (elector.heartbeats(), None, None);
+        match gossip {
+            Gossip::Presence(roster) => {
+                presence = Some(roster.sender());
+                tasks.spawn(run_alone(
+                    "presence",
+                    roster.run(connector.clone(), outputs.picks_backends.subscribe()),
+                ))
+            }
+            Gossip::Outlines(comparison) => {
+                tasks.spawn(outlines.insert(comparison).clone().run(connector.clone()))
+            }
+        };
         let session = move |hello: Hello, reader, writer| {
-            let (heartbeats, presence) = (heartbeats.clone(), presence.clone());
+            let (heartbeats, presence, outlines) = (heartbeats.clone(), presence.clone(), outlines.clone());
             let (replication, copying) = (replication.clone(), copying.clone());
             async move {
                 match hello.channel {
                     Channel::Heartbeats => heartbeats.send(&hello.from, writer).await,
-                    Channel::Presence => presence.send(writer).await,
+                    Channel::Presence => presence.ok_or(Malformed)?.send(writer).await,
+                    Channel::Outlines => outlines.ok_or(Malformed)?.send(writer).await,
                     Channel::Replication => {
                         run_on(&copying, async move { replication.serve(reader, writer).await }).await
                     }

@@ -27,6 +27,7 @@ mod listen;
 pub mod logging;
 mod metrics;
 pub mod netlink;
+mod pair;
 mod peer;
 mod presence;
 mod replication;

@@ -34,6 +34,7 @@ mod tests {
             inside: Vec::new(),
             leaving: Default::default(),
             without_agent: Default::default(),
+            has_pods: true,
         }
     }
 

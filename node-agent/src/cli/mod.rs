@@ -79,7 +79,7 @@ pub struct Run {
     #[arg(long, value_name = "N", default_value_t = DEFAULT_ASSOCIATIONS, value_parser = capacity())]
     pub max_associations: u32,
     /// The port on which nodes hand packets to each other (UDP), and agents talk (TCP).
-    #[arg(long, value_name = "PORT", default_value_t = 4799, value_parser = port())]
+    #[arg(long, value_name = "PORT", default_value_t = shared::HAND_OFF_PORT, value_parser = port())]
     pub hand_off_port: u16,
     /// How long a backend that is not serving keeps its clients.
     #[arg(long, value_name = "SECONDS", default_value_t = 10)]

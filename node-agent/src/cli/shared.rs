@@ -11,6 +11,7 @@ use crate::engine::XdpChoice;
 pub const BPFFS: &str = "/sys/fs/bpf";
 pub const PIN_DIR: &str = "/sys/fs/bpf/ulb";
 pub const STATE_DIR_VARIABLE: &str = "ULB_STATE_DIR";
+pub const HAND_OFF_PORT: u16 = 4799;
 pub const DEFAULT_ASSOCIATIONS: u32 = 1 << 20;
 
 #[derive(Args)]

@@ -7,10 +7,11 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, value_parser};
 
-use super::shared::{DEFAULT_ASSOCIATIONS, DataplaneFlags, capacity, port};
+use super::shared::{DEFAULT_ASSOCIATIONS, DataplaneFlags, HAND_OFF_PORT, capacity, port};
 use crate::logging::{LogFormat, PacketLevel};
 
 const SBULB: &str = "sbulb's flags, in place of --file";
+const PAIR: &str = "A pair of hosts, or more";
 const USAGE: &str = "ulb-agent standalone <INTERFACE> -f <FILE> [OPTIONS]
        ulb-agent standalone <INTERFACE> -vs <IP> <-rs <IP>...|-cfg <FILE>> -p <PORT>... [OPTIONS]";
 const EPILOGUE: &str = "Forwarding goes on after the agent ends. `ulb-agent cleanup` stops it.";
@@ -53,6 +54,16 @@ pub struct Standalone {
     /// Leave out the metrics that have a series for each backend.
     #[arg(long)]
     pub no_backend_metrics: bool,
+
+    /// Another host that shares the VIPs and the associations. Repeat it for several. This host may be among them.
+    #[arg(long = "peer", value_name = "IP", requires = "key_file", value_delimiter = ',', help_heading = PAIR)]
+    pub peers: Vec<IpAddr>,
+    /// A file with the secret that the hosts share.
+    #[arg(long, value_name = "FILE", requires = "peers", help_heading = PAIR)]
+    pub key_file: Option<PathBuf>,
+    /// The port on which the hosts hand packets to each other (UDP), and their agents talk (TCP).
+    #[arg(long, value_name = "PORT", default_value_t = HAND_OFF_PORT, value_parser = port(), help_heading = PAIR)]
+    pub hand_off_port: u16,
 
     /// (-vs) The VIP, which also sets the address family.
     #[arg(long = "virtual_server", value_name = "IP", requires_all = ["servers", "ports"], help_heading = SBULB)]

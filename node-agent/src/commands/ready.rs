@@ -11,18 +11,24 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::{info, warn};
 use ulb_core::announce::probes::Conflicts;
+use ulb_core::desired::Desired;
 use ulb_core::programmed::Programmed;
+
+use crate::channel::Latest;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Fails if nothing is forwarded within [`PATIENCE`] of the first attempt.
 pub async fn notify(
-    mut programmed: watch::Receiver<Option<Arc<Programmed>>>,
+    mut programmed: Latest<Programmed>,
+    mut desired: Latest<Desired>,
     mut conflicts: watch::Receiver<Conflicts>,
     summary: String,
 ) -> Result<()> {
     programmed.wait_for(Option::is_some).await?;
     let complete = async {
+        // Whoever restarts the hosts of a pair in turn may go on only once this one has the other's associations.
+        desired.wait_for(has_caught_up).await?;
         while !is_complete(
             &programmed.borrow_and_update().clone().unwrap_or_default(),
             &conflicts.borrow_and_update(),
@@ -49,11 +55,20 @@ pub async fn notify(
             now.unresolved
         );
     }
+    if !has_caught_up(&desired.borrow()) {
+        warn!(
+            "still waiting for the other hosts' associations: one that is up without its agent is given 30 s"
+        );
+    }
     info!("ready: {summary}");
     if let Err(error) = notify_systemd() {
         warn!("can't tell systemd that the agent is ready: {error}");
     }
     Ok(())
+}
+
+fn has_caught_up(desired: &Option<Arc<Desired>>) -> bool {
+    desired.iter().flat_map(|desired| desired.roles.homes.values()).all(|homes| homes.has_copies)
 }
 
 /// A conflict may last, so only a probe that is still running is waited for.

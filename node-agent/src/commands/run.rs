@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use super::supervise::{Stopping, supervise};
 use crate::announce::{Announcer, Prober, RouteAnnouncer};
 use crate::cli::Run;
-use crate::cluster::{Membership, MembershipOutputs};
+use crate::cluster::{Gossip, Membership, MembershipOutputs};
 use crate::engine::{Engine, EngineSettings, Sizes};
 use crate::health::{Checker, port_unreachable};
 use crate::http::{self, AgentHealth};
@@ -69,7 +69,14 @@ pub async fn run(flags: Run, Stopping { handover, farewell }: Stopping) -> Resul
     let (routable, table) = (outputs.routable.subscribe(), flags.dataplane.route_table);
     let routes = RouteAnnouncer::new(&engine, config, routable, table, farewell)?;
     let (bgp_sessions, routes_out, route_status) = (routes.sessions(), routes.routes_out(), routes.status());
-    tasks.spawn(membership.run(checked, roster, outputs, probes, routes_out.clone(), handover));
+    tasks.spawn(membership.run(
+        checked,
+        Gossip::Presence(roster),
+        outputs,
+        probes,
+        routes_out.clone(),
+        handover,
+    ));
     tasks.spawn(routes.run());
 
     let (announcing, announced) = watch::channel(Default::default());

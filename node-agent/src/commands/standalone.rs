@@ -1,4 +1,4 @@
-//! The agent on a single host.
+//! The agent without Kubernetes: on a single host, or on each of a pair.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -8,19 +8,21 @@ use anyhow::{Context, Result, ensure};
 use nix::net::if_::if_nametoindex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use ulb_core::desired::Config;
+use ulb_core::desired::{Cluster, Config};
 
 use super::ready;
 use super::supervise::{Stopping, supervise};
 use crate::announce::{Announcer, Gate, Prober, RouteAnnouncer, allow_all_routes};
 use crate::channel::constant;
 use crate::cli::{BPFFS, Standalone};
+use crate::cluster::{Gossip, Membership, MembershipOutputs};
 use crate::engine::{self, Engine, EngineSettings, Sizes};
 use crate::health::Checker;
 use crate::http::{self, AgentHealth};
 use crate::inspect::{self, Agent, Verbs};
 use crate::logging::PacketLog;
 use crate::metrics::{Exporter, MetricsInputs};
+use crate::pair::{self, Comparison};
 use crate::snapshots;
 use crate::source::file::{self, ConfigFile, Format, VirtualServer};
 
@@ -29,22 +31,29 @@ pub struct Input {
     config: Config,
     /// `None` if the flags say it all.
     file: Option<ConfigFile>,
+    /// `None` without peers.
+    cluster: Option<Cluster>,
 }
 
 impl Input {
     pub fn read(flags: &Standalone) -> Result<Self> {
+        let cluster = flags.key_file.as_ref().map(|path| pair::cluster(&flags.peers, path)).transpose()?;
         let (path, format) = match flags.virtual_server {
             None => (flags.file.as_ref().context("give --file or --virtual_server")?, Format::Manifests),
             Some(vip) => {
                 let server = VirtualServer::new(vip, &flags.ports)?;
                 let Some(path) = &flags.config_file else {
-                    return Ok(Self { config: server.with_real_servers(&flags.real_servers)?, file: None });
+                    return Ok(Self {
+                        config: server.with_real_servers(&flags.real_servers)?,
+                        file: None,
+                        cluster,
+                    });
                 };
                 (path, Format::Ini(server))
             }
         };
         let (file, config) = ConfigFile::open(path, format)?;
-        Ok(Self { config, file: Some(file) })
+        Ok(Self { config, file: Some(file), cluster })
     }
 }
 
@@ -65,76 +74,97 @@ fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
 }
 
 pub async fn run(flags: Standalone, input: Input, Stopping { handover, farewell }: Stopping) -> Result<()> {
-    drop(handover);
     prepare_host(&flags)?;
     let listener = match flags.http_port {
         Some(port) => Some(http::listen(port).await?),
         None => None,
     };
-    let mut engine = Engine::start(EngineSettings {
-        interfaces: flags.interfaces,
-        xdp_mode: flags.dataplane.xdp_mode,
-        pin_dir: flags.dataplane.pin_dir.clone(),
-        sizes: match flags.virtual_server {
-            Some(vip) => VirtualServer::sizes(flags.max_associations, vip, flags.ports.len()),
-            None => Sizes::single_host(flags.max_associations),
-        },
-        hand_off_port: None,
-    })
-    .await?;
+    let mut engine = Engine::start(engine_settings(&flags, input.cluster.is_some())).await?;
+    let (mut tasks, summary) = (JoinSet::new(), file::summary(&input.config));
 
-    let mut tasks = JoinSet::new();
-    let (prober, probes) = Prober::new(&engine);
-    tasks.spawn(ready::notify(engine.programmed(), prober.conflicts(), file::summary(&input.config)));
-    let (publisher, mut from_source) = watch::channel(Some(Arc::new(input.config)));
-    let snapshot_metrics = snapshots::start(
-        &mut engine,
-        flags.dataplane.state_dir,
-        &mut from_source,
-        farewell.clone(),
-        &mut tasks,
-    );
-    let checker = Checker::new(from_source.clone(), Duration::from_secs(flags.not_serving_grace.into()));
-    let (joined, desired) = watch::channel(None);
-    tasks.spawn(Gate::new(&engine, probes, flags.announce_force)?.run(checker.checked(), joined));
+    // file ─▶ the pair's additions ─▶ health checks
+    let (publisher, mut config) = watch::channel(Some(Arc::new(input.config)));
+    if let Some(file) = input.file {
+        let publisher = publisher.clone();
+        tasks.spawn(async move { file.follow(&publisher).await });
+    }
+    let snapshot_metrics =
+        snapshots::start(&mut engine, flags.dataplane.state_dir, &mut config, farewell.clone(), &mut tasks);
+    let comparison = input.cluster.map(|cluster| {
+        let (output, paired) = watch::channel(None);
+        let from_file = std::mem::replace(&mut config, paired);
+        tasks.spawn(pair::join(cluster.into(), flags.announce_force, from_file, handover.clone(), output));
+        Comparison::new(config.clone())
+    });
+    let checker = Checker::new(config.clone(), Duration::from_secs(flags.not_serving_grace.into()));
+    let checked = checker.checked();
     tasks.spawn(checker.run());
+
+    // ─▶ the election, or alone its stand-in ─▶ engine
+    let (outputs, (prober, probes)) = (MembershipOutputs::default(), Prober::new(&engine));
+    let (desired, contested) = (outputs.desired.subscribe(), outputs.contested.subscribe());
+    let (is_catching_up, routable) = (outputs.is_catching_up.subscribe(), outputs.routable.subscribe());
+    let routes = RouteAnnouncer::new(&engine, config, routable, flags.dataplane.route_table, farewell)?;
+    let (route_status, mut pair_metrics) = (routes.status(), None);
+    let mut agent = Agent::new(&engine, desired.clone(), route_status.clone(), flags.dataplane.pin_dir);
+    if let Some(comparison) = comparison {
+        let membership = Membership::new(&engine, flags.hand_off_port)?;
+        agent = agent.with_peers(comparison.states());
+        pair_metrics = Some((membership.metrics(), comparison.clone()));
+        let gossip = Gossip::Outlines(comparison);
+        tasks.spawn(membership.run(checked, gossip, outputs, probes, routes.routes_out(), handover));
+    } else {
+        drop(handover);
+        tasks.spawn(Gate::new(&engine, probes, flags.announce_force)?.run(checked, outputs.desired));
+        tasks.spawn(allow_all_routes(engine.snapshot(), engine.programmed(), outputs.routable));
+    }
+    tasks.spawn(routes.run());
+    tasks.spawn(ready::notify(engine.programmed(), desired.clone(), prober.conflicts(), summary));
     let announcer = Announcer {
         snapshot: engine.snapshot(),
         programmed: engine.programmed(),
-        contested: constant(Default::default()),
+        contested,
         conflicts: prober.conflicts(),
         announced: Default::default(),
     };
     tasks.spawn(announcer.run());
     tasks.spawn(prober.run());
-    let (allowing, routable) = watch::channel(Default::default());
-    tasks.spawn(allow_all_routes(engine.snapshot(), engine.programmed(), allowing));
-    let routes = RouteAnnouncer::new(&engine, from_source, routable, flags.dataplane.route_table, farewell)?;
-    let route_status = routes.status();
-    tasks.spawn(routes.run());
-    if let Some(file) = input.file {
-        let publisher = publisher.clone();
-        tasks.spawn(async move { file.follow(&publisher).await });
-    }
+
+    // The log of packets, the verbs, the metrics and the health endpoints.
     if let Some(log) = PacketLog::open(flags.packet_level, &engine.tracer()) {
         tasks.spawn(log.run());
     }
-    let agent = Agent::new(&engine, desired.clone(), route_status.clone(), flags.dataplane.pin_dir);
     tasks.spawn(inspect::follow_id_skews(agent.clone(), Default::default()));
     tasks.spawn(inspect::serve(Verbs::new(&engine, agent)));
     if let Some(listener) = listener {
         let inputs = MetricsInputs::new(&engine, desired.clone(), route_status);
-        let exporter = Exporter::new(inputs, !flags.no_backend_metrics, snapshot_metrics)?;
+        let exporter = Exporter::new(inputs, !flags.no_backend_metrics, move |registry| {
+            snapshot_metrics(registry);
+            if let Some((cluster_metrics, comparison)) = &pair_metrics {
+                cluster_metrics(registry);
+                comparison.register(registry);
+            }
+        })?;
         tasks.spawn(exporter.clone().follow());
-        let health = AgentHealth {
-            awaited: constant(Vec::new()),
-            is_catching_up: constant(false),
-            desired: desired.clone(),
-            programmed: engine.programmed(),
-        };
+        let (awaited, programmed) = (constant(Vec::new()), engine.programmed());
+        let health = AgentHealth { awaited, is_catching_up, desired: desired.clone(), programmed };
         tasks.spawn(http::serve(listener, health, exporter.route()));
     }
     supervise(engine.run(desired), tasks).await
+}
+
+fn engine_settings(flags: &Standalone, has_peers: bool) -> EngineSettings {
+    let sizes = match flags.virtual_server {
+        Some(vip) => VirtualServer::sizes(flags.max_associations, vip, flags.ports.len()),
+        None => Sizes::single_host(flags.max_associations),
+    };
+    EngineSettings {
+        interfaces: flags.interfaces.clone(),
+        xdp_mode: flags.dataplane.xdp_mode,
+        pin_dir: flags.dataplane.pin_dir.clone(),
+        sizes: Sizes { has_peers, ..sizes },
+        hand_off_port: has_peers.then_some(flags.hand_off_port),
+    }
 }
 
 fn prepare_host(flags: &Standalone) -> Result<()> {

@@ -147,7 +147,7 @@ impl Reconciler {
         let mut plan = planner.plan(desired, network, self.device);
         let uplinks =
             hooks::uplinks(&self.settings.interfaces, &plan.needs, desired.cluster.as_deref(), network);
-        if desired.cluster.is_some() {
+        if desired.has_pods() {
             plan.needs.add_client_pods(network, &uplinks.ifindexes);
         }
         let device_index = self.device.map(|device| device.ifindex);

@@ -30,6 +30,7 @@ fn in_cluster(selected: &[&str], leaving: &[&str]) -> Desired {
         inside: Vec::new(),
         leaving: names(leaving),
         without_agent: Default::default(),
+        has_pods: true,
     };
     Desired { cluster: Some(cluster.into()), ..desired }
 }

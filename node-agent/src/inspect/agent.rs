@@ -9,8 +9,9 @@ use ulb_core::desired::Desired;
 use ulb_core::programmed::Programmed;
 
 use super::id_skew::IdSkew;
-use crate::channel::Latest;
+use crate::channel::{Latest, constant};
 use crate::engine::{Engine, Inspector};
+use crate::pair::PeerStates;
 
 #[derive(Clone)]
 pub struct Agent {
@@ -20,6 +21,7 @@ pub struct Agent {
     routes: watch::Receiver<Arc<RouteStatus>>,
     pub(super) pin_dir: PathBuf,
     pub(super) id_skews: watch::Sender<Vec<IdSkew>>,
+    pub(super) peers: watch::Receiver<PeerStates>,
 }
 
 impl Agent {
@@ -36,7 +38,13 @@ impl Agent {
             routes,
             pin_dir,
             id_skews: Default::default(),
+            peers: constant(PeerStates::new()),
         }
+    }
+
+    /// For a host of a pair.
+    pub fn with_peers(self, peers: watch::Receiver<PeerStates>) -> Self {
+        Self { peers, ..self }
     }
 
     /// `None` until the first desired state has been tried.

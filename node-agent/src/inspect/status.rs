@@ -21,7 +21,6 @@ use crate::engine::Inspector;
 pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
     let programmed = agent.programmed().unwrap_or_default();
     let desired = agent.desired();
-    let is_single_host = desired.cluster.is_none();
     let uplinks = programmed.uplinks.iter().map(|uplink| UplinkStatus {
         name: uplink.name.clone(),
         xdp_mode: uplink.mode.to_string(),
@@ -35,7 +34,7 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
     let mut status = NodeStatus { host, ..NodeStatus::default() };
     let balancer = match subject::named(agent, &desired, request) {
         Ok(balancer) => balancer,
-        Err(error) if is_single_host => return Err(error),
+        Err(error) if !desired.has_pods() => return Err(error),
         // The balancer exists in the API server, so its absence from this node is a status, not an error.
         Err(error) => {
             status.host.problem = Some(error.to_string());
@@ -76,7 +75,7 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
         add_counts(agent, &subject, &mut status)?;
         closed_port = closed_ports::condition(&agent.inspector, &subject)?;
     }
-    if is_single_host {
+    if !desired.has_pods() {
         let health = desired.health.get(&balancer.uid).cloned().unwrap_or_default();
         status.conditions = conditions(&status, &programmed, unrouted.first());
         status.conditions.extend(backends::condition(&balancer, &health));

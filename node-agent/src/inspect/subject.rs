@@ -82,7 +82,7 @@ pub fn named(agent: &Agent, desired: &Desired, request: &Request) -> Result<Arc<
     };
     match all.iter().copied().filter(fits).collect::<Vec<_>>().as_slice() {
         [only] => Ok(Arc::clone(only)),
-        [] if desired.cluster.is_some() => {
+        [] if desired.has_pods() => {
             bail!("this node has not been given the balancer: its condition Accepted may say why")
         }
         [] => bail!("there is no such balancer; this host has: {}", names(&all)),

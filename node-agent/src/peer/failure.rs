@@ -12,7 +12,9 @@ use ulb_core::peer::codec::Malformed;
 /// Why two agents can't talk, although they reach each other. The names are values of a metric's label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, IntoStaticStr, VariantArray)]
 pub enum HandshakeFailure {
-    #[error("the two have different hand-off keys; see that both reach the API server")]
+    #[error(
+        "the two have different hand-off keys; see that both reach the API server, or give both the same --key-file"
+    )]
     #[strum(serialize = "wrong_key")]
     WrongKey,
     #[error("the two have no version of the protocol in common; finish the upgrade")]

@@ -293,6 +293,8 @@ pub enum Check {
     Bfd,
     #[strum(serialize = "routes")]
     Routes,
+    #[strum(serialize = "peers")]
+    Peers,
 }
 
 impl Check {

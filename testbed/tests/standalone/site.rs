@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, bail, ensure};
-use ulb_testbed::{Client, Clients, EchoServer, Host, Lab, Process, Switch, program, wait_for};
+use ulb_testbed::{Client, Clients, EchoServer, Host, Interface, Lab, Process, Switch, program, wait_for};
 
 pub const PORT: u16 = 5683;
 pub const SERVERS: [&str; 3] = ["a", "b", "c"];
@@ -79,14 +79,14 @@ impl Site {
         Ok(site)
     }
 
-    fn plug(&self, host: &Host, number: u8) -> Result<()> {
+    pub fn plug(&self, host: &Host, number: u8) -> Result<Interface> {
         let addresses = [format!("10.0.0.{number}/24"), format!("fd00::{number}/64")];
         let port = self.lan.connect(host, "eth0", &addresses.each_ref().map(String::as_str))?;
         if !self.variant.offload {
             host.interface("eth0").set_checksum_offload(false)?;
             port.set_gro(true)?;
         }
-        Ok(())
+        Ok(port)
     }
 
     /// The address of the variant's family.
@@ -142,9 +142,13 @@ impl Site {
 
     /// Returns once the agent has told systemd that it is ready.
     pub fn start_command(&self, command: &mut Command) -> Result<Process> {
-        let path = self.file("notify");
+        self.start_on(&self.balancer, command)
+    }
+
+    pub fn start_on(&self, host: &Host, command: &mut Command) -> Result<Process> {
+        let path = self.file(&format!("notify-{}", host.name()));
         let systemd = UnixDatagram::bind(&path)?;
-        let mut agent = self.balancer.spawn(command.env("NOTIFY_SOCKET", &path))?;
+        let mut agent = host.spawn(command.env("NOTIFY_SOCKET", &path))?;
         wait_until_ready(&mut agent, &systemd)?;
         std::fs::remove_file(path)?;
         Ok(agent)

@@ -18,6 +18,8 @@ pub struct Cluster {
     pub leaving: BTreeSet<String>,
     /// Nodes that should run no agent, and so are never candidates.
     pub without_agent: BTreeSet<String>,
+    /// False for a pair of standalone hosts.
+    pub has_pods: bool,
 }
 
 impl Cluster {

@@ -26,6 +26,10 @@ pub struct Desired {
 }
 
 impl Desired {
+    pub fn has_pods(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|cluster| cluster.has_pods)
+    }
+
     /// A balancer keeps the `Arc` that it has in `previous` unless its config or its health has changed.
     pub fn join(checked: &CheckedConfig, roles: &Arc<Roles>, previous: &Self) -> Self {
         let Config { mut balancers, unconfigured, cluster, bgp_peers } = Config::clone(&checked.config);

@@ -7,6 +7,7 @@
 mod balancer;
 mod cluster;
 mod join;
+mod pair;
 mod routing;
 mod split;
 mod stages;
@@ -17,6 +18,7 @@ pub use self::balancer::{
 };
 pub use self::cluster::{Cluster, HandOffKeys};
 pub use self::join::Desired;
+pub use self::pair::paired;
 pub use self::routing::{BfdTimers, BgpPeer, Password, PathAttributes, PeerAddress, Routable, Routing};
 pub use self::split::{Service, ServiceSet, Split};
 pub use self::stages::{BackendHealth, CheckedConfig, Config, Homes, Roles};

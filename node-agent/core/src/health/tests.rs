@@ -81,6 +81,7 @@ impl Scene {
             inside: Vec::new(),
             leaving: BTreeSet::new(),
             without_agent: BTreeSet::new(),
+            has_pods: true,
         };
         Self::new(Some(cluster.into()), balancer)
     }

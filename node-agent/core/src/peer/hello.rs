@@ -20,6 +20,8 @@ pub enum Channel {
     Replication = 1,
     /// From [`Protocol::V2`](super::Protocol::V2) on.
     Presence = 2,
+    /// Only between standalone hosts.
+    Outlines = 3,
 }
 
 impl Wire for Hello {
@@ -34,7 +36,7 @@ impl Wire for Hello {
             return Err(Malformed);
         }
         let (from, to) = (Wire::take(input)?, Wire::take(input)?);
-        let channels = [Channel::Heartbeats, Channel::Replication, Channel::Presence];
+        let channels = [Channel::Heartbeats, Channel::Replication, Channel::Presence, Channel::Outlines];
         let channel = *channels.get(usize::from(input.try_get_u8()?)).ok_or(Malformed)?;
         Ok(Self { from, to, channel })
     }

@@ -6,6 +6,7 @@
 pub mod codec;
 mod hello;
 mod ids;
+mod outline;
 mod protocol;
 
 use std::time::Duration;
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub use self::hello::{Channel, Hello};
 pub(crate) use self::ids::hash_name;
 pub use self::ids::{BalancerHash, Copied, CopySource};
+pub use self::outline::Outline;
 pub use self::protocol::Protocol;
 
 /// In bytes.

@@ -86,6 +86,7 @@ pub fn desired(balancers: &[&Balancer]) -> Desired {
         inside: Vec::new(),
         leaving: [].into(),
         without_agent: [].into(),
+        has_pods: true,
     };
     Desired {
         balancers: balancers

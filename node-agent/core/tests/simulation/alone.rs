@@ -21,6 +21,7 @@ fn config(this_node: usize) -> Config {
         inside: Vec::new(),
         leaving: BTreeSet::new(),
         without_agent: BTreeSet::new(),
+        has_pods: true,
     };
     Config {
         balancers: [balancer(ANNOUNCED, &[VIP], true)].into(),

@@ -114,6 +114,7 @@ impl Simulation {
             inside: Vec::new(),
             leaving: BTreeSet::new(),
             without_agent: BTreeSet::new(),
+            has_pods: true,
         };
         let mut balancers = [balancer(ANNOUNCED, &[VIP], true), balancer(ROUTED, &[ROUTED_VIP], false)];
         Arc::make_mut(&mut balancers[1].1).routing = Some(Routing::Kernel);

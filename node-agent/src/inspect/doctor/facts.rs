@@ -11,6 +11,7 @@ use ulb_core::programmed::{Overtaken, XdpMode};
 use super::paths::BalancerFinding;
 use crate::inspect::id_skew::IdSkew;
 use crate::inspect::untranslated::Untranslated;
+use crate::pair::PeerStates;
 
 pub struct HostFacts {
     /// The release, as `uname -r` prints it.
@@ -44,6 +45,8 @@ pub struct HostFacts {
     pub dsr_balancer: Option<String>,
     /// The backends whose replies leave from no VIP. `None` with no agent.
     pub untranslated: Option<Vec<Untranslated>>,
+    /// The other hosts of a pair.
+    pub peers: PeerStates,
     pub bgp_sessions: Vec<SessionStatus>,
     /// How many addresses have a route out.
     pub routes_out: usize,

@@ -6,6 +6,7 @@ mod facts;
 mod firewall;
 mod gather;
 mod host;
+mod pair;
 mod paths;
 mod reverse_path;
 mod routing;
@@ -55,6 +56,7 @@ fn evaluate(facts: &HostFacts) -> Vec<Finding> {
     findings.extend(balancers::masquerade(facts));
     findings.extend(balancers::reply_sources(facts));
     findings.extend(facts.id_skews.iter().map(balancers::id_skew));
+    findings.extend(facts.peers.iter().map(pair::peer));
     findings.extend(bgp::all(facts));
     findings.extend(facts.of_balancers.iter().map(|found| found.finding.clone()));
     findings

@@ -36,6 +36,7 @@ fn healthy_node() -> HostFacts {
         conntrack: Some((79, 100)),
         fullest_table: Some(TableFacts { held: 90, promised: 100, capacity: 100 }),
         id_skews: Vec::new(),
+        peers: Default::default(),
         dsr_balancer: None,
         untranslated: Some(Vec::new()),
         bgp_sessions: vec![SessionStatus {

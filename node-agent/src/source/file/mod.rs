@@ -11,7 +11,7 @@ mod sbulb;
 mod spec;
 #[cfg(test)]
 mod tests;
-mod text;
+pub mod text;
 mod yaml;
 
 use std::path::{Path, PathBuf};

@@ -234,6 +234,7 @@ impl State {
             inside: config.inside.clone(),
             leaving: config.leaving.clone(),
             without_agent: config.without_agent.clone(),
+            has_pods: true,
         };
         if self.output.cluster.as_deref() != Some(&cluster) {
             self.output.cluster = Some(Arc::new(cluster));

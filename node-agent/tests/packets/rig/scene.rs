@@ -163,6 +163,7 @@ pub fn cluster(families: &[Family]) -> Cluster {
         inside: Vec::new(),
         leaving: [].into(),
         without_agent: [].into(),
+        has_pods: true,
     }
 }
 

@@ -9,6 +9,7 @@ mod planned;
 mod power;
 mod probes;
 mod recipes;
+mod snapshots;
 mod upgrade;
 
 use std::time::Duration;

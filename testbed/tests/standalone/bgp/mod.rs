@@ -20,5 +20,5 @@ mod misbehaving;
 mod mock;
 mod refusals;
 mod restarts;
-mod scene;
+pub mod scene;
 mod sessions;

@@ -58,7 +58,7 @@ fn the_kernels_refusal_explains_only_a_route_that_is_wanted_and_not_out() {
 fn no_route_is_due_for_a_nodes_own_address_or_from_a_node_that_is_no_ingress() {
     let (nodes, keys) = ([("n1".into(), [V4].into())].into(), HandOffKeys { current: [0; 16], other: None });
     let (this_node, inside, leaving, without_agent) = Default::default();
-    let cluster = Cluster { this_node, nodes, keys, inside, leaving, without_agent };
+    let cluster = Cluster { this_node, nodes, keys, inside, leaving, without_agent, has_pods: true };
     let due = |balancer: &Balancer| Vec::from_iter(routed_vips(balancer, Some(&cluster)));
     let mut balancer = Balancer { vip_owners: ["n1".into()].into(), ..balancer(Routing::Kernel) };
     assert_eq!(due(&balancer), [V6]);

@@ -1,0 +1,65 @@
+//! All nodes lose their power at once, and have `agent.stateDir`.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use ulb_testbed::cluster::{Fleet, Layout, Node, Tenant, ULB_NAMESPACE, alone, manifests};
+use ulb_testbed::{wait_for, wait_until};
+use ulb_verbs::snapshot::SnapshotFile;
+
+use super::round_robin;
+
+const WITH_SNAPSHOTS: Layout = Layout { values: &["agent.stateDir=/var/lib/saved"], ..Layout::TWO_NODES };
+const SNAPSHOT: &str = "/var/lib/saved/associations";
+/// Of each kind and family.
+const CLIENTS: usize = 10;
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn clients_wait_for_their_own_pods_which_return_one_by_one() -> Result<()> {
+    alone(&WITH_SNAPSHOTS, |tenant| {
+        tenant.discard_cluster();
+        let pods =
+            [("a", "node1"), ("b", "node2"), ("c", "node2")].map(|(name, node)| manifests::pod(name, node));
+        tenant.apply(
+            &[&pods[..], &[manifests::service("echo"), tenant.balancer(round_robin(json!({})))]].concat(),
+        )?;
+        tenant.wait_until_serving("echo", &tenant.wait_for_pods(pods.len())?)?;
+        tenant.client.find_vips_on_link()?;
+        let fleet = Fleet::start(tenant, CLIENTS)?;
+        let disks = tenant.cluster.nodes.iter().map(wait_until_saved).collect::<Result<Vec<_>>>()?;
+
+        (0..disks.len()).try_for_each(|node| tenant.cluster_mut()?.cut_power(node))?;
+        boot(tenant, 0, &disks[0])?;
+        wait_until("the other node's pods to be awaited, and this one's to serve", || {
+            let in_state = |state| tenant.cluster.nodes[0].backends_in_state(&tenant.namespace, state);
+            Ok((in_state("absent")?, in_state("ready")?) == (4, 2))
+        })?;
+        boot(tenant, 1, &disks[1])?;
+        tenant.cluster.wait_for_running_pods(ULB_NAMESPACE)?;
+        wait_until("all pods to serve", || {
+            let mut nodes = tenant.cluster.nodes.iter();
+            Ok(nodes.all(|node| node.backends_in_state(&tenant.namespace, "ready").ok() == Some(6)))
+        })?;
+        tenant.wait_until_serving("echo", &tenant.wait_for_pods(pods.len())?)?;
+        fleet.check_unmoved("a power cut").map(drop)
+    })
+}
+
+fn wait_until_saved(node: &Node) -> Result<Vec<u8>> {
+    wait_for("the node's snapshot", || {
+        let bytes = fs::read(node.path(SNAPSHOT))?;
+        let count = SnapshotFile::parse(bytes.clone())?.entries(None, None)?.count();
+        ensure!(count == 4 * CLIENTS, "it has {count} clients");
+        Ok(bytes)
+    })
+}
+
+/// A lab's node has no disk, so it gets its snapshot back while kubelet starts.
+fn boot(tenant: &mut Tenant, index: usize, snapshot: &[u8]) -> Result<()> {
+    tenant.cluster_mut()?.restore_power(index)?;
+    let path = tenant.cluster.nodes[index].path(SNAPSHOT);
+    path.parent().map(fs::create_dir).transpose()?;
+    Ok(fs::write(path, snapshot)?)
+}

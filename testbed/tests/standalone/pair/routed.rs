@@ -1,0 +1,51 @@
+//! Under BGP, both hosts take packets.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use ulb_testbed::router::{Daemon, Router};
+use ulb_testbed::{Signal, wait_for};
+
+use super::{BOTH, Crowd, NUMBERS, Pair};
+use crate::bgp::scene::{VIPS, neighbor, peer, router_config};
+use crate::site::{PORT, Site};
+
+in_variants!([v4_generic]: both_hosts_take_packets_and_one_that_stops_withdraws_first);
+
+fn both_hosts_take_packets_and_one_that_stops_withdraws_first(site: &Site) -> Result<()> {
+    let (mut pair, addresses) = (Pair::new(site)?, NUMBERS.map(|number| site.on_lan(number)));
+    site.outside.sh("sysctl -qw net.ipv4.fib_multipath_hash_policy=1")?;
+    let router = Router::start(&site.outside, Daemon::Frr, &router_config(addresses.map(neighbor)))?;
+    let wait_for_hops = |wanted: &[_]| {
+        router.wait_for_next_hops(VIPS[0], wanted)?;
+        wait_for("the router's kernel", || {
+            ensure!(router.installed_next_hops(VIPS[0])?.len() == wanted.len(), "it has other next hops");
+            Ok(())
+        })
+    };
+    // The first balancer stays for its VIP, which is the servers' gateway.
+    let (mut gateway, mut routed) = (pair.balancer(), pair.balancer());
+    gateway["spec"]["ports"] = json!([{"port": 9}]);
+    routed["metadata"]["name"] = json!("routed");
+    (routed["spec"]["addresses"], routed["spec"]["announce"]) = (json!(VIPS[..1]), json!({"mode": "Bgp"}));
+    let file = [gateway, routed, peer("tor", json!({"gateway": {}}))];
+    BOTH.into_iter().try_for_each(|index| pair.write(index, &file))?;
+    pair.start(&BOTH)?;
+    wait_for_hops(&addresses)?;
+    pair.wait_until_in_step()?;
+    wait_for("the gateway", || site.client_of((VIPS[0], PORT).into())?.wait_until_answered())?;
+
+    let crowd = Crowd::start(site, (VIPS[0], PORT).into())?.check_undisturbed("the start")?;
+    for member in &pair.members {
+        let taken = member
+            .host
+            .metric("ulb_balancer_packets_total", &["balancer=\"routed\"", "direction=\"to_backend\""])?;
+        ensure!(taken > 0.0, "{} has taken no packet", member.host.name());
+    }
+    pair.stop(0, Signal::SIGTERM)?;
+    wait_for_hops(&addresses[1..])?;
+    pair.members[0].port.set("down")?;
+    let crowd = crowd.check_undisturbed("a shutdown")?;
+    pair.restore_power(0)?;
+    wait_for_hops(&addresses)?;
+    crowd.check_undisturbed("a return").map(drop)
+}
