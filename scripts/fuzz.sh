@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 target=${CARGO_TARGET_DIR:-target}
-(($#)) || set -- bfd bgp ini manifests import replication
+(($#)) || set -- bfd bgp ini manifests import replication snapshot
 
 # A wrapper reaches only the workspace's own crates, so the tests' build of the dependencies is reused.
 RUSTC_WORKSPACE_WRAPPER=$PWD/scripts/fuzz-rustc.sh cargo build --workspace --locked --example fuzz

@@ -17,7 +17,8 @@ static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("ULB_F
     Ok("manifests") => targets::manifests,
     Ok("import") => targets::import,
     Ok("replication") => targets::replication,
-    _ => panic!("set ULB_FUZZ to bfd, bgp, ini, manifests, import or replication"),
+    Ok("snapshot") => targets::snapshot,
+    _ => panic!("set ULB_FUZZ to bfd, bgp, ini, manifests, import, replication or snapshot"),
 });
 
 /// A panic can't leave this function, so it aborts, and libFuzzer saves the input.

@@ -10,10 +10,11 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use ulb_agent::source::file::{ConfigFile, Format, VirtualServer};
 use ulb_core::desired::Config;
 use ulb_core::election::Heartbeat;
-use ulb_core::peer::Hello;
 use ulb_core::peer::codec::Wire;
+use ulb_core::peer::{Hello, Outline};
 use ulb_core::replication::{Request, Response};
 use ulb_verbs::archive;
+use ulb_verbs::snapshot::SnapshotFile;
 
 fn assert_printable(error: &anyhow::Error) {
     let words = format!("{error:#}");
@@ -62,6 +63,21 @@ pub fn import(input: &[u8]) {
     }
 }
 
+/// The input is the content of a save's first frame, after its kind. A wrong checksum would hide all the rest.
+pub fn snapshot(input: &[u8]) {
+    let frame = |kind: u8, content: &[u8]| {
+        let frame = [&[kind][..], &(content.len() as u32).to_be_bytes(), content].concat();
+        [&frame[..], &crc32fast::hash(&frame).to_be_bytes()].concat()
+    };
+    let Some((kind, content)) = input.split_first() else { return };
+    let file = [b"ulb-snapshot 1\n", &frame(*kind, content)[..], &frame(3, &[0; 4]), input].concat();
+    if let Ok(file) =
+        SnapshotFile::parse(file).map_err(|error| assert!(!error.to_string().contains(char::is_control)))
+    {
+        let _ = file.entries(None, None).inspect_err(assert_printable).map(Iterator::count);
+    }
+}
+
 pub fn replication(input: &[u8]) {
     fn read_back<Message: Wire + PartialEq + Debug>(input: &[u8]) {
         let Ok(message) = Message::decode(input) else { return };
@@ -72,6 +88,7 @@ pub fn replication(input: &[u8]) {
     }
     read_back::<Hello>(input);
     read_back::<Heartbeat>(input);
+    read_back::<Outline>(input);
     read_back::<Request>(input);
     read_back::<Response>(input);
 }

@@ -146,3 +146,13 @@ groups:
           description: >-
             If {{ or $labels.node $labels.instance }} dies, the BgpPeer {{ $labels.peer }} keeps sending it packets
             until the hold time has passed. See `kubectl ulb bgp`.
+
+      - alert: UlbSnapshotsFailing
+        expr: sum by (instance, node) (rate(ulb_snapshot_errors_total[3m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: An agent can't save its associations.
+          description: >-
+            After a power cut, {{ or $labels.node $labels.instance }} would have only an old snapshot. The agent's log
+            says why.

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use ulb_testbed::{DEADLINE, Host, Process};
+use ulb_testbed::{DEADLINE, Host, Lab, Process};
 
 use crate::options::Options;
 
@@ -14,15 +14,30 @@ pub const VIP: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 1), 5683
 pub const SERVERS: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 0, 0, 11), Ipv4Addr::new(10, 0, 0, 12)];
 pub const CAPACITY: u32 = 1 << 20;
 
+/// A host that plays the clients and both servers, and the balancer's, with one cable between them.
+pub fn wire(lab: &Lab) -> Result<(Host, Host)> {
+    let (world, balancer) = (lab.host("world")?, lab.host("balancer")?);
+    let (far, near) = (world.interface("eth0"), balancer.interface("eth0"));
+    far.wire_to(&near)?;
+    let [first, second] = SERVERS;
+    far.add_addresses(&["10.0.0.100/24", &format!("{first}/24"), &format!("{second}/24")])?;
+    near.add_addresses(&[&format!("{}/24", VIP.ip())])?;
+    balancer.sh("ip route add default via 10.0.0.100")?;
+    Ok((world, balancer))
+}
+
 /// Returns once it forwards on `eth0`.
-pub fn start_agent(options: &Options, host: &Host) -> Result<Process> {
+pub fn start_agent(options: &Options, host: &Host, more_flags: &str) -> Result<Process> {
     let path = host.lab().dir().join(format!("notify-{}", host.pid()));
     let notices = UnixDatagram::bind(&path)?;
     notices.set_read_timeout(Some(DEADLINE))?;
     let ([first, second], vip, port) = (SERVERS, VIP.ip(), VIP.port());
-    let flags = format!("eth0 --xdp-mode native -vs {vip} -rs {first} {second} -p {port} -ma {CAPACITY}");
+    let flags = format!(
+        "eth0 --xdp-mode native -vs {vip} -rs {first} {second} -p {port} -ma {CAPACITY} {more_flags}"
+    );
     let mut command = Command::new(options.program("ulb-agent")?);
-    let agent = host.spawn(command.arg("standalone").args(flags.split(' ')).env("NOTIFY_SOCKET", &path))?;
+    let agent =
+        host.spawn(command.arg("standalone").args(flags.split_whitespace()).env("NOTIFY_SOCKET", &path))?;
     notices.recv(&mut [0; 64]).with_context(|| format!("the agent did not get ready:\n{}", agent.log()))?;
     Ok(agent)
 }

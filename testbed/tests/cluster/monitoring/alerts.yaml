@@ -206,3 +206,14 @@ tests:
               summary: A BGP session runs without its BFD.
               description: >-
                 If n2 dies, the BgpPeer tor keeps sending it packets until the hold time has passed. See `kubectl ulb bgp`.
+
+  - name: snapshots that keep failing, but not one failure
+    interval: 1m
+    input_series:
+      - {series: 'ulb_snapshot_errors_total{node="full"}', values: 0+15x9}
+      - {series: 'ulb_snapshot_errors_total{node="once"}', values: 0 1x9}
+    promql_expr_test:
+      - eval_time: 7m
+        expr: count by (alertname, node) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="UlbSnapshotsFailing", node="full"}', value: 1}

@@ -33,8 +33,8 @@ fn clients_wait_for_their_own_pods_which_return_one_by_one() -> Result<()> {
         (0..disks.len()).try_for_each(|node| tenant.cluster_mut()?.cut_power(node))?;
         boot(tenant, 0, &disks[0])?;
         wait_until("the other node's pods to be awaited, and this one's to serve", || {
-            let in_state = |state| tenant.cluster.nodes[0].backends_in_state(&tenant.namespace, state);
-            Ok((in_state("absent")?, in_state("ready")?) == (4, 2))
+            let in_state = |state| tenant.cluster.nodes[0].backends_in_state(&tenant.namespace, state).ok();
+            Ok((in_state("absent"), in_state("ready")) == (Some(4), Some(2)))
         })?;
         boot(tenant, 1, &disks[1])?;
         tenant.cluster.wait_for_running_pods(ULB_NAMESPACE)?;

@@ -7,7 +7,7 @@ use super::{BOTH, Crowd, Pair, add_default_routes};
 use crate::site::{Site, agent};
 
 in_variants!([v4_native, v6_generic]: no_client_moves_through_a_stop_a_power_cut_and_a_return);
-in_variants!([v4_generic]: no_client_moves_through_a_lost_link_or_a_partition, a_single_host_becomes_a_pair_and_one_again);
+in_variants!([v4_generic]: no_client_moves_through_a_lost_link_or_a_partition, a_single_host_becomes_a_pair_and_one_again, the_pair_takes_a_vip_over_from_keepalived);
 
 fn no_client_moves_through_a_stop_a_power_cut_and_a_return(site: &Site) -> Result<()> {
     let mut pair = Pair::started(site)?;
@@ -84,4 +84,24 @@ fn a_single_host_becomes_a_pair_and_one_again(site: &Site) -> Result<()> {
     let _single = site.start_on(&pair.members[0].host, &mut alone()?)?;
     crowd.check_undisturbed("the parting")?;
     Crowd::start(site, pair.vip()).map(drop)
+}
+
+/// Keepalived's master has the VIP on its interface. That may be either host.
+fn the_pair_takes_a_vip_over_from_keepalived(site: &Site) -> Result<()> {
+    for master in BOTH {
+        let mut pair = Pair::new(site)?;
+        let (host, vip) = (pair.members[master].host.clone(), pair.vip().ip());
+        host.sh(&format!("ip address add {vip}/32 dev eth0"))?;
+        for host in site.servers.iter().map(|it| &it.host).chain([&site.outside]) {
+            host.sh(&format!("ip neighbour flush to {vip}"))?;
+        }
+        pair.start(&BOTH)?;
+        pair.wait_until_in_step()?;
+        let crowd = Crowd::start(site, pair.vip())?;
+        host.sh(&format!("ip address delete {vip}/32 dev eth0"))?;
+        pair.wait_for_leader(&BOTH)?;
+        crowd.check_undisturbed("keepalived's end")?;
+        BOTH.into_iter().try_for_each(|index| pair.cut_power(index))?;
+    }
+    Ok(())
 }

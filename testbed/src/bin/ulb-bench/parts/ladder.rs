@@ -90,7 +90,7 @@ impl Site {
             chain output { type filter hook output priority 0; ip protocol udp counter name sent; }
         }'")?;
         let servers = [server(0)?, server(1)?];
-        Ok(Self { agent: start_agent(options, &balancer)?, flooder, balancer, servers, _lan: lan })
+        Ok(Self { agent: start_agent(options, &balancer, "")?, flooder, balancer, servers, _lan: lan })
     }
 
     fn step(&self, pace: &str, length: Duration) -> Result<Step> {

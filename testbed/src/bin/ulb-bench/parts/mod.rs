@@ -4,8 +4,10 @@ mod failover;
 mod growth;
 mod ladder;
 mod limit;
+mod pair;
 mod peers;
 mod services;
+mod snapshots;
 
 use std::fmt;
 
@@ -33,30 +35,30 @@ pub enum Part {
     Failover,
     /// Behind a router: gaps, 1,000 routes, and one to four ingress nodes.
     Bgp,
+    /// The gap when the VIP moves between two standalone hosts.
+    Pair,
+    /// What a million clients write to disk, and how soon they are restored.
+    Snapshots,
 }
 
 impl Part {
     pub fn run(self, bench: &mut Bench) -> Result<Findings> {
         let (options, core) = (bench.options, bench.core);
+        // The shared cluster would take the later parts' CPU. And the balancers of `growth` would count toward the
+        // operator's memory in `services`.
+        if !matches!(self, Self::Cluster | Self::Growth) {
+            bench.stage = None;
+        }
         match self {
             Self::Ladder => ladder::run(options),
             Self::Limit => limit::run(options, core),
             Self::Cluster => cluster::run(options, core, bench.stage()?),
             Self::Growth => growth::run(options, bench.stage()?),
-            Self::Services => {
-                // It starts afresh, since the balancers of `growth` would count toward the operator's memory.
-                bench.stage = None;
-                services::run(options, bench.stage()?)
-            }
-            Self::Failover => {
-                // It has a cluster of its own, and another would take its CPU.
-                bench.stage = None;
-                failover::run(options)
-            }
-            Self::Bgp => {
-                bench.stage = None;
-                bgp::run(options, core)
-            }
+            Self::Services => services::run(options, bench.stage()?),
+            Self::Failover => failover::run(options),
+            Self::Bgp => bgp::run(options, core),
+            Self::Pair => pair::run(options),
+            Self::Snapshots => snapshots::run(options),
         }
     }
 }

@@ -11,7 +11,7 @@ use ulb_testbed::{Host, Lab, Process, wait_for};
 use crate::cpu::Core;
 use crate::load::{Generator, Hook, Receiver, Route, Sink};
 use crate::options::Options;
-use crate::standalone::{CAPACITY, SERVERS, VIP, start_agent};
+use crate::standalone::{CAPACITY, SERVERS, VIP, start_agent, wire};
 
 /// Each session takes a socket and one of the host's ephemeral ports.
 const NGINX_SESSIONS: u32 = 8192;
@@ -61,17 +61,11 @@ pub struct Rig {
 
 impl Rig {
     pub fn start(options: &Options, core: Core, system: System, clients: u32) -> Result<Self> {
-        let lab = Lab::new()?;
-        let (world, balancer) = (lab.host("world")?, lab.host("balancer")?);
+        let (world, balancer) = wire(&Lab::new()?)?;
         let (far, near) = (world.interface("eth0"), balancer.interface("eth0"));
-        far.wire_to(&near)?;
-        let [first, second] = SERVERS;
-        far.add_addresses(&["10.0.0.100/24", &format!("{first}/24"), &format!("{second}/24")])?;
-        near.add_addresses(&[&format!("{}/24", VIP.ip())])?;
-        balancer.sh("ip route add default via 10.0.0.100")?;
         let sink = Sink::attach(&far, system.hook())?;
         let process = match system {
-            System::Ulb => Some(start_agent(options, &balancer)?),
+            System::Ulb => Some(start_agent(options, &balancer, "")?),
             System::Nftables => start_nftables(&balancer).map(|()| None)?,
             System::Nginx => Some(start_nginx(&balancer, core, clients <= NGINX_SESSIONS)?),
         };
