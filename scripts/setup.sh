@@ -63,6 +63,7 @@ apt_install() (
             nginx-light) systemctl --quiet disable nginx || true ;;
             bird2) systemctl --quiet disable bird || true ;;
             containerd | frr | gobgpd | prometheus | redis-server) systemctl --quiet disable "$package" || true ;;
+            unbound) systemctl --quiet disable unbound unbound-resolvconf || true ;;
         esac
     done
 )
@@ -199,7 +200,7 @@ group_monitoring() { system prometheus:prometheus prometheus:promtool; }
 # Debian's Mbed TLS is built without connection ids.
 group_protocols() {
     system dnsmasq-base:dnsmasq dnsperf:dnsperf libcoap3-bin:coap-server-notls stun-server:stund \
-        bind9-dnsutils:dig conntrack:conntrack
+        bind9-dnsutils:dig conntrack:conntrack unbound:unbound
     conda mbedtls "mbedtls=$MBEDTLS"
 }
 

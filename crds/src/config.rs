@@ -20,7 +20,8 @@ use crate::endpoints::ServiceKey;
 use crate::health::HealthResults;
 use crate::pods::Pods;
 use crate::{
-    AffinityBy, Algorithm, Announce, AnnounceMode, ConnectionId, NodeLimits, ProbeProtocol, ReplyPath,
+    AffinityBy, Algorithm, Announce, AnnounceMode, ConnectionId, NodeLimits, ProbeProtocol, ProxyProtocol,
+    ReplyPath,
 };
 
 /// The format of both kinds of config.
@@ -141,6 +142,8 @@ pub struct BalancerConfig {
     pub limits: NodeLimits,
     #[serde(default)]
     pub reply_path: ReplyPath,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy_protocol: Option<ProxyProtocol>,
     #[serde(default)]
     pub connection_id: ConnectionId,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -193,6 +196,7 @@ impl BalancerConfig {
     pub fn features(&self) -> impl Iterator<Item = Feature> {
         let used = [
             (self.ports.is_empty(), Feature::NoPorts),
+            (self.proxy_protocol.is_some(), Feature::ProxyProtocol),
             (self.routing.is_some(), Feature::Routing),
             (matches!(self.backends, BackendsConfig::Services { .. }), Feature::Services),
             (self.takes_over.is_some(), Feature::TakeOver),
@@ -210,6 +214,8 @@ pub enum Feature {
     /// An earlier agent would announce a pool's address while MetalLB still does.
     #[strum(serialize = "pools")]
     Pools,
+    #[strum(serialize = "proxyProtocol")]
+    ProxyProtocol,
     #[strum(serialize = "routing")]
     Routing,
     #[strum(serialize = "services")]

@@ -31,8 +31,8 @@ pub use resolve::BalancerIdentity;
 pub use spec::{
     AddressesFrom, Affinity, AffinityBy, Algorithm, Announce, AnnounceMode, BackendPort, Backends,
     BgpOptions, Community, ConnectionId, Dtls, FromNodes, FromPool, HealthCheck, Limits, NodeAddressType,
-    NodeLimits, NodeSelector, NotACommunity, Operator, Payload, Port, ProbeProtocol, QuicLb, ReplyPath,
-    Requirement, ServerInitiated, ServiceRef, StaticBackend, UdpBalancer, UdpBalancerSpec,
+    NodeLimits, NodeSelector, NotACommunity, Operator, Payload, Port, ProbeProtocol, ProxyProtocol, QuicLb,
+    ReplyPath, Requirement, ServerInitiated, ServiceRef, StaticBackend, UdpBalancer, UdpBalancerSpec,
     WeightedServiceRef,
 };
 pub use status::{BackendCounts, NodeCounts, Summary, UdpBalancerStatus, condition};

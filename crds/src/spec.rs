@@ -101,6 +101,11 @@ pub struct UdpBalancerSpec {
     /// addresses.
     #[serde(default)]
     pub reply_path: ReplyPath,
+    /// Starts each datagram to a backend with a PROXY protocol header, which names the client's address and port
+    /// and those that it sent to. Health checks get a header too, and replies have none. The backends must
+    /// expect it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy_protocol: Option<ProxyProtocol>,
     /// Sends a packet that carries a connection id to the backend whose server id is in it, so that a
     /// session outlasts a change of the client's address. Set at most one field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -281,6 +286,11 @@ pub enum ReplyPath {
     #[default]
     Direct,
     ViaIngress,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ProxyProtocol {
+    V2,
 }
 
 impl UdpBalancerSpec {

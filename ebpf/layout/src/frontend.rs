@@ -50,6 +50,8 @@ bitflags! {
         /// The frontend serves another balancer's address in its stead, and has that balancer's VNI. Only the agent
         /// reads this.
         const TAKEN_OVER = 1 << 7;
+        /// Each datagram to a backend starts with a [`crate::proxy_protocol`] header.
+        const PROXY_PROTOCOL = 1 << 8;
     }
 }
 

@@ -23,6 +23,7 @@ mod ids;
 mod next_hop;
 mod observe;
 mod prefix;
+pub mod proxy_protocol;
 mod recent;
 #[cfg(not(target_arch = "bpf"))]
 pub mod scan;

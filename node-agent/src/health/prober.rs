@@ -11,8 +11,9 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use tracing::warn;
-use ulb_core::desired::{HealthCheck, Probe};
+use ulb_core::desired::HealthCheck;
 use ulb_core::health::{self, Nonce, ProbeTarget};
+use ulb_layout::proxy_protocol::LOCAL_HEADER;
 
 /// Half the usual limit on open files. Beyond this, probes wait their turn.
 const MOST_IN_FLIGHT: usize = 512;
@@ -111,23 +112,24 @@ async fn probe(target: SocketAddr, check: &HealthCheck) -> io::Result<Result<(),
     let (socket, mut nonce) = (UdpSocket::bind((any, 0)).await?, Nonce::default());
     getrandom::fill(&mut nonce).map_err(|error| io::Error::other(error.to_string()))?;
     let mut miss = Miss::Silence;
-    let answered = timeout(check.timeout, exchange(&socket, target, &check.probe, &nonce, &mut miss)).await;
+    let answered = timeout(check.timeout, exchange(&socket, target, check, &nonce, &mut miss)).await;
     Ok(answered.map_or(Err(miss), |answered| Ok(answered?)))
 }
 
 async fn exchange(
     socket: &UdpSocket,
     target: SocketAddr,
-    probe: &Probe,
+    check: &HealthCheck,
     nonce: &Nonce,
     miss: &mut Miss,
 ) -> io::Result<()> {
     socket.connect(target).await?;
-    socket.send(&health::request(probe, nonce)).await?;
+    let header: &[u8] = if check.proxy_protocol { &LOCAL_HEADER } else { &[] };
+    socket.send(&[header, &health::request(&check.probe, nonce)].concat()).await?;
     let mut answer = vec![0; ANSWER_ROOM];
     loop {
         let length = socket.recv(&mut answer).await?;
-        if health::passes(probe, nonce, &answer[..length]) {
+        if health::passes(&check.probe, nonce, &answer[..length]) {
             return Ok(());
         }
         *miss = Miss::WrongAnswer;

@@ -31,6 +31,7 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         };
         Vip { address, ingress }
     });
+    let proxy_protocol = config.proxy_protocol.is_some();
     Balancer {
         uid: config.uid.clone(),
         namespace: config.namespace.clone(),
@@ -72,8 +73,9 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
             ulb_crds::ReplyPath::Direct => ReplyPath::Direct,
             ulb_crds::ReplyPath::ViaIngress => ReplyPath::ViaIngress,
         },
+        proxy_protocol,
         connection_id: connection_id(config.connection_id),
-        health_check: config.health_check.as_ref().map(health_check),
+        health_check: config.health_check.as_ref().map(|check| health_check(check, proxy_protocol)),
         health: health(config, node),
         backends: static_backends(config),
         split: split(config),
@@ -137,7 +139,7 @@ fn health(config: &BalancerConfig, node: Option<&str>) -> HealthSettings {
     }
 }
 
-fn health_check(config: &HealthCheckConfig) -> HealthCheck {
+fn health_check(config: &HealthCheckConfig, proxy_protocol: bool) -> HealthCheck {
     HealthCheck {
         probe: match config.protocol {
             ProbeProtocol::CoapPing => Probe::CoapPing,
@@ -151,5 +153,6 @@ fn health_check(config: &HealthCheckConfig) -> HealthCheck {
         interval: config.interval,
         timeout: config.timeout,
         failure_threshold: config.failure_threshold,
+        proxy_protocol,
     }
 }

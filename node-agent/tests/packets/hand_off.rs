@@ -7,6 +7,7 @@ use ulb_core::desired::{Backend, Balancer, HandOffKeys};
 use ulb_layout::DropReason;
 use ulb_layout::hand_off::VXLAN_HEADER;
 
+use crate::proxy_protocol::{self, proxied};
 use crate::rig::scene::{self, HAND_OFF_PORT, KEY, MTU, UPLINK, VNI, link_mac, neighbour_mac, socket};
 use crate::rig::test_run::Verdict;
 use crate::rig::{Datagram, ETHERNET, Family, Fate, Rig, with_xdp};
@@ -82,6 +83,17 @@ fn a_hand_off_is_vxlan_to_the_backend_node_with_the_clients_dscp_and_df_clear() 
             rig.arrive(&sent.frame()).frame[..12],
             [neighbour_mac(outer.other_node()), link_mac(UPLINK)].concat()
         );
+    });
+}
+
+#[test]
+fn a_hand_off_brings_its_proxy_header_and_gets_no_second() {
+    over_each_family(|rig, _, sent| {
+        proxy_protocol::serve(rig, &rig.family.remote_pod(0));
+        let encapsulated = Datagram::parse(&rig.arrive(&sent.frame()).frame);
+        let (pod, arriving) = change_sides(rig, &encapsulated);
+        proxy_protocol::serve(rig, &pod);
+        assert_eq!(rig.send(&arriving), Fate::reaching(&pod, 0, &proxied(&sent).after_a_hop()));
     });
 }
 

@@ -12,6 +12,7 @@ mod homes;
 mod limits;
 mod model;
 mod paths;
+mod proxy_protocol;
 mod reply_sources;
 mod sweeps;
 mod table;

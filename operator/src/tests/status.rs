@@ -1,7 +1,7 @@
 use serde_json::json;
-use ulb_crds::condition::{ADDRESSES_UNIQUE, NODES_FIT, PROGRAMMED, READY, REPLIES_TRANSLATED};
+use ulb_crds::condition::{ACCEPTED, ADDRESSES_UNIQUE, NODES_FIT, PROGRAMMED, READY, REPLIES_TRANSLATED};
 use ulb_crds::report::AddressConflict;
-use ulb_crds::{NodeCounts, UdpBalancerStatus};
+use ulb_crds::{NodeCounts, ProxyProtocol, UdpBalancerStatus};
 
 use super::scene::{Scene, node, spec, unready, with};
 use crate::world::Update;
@@ -162,4 +162,17 @@ fn a_balancer_with_nothing_to_announce_is_ready_without_an_announcer() {
         scene.report("node1", |report| report.announcing.clear());
         scene.assert_true("a/b", READY);
     }
+}
+
+#[test]
+fn a_balancer_runs_without_the_proxy_protocol_until_every_agent_has_it() {
+    let mut scene = scene();
+    scene.report("node2", |report| assert!(report.features.remove("proxyProtocol")));
+    let before = scene.config("a/b");
+    assert!(!serde_json::to_string(&before).unwrap().contains("proxyProtocol"));
+    scene.apply("a/b", with(spec("203.0.113.1", 53), json!({"proxyProtocol": "V2"})));
+    scene.assert_false("a/b", ACCEPTED, "AgentsTooOld", "node2");
+    assert_eq!(scene.config("a/b"), before);
+    scene.program();
+    assert_eq!(scene.config("a/b").unwrap().proxy_protocol, Some(ProxyProtocol::V2));
 }

@@ -9,7 +9,7 @@ use serde_reflection::{
 };
 use ulb_crds::config::{BackendsConfig, BalancerConfig, ClusterConfig, PeerAddress, PortTarget, Routing};
 use ulb_crds::report::NodeReport;
-use ulb_crds::{AffinityBy, Algorithm, GatewayFamily, ProbeProtocol, ReplyPath};
+use ulb_crds::{AffinityBy, Algorithm, GatewayFamily, ProbeProtocol, ProxyProtocol, ReplyPath};
 use ulb_public_names::{Names, check};
 
 /// These types are strings in JSON, but the tracer sees their binary form.
@@ -39,6 +39,7 @@ fn trace() -> Result<([Format; 3], Registry), Error> {
     tracer.trace_simple_type::<PeerAddress>()?;
     tracer.trace_simple_type::<PortTarget>()?;
     tracer.trace_simple_type::<ProbeProtocol>()?;
+    tracer.trace_simple_type::<ProxyProtocol>()?;
     tracer.trace_simple_type::<ReplyPath>()?;
     tracer.trace_simple_type::<Routing>()?;
     let documents = [

@@ -15,7 +15,7 @@ use nix::sys::socket::{MsgFlags, recv, setsockopt, sockopt};
 
 use super::netns::{Netns, Tap};
 use super::packet::{Packet, UDP};
-use super::{Endpoint, PORTS, Path};
+use super::{Endpoint, PORTS, Path, proxy_protocol};
 
 thread_local! {
     /// No process runs between a send and its arrival, so this is generous.
@@ -54,6 +54,10 @@ pub struct Peer<'a> {
     pub address: SocketAddr,
     /// The address that its socket is connected to.
     pub other: SocketAddr,
+    /// What the balancer puts before each payload on its way here.
+    header: Vec<u8>,
+    /// How much longer the balancer makes its datagrams.
+    pub growth: usize,
     socket: Option<UdpSocket>,
     tap: Tap,
     /// The Ethernet header that its kernel last used for `other`. A node's relayed replies show none.
@@ -79,6 +83,10 @@ impl<'a> Flow<'a> {
         let client = (self.client.address.ip(), new_client_port()).into();
         let (port, backend_port) = PORTS[0];
         self.client.bind(client, (self.path.vips[0], port).into())?;
+        if self.path.proxy_protocol {
+            self.backend.header = proxy_protocol::header(client, self.client.other);
+            self.client.growth = self.backend.header.len();
+        }
         self.backend.bind((self.backend.address.ip(), backend_port).into(), client)
     }
 
@@ -108,7 +116,8 @@ impl<'a> Peer<'a> {
         let ether_type: u16 = if address.is_ipv4() { 0x0800 } else { 0x86dd };
         let (address, mut link) = ((address, 0).into(), [0; 14]);
         link[12..].copy_from_slice(&ether_type.to_be_bytes());
-        Ok(Self { netns, address, other: address, socket: None, tap: Tap::open(netns)?, link: link.into() })
+        let (header, tap) = (Vec::new(), Tap::open(netns)?);
+        Ok(Self { netns, address, other: address, header, growth: 0, socket: None, tap, link: link.into() })
     }
 
     pub fn bind(&mut self, address: SocketAddr, other: SocketAddr) -> Result<()> {
@@ -136,9 +145,9 @@ impl<'a> Peer<'a> {
         self.address.is_ipv4()
     }
 
-    /// The largest payload that fits `mtu`.
+    /// The largest payload that fits `mtu` beyond the balancer.
     pub fn max_payload(&self, mtu: usize) -> usize {
-        mtu - if self.is_ipv4() { 28 } else { 48 }
+        mtu - self.growth - if self.is_ipv4() { 28 } else { 48 }
     }
 
     #[allow(unsafe_code, reason = "nix can't set IPv4 options or IPv6 destination options")]
@@ -198,6 +207,7 @@ impl<'a> Peer<'a> {
 
     /// Checks that exactly these datagrams reach the socket, with right headers. Returns their packets.
     pub fn expect_all(&self, payloads: &[&[u8]]) -> Result<Vec<Packet>> {
+        let payloads: Vec<_> = payloads.iter().map(|payload| [&self.header, *payload].concat()).collect();
         let received: std::io::Result<Vec<_>> = payloads.iter().map(|_| self.receive()).collect();
         let arrivals = self.take_captured()?;
         let packets: Vec<_> = arrivals.iter().filter(|packet| packet.protocol == UDP).cloned().collect();
@@ -207,7 +217,7 @@ impl<'a> Peer<'a> {
             let ends = Some((self.other, self.address));
             ensure!(datagrams.iter().all(|it| it.endpoints() == ends), "not all came from {}", self.other);
             let mut lists = [
-                payloads.to_vec(),
+                payloads.iter().map(Vec::as_slice).collect::<Vec<_>>(),
                 received.iter().map(Vec::as_slice).collect(),
                 datagrams.iter().map(Packet::payload).collect::<Result<_>>()?,
             ];

@@ -52,7 +52,7 @@ const PERMUTATIONS: [Permutation; 4] = [
 
 pub fn fragments_arrive_in_any_order(flow: &mut Flow) -> Result<()> {
     // A first fragment may hold only the UDP header, and IPv6 allows a datagram of one fragment.
-    for (size, each) in [(3000, 1232), (LARGEST, 1232), (30, 8), (30, 1232)] {
+    for (size, each) in [(3000, 1232), (LARGEST - flow.client.growth, 1232), (30, 8), (30, 1232)] {
         for (name, reorder) in PERMUTATIONS {
             flow.switch_to_new_client()?;
             flow.in_both_directions(|from, to| {

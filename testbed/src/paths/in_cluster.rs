@@ -14,6 +14,7 @@ pub struct ClusterPaths<'a> {
     backend_node: &'a Node,
     backend: Backend,
     mtu: usize,
+    proxy_protocol: bool,
 }
 
 enum Backend {
@@ -24,13 +25,19 @@ enum Backend {
 
 impl<'a> ClusterPaths<'a> {
     pub fn to_pod(tenant: &'a Tenant, node: &str) -> Result<Self> {
-        let (mut pods, second_vips) = balance_pods(tenant, &[manifests::pod("backend", node)], json!({}))?;
+        Self::to_pod_with(tenant, node, json!({}))
+    }
+
+    /// The balancer gets these fields too.
+    pub fn to_pod_with(tenant: &'a Tenant, node: &str, fields: Value) -> Result<Self> {
+        let proxy_protocol = fields.get("proxyProtocol").is_some();
+        let (mut pods, second_vips) = balance_pods(tenant, &[manifests::pod("backend", node)], fields)?;
         let pod = pods.remove(0);
         let backend_node = tenant.cluster.node_of(&pod)?;
         // Starting a capture turns checksum offload off on the link into the pod.
         backend_node.capture(&pod)?;
         let mtu = tenant.cluster.layout.pod_mtu().into();
-        Ok(Self { tenant, second_vips, backend_node, backend: Backend::Pod(pod), mtu })
+        Ok(Self { tenant, second_vips, backend_node, backend: Backend::Pod(pod), mtu, proxy_protocol })
     }
 
     pub fn to_host_network_pod(tenant: &'a Tenant, node: &'a Node) -> Result<Self> {
@@ -39,7 +46,14 @@ impl<'a> ClusterPaths<'a> {
         let (_, second_vips) = balance_pods(tenant, &[pod], json!({}))?;
         let _mirror = Netns::mirror_after_hooks(node)?;
         let mtu = tenant.cluster.layout.mtu.into();
-        Ok(Self { tenant, second_vips, backend_node: node, backend: Backend::HostNetwork { _mirror }, mtu })
+        Ok(Self {
+            tenant,
+            second_vips,
+            backend_node: node,
+            backend: Backend::HostNetwork { _mirror },
+            mtu,
+            proxy_protocol: false,
+        })
     }
 
     pub fn to_outside_server(tenant: &'a Tenant, node: &'a Node) -> Result<Self> {
@@ -56,7 +70,14 @@ impl<'a> ClusterPaths<'a> {
             json!({"backends": {"static": servers}, "ingressNodeSelector": ingress}),
         )?;
         let mtu = tenant.cluster.layout.mtu.into();
-        Ok(Self { tenant, second_vips, backend_node: node, backend: Backend::Server(server), mtu })
+        Ok(Self {
+            tenant,
+            second_vips,
+            backend_node: node,
+            backend: Backend::Server(server),
+            mtu,
+            proxy_protocol: false,
+        })
     }
 
     /// Runs the checks in both families, with the client's packets arriving at `ingress`.
@@ -92,6 +113,7 @@ impl<'a> ClusterPaths<'a> {
                 gateway: &tenant.cluster.control,
                 mtu: self.mtu,
                 offload,
+                proxy_protocol: self.proxy_protocol,
             };
             failures.extend(
                 path.failures(checks)?.iter().map(|failure| format!("by {}: {failure}", ingress.name())),

@@ -15,6 +15,7 @@ mod netns;
 mod next_hops;
 mod no_affinity;
 mod packet;
+mod proxy_protocol;
 
 use std::net::IpAddr;
 
@@ -50,6 +51,8 @@ pub struct Path<'a> {
     pub mtu: usize,
     /// Whether those interfaces have checksum offload, without which they can't send GSO packets.
     pub offload: bool,
+    /// Whether the balancer has `proxyProtocol: V2`.
+    pub proxy_protocol: bool,
 }
 
 /// A named check. It starts with a new client that has made one round trip.
@@ -120,6 +123,18 @@ pub const LOW_BACKEND_MTU: &[Check] = checks![mtu::a_low_backend_mtu_causes_frag
 
 /// Checks for nodes with a router between them, whose MTU is from 1,280 to 1,400.
 pub const LOW_PATH_MTU: &[Check] = checks![hand_offs::a_low_path_mtu_between_nodes_causes_no_silent_loss];
+
+/// Checks for a path with [`Path::proxy_protocol`], from sockets and from raw frames.
+pub const WITH_PROXY_HEADER: &[Check] = checks![
+    datagrams::special_checksums_stay_right,
+    datagrams::gso_packets_arrive_as_datagrams,
+    datagrams::padding_is_not_payload,
+    headers::options_and_extension_headers_are_forwarded,
+    fragments::fragments_arrive_in_any_order,
+    mtu::too_big_about_a_reply_reaches_the_backend,
+    proxy_protocol::what_the_header_pushes_past_the_mtu_causes_fragments_or_too_big,
+    proxy_protocol::a_closed_ports_error_quotes_no_header,
+];
 
 impl Path<'_> {
     /// Runs all the checks, even after one has failed, and returns the failures.

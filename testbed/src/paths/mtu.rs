@@ -68,7 +68,7 @@ pub fn a_low_backend_mtu_causes_fragments_or_too_big(flow: &mut Flow) -> Result<
         .and(flow.client.netns.flush_path_mtus())
 }
 
-fn check_every_size(from: &Peer, to: &Peer, link_mtu: usize, path_mtu: usize) -> Result<()> {
+pub fn check_every_size(from: &Peer, to: &Peer, link_mtu: usize, path_mtu: usize) -> Result<()> {
     for size in
         [from.max_payload(path_mtu), from.max_payload(path_mtu) + 1, from.max_payload(link_mtu), 3 * link_mtu]
     {
@@ -116,7 +116,8 @@ pub fn gets_icmp_error(from: &Peer, to: &Peer, send: impl FnOnce() -> Result<()>
 fn check_delivery(from: &Peer, to: &Peer, size: usize, mtu: usize) -> Result<()> {
     if gets_icmp_error(from, to, || Ok(from.socket().send(payload(size)).map(drop)?))? {
         let error = TOO_BIG.wait_for_error(from)?;
-        ensure!(word(&error.body, 6) == Some(mtu as u16), "{error:?} names another MTU than {mtu}");
+        let room = mtu - from.growth;
+        ensure!(word(&error.body, 6) == Some(room as u16), "{error:?} names another MTU than {room}");
         to.take_captured()?;
         // Each fragment may bring an error of its own, which fails the next send.
         wait_for_within(timeout(), "the errors to end", || Ok(from.socket().send(payload(size))?))?;

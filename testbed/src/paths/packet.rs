@@ -229,7 +229,7 @@ pub fn checksum(sum: u64) -> u16 {
     ((0xffff - sum % 0xffff) % 0xffff) as u16
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
+pub fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(address) => address.octets().into(),
         IpAddr::V6(address) => address.octets().into(),

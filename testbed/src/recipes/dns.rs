@@ -16,7 +16,7 @@ use crate::{ANSWER_TIMEOUT, Client, Clients, DEADLINE, Host, Process, wait_for};
 
 pub const PORT: u16 = 53;
 const SERVER_PORT: u16 = 5353;
-const QUERY: &[u8] = b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x03who\x04test\0\0\x10\0\x01";
+pub const QUERY: &[u8] = b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x03who\x04test\0\0\x10\0\x01";
 /// A compressed name, type, class, lifetime, length, and the length of the one text.
 const ANSWER_HEADER: usize = 13;
 

@@ -1,5 +1,7 @@
 //! The recipes on a single host, with real clients and servers.
 
+mod proxy_protocol;
+
 use std::cell::OnceCell;
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
@@ -38,6 +40,7 @@ on_a_single_host! {
     shares_follow_the_weights: weights::with_outside_servers, [v6_native];
     a_stopped_coap_server_gets_no_clients: health::with_coap_servers, [v6_native];
     a_stopped_dns_server_gets_no_clients: health::with_dns_servers, [v4_generic];
+    unbound_reads_the_proxy_header: proxy_protocol::with_unbound, [v4_native, v6_offload];
     a_stun_server_passes_while_it_runs: stun_servers, [v4_native];
     a_failing_server_keeps_its_clients_for_the_grace: custom_probes, [v4_native];
     a_probe_is_no_client: probes_beside_the_balancers_own_traffic, [v4_native, v6_offload];

@@ -23,6 +23,12 @@ impl<'a, const F: usize> IpHeader<'a, F> {
         self.write(Self::LENGTH + 4, u32::from(length.to_be()));
     }
 
+    /// Copies IP and UDP headers that don't overlap these.
+    #[inline(always)]
+    pub fn copy_from(self, other: Self) {
+        (0..Self::WITH_UDP / 4).for_each(|word| self.write(4 * word, other.read::<u32>(4 * word)));
+    }
+
     /// Writes an IP header with DF clear, for `length` bytes behind it.
     #[inline(always)]
     pub fn build(

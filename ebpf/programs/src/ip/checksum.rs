@@ -21,3 +21,8 @@ pub fn is_zero(sum: u64) -> bool {
 pub fn minus(sum: u64) -> u64 {
     (0xffff << 21) - sum
 }
+
+#[inline(always)]
+pub fn sum<const N: usize>(words: &[u64; N]) -> u64 {
+    words.iter().map(|word| (word >> 32) + (word & 0xffff_ffff)).sum()
+}

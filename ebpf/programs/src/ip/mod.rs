@@ -3,6 +3,7 @@
 mod build;
 pub mod checksum;
 mod header;
+mod resize;
 mod rewrite;
 
 pub use self::build::DEFAULT_TTL;

@@ -13,6 +13,11 @@ impl<const F: usize> IpHeader<'_, F> {
         let lost = self.rewrite_address(end, address, hops);
         let lost = lost + u64::from(self.port(end).0) + u64::from(!port.0);
         self.write(Self::port_offset(end), port.0);
+        self.update_udp_checksum(lost);
+    }
+
+    #[inline(always)]
+    pub(super) fn update_udp_checksum(self, lost: u64) {
         let checksum = self.read::<u16>(Self::UDP_CHECKSUM);
         // Zero means "no checksum", and `fold` spells a computed zero as 0xFFFF.
         if checksum != 0 {
@@ -51,7 +56,7 @@ impl<const F: usize> IpHeader<'_, F> {
     }
 
     #[inline(always)]
-    fn update_ttl_and_checksum(self, lost: u64, hops: u8) {
+    pub(super) fn update_ttl_and_checksum(self, lost: u64, hops: u8) {
         self.write(Self::TTL, self.ttl().wrapping_sub(hops));
         if F == V4 {
             // Adding one before the fold and taking it off after spells a computed zero as 0.

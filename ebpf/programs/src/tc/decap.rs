@@ -62,6 +62,7 @@ fn decide_on_later_fragment(skb: &Skb, ctx: &mut SkbContext, header: &mut Tunnel
             }
         }
     }
+    ctx.forwarding.has_proxy_header = is_delivery;
 }
 
 #[inline(always)]
@@ -88,6 +89,7 @@ fn decide_by_purpose(skb: &Skb, ctx: &mut SkbContext, header: &mut TunnelHeader)
     }
     if ctx.forwarding.operation == Operation::ToBackend {
         ctx.forwarding.is_own = ulb_is_own_client(&mut ctx.packet.flow.source);
+        ctx.forwarding.has_proxy_header = header.purpose() == Some(Purpose::Deliver);
     }
     // Each fragment of a delivery names the backend itself, so the first seldom needs tracking.
     if ctx.headers.is_fragment() && (purpose != Some(Purpose::Deliver) || ctx.forwarding.is_own) {

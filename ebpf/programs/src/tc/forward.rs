@@ -1,6 +1,7 @@
 //! Carrying out a forwarding, with the kernel's help: it resolves neighbours, segments GSO packets, and
 //! encapsulates and fragments hand-offs.
 
+mod proxy_protocol;
 mod this_host;
 
 use ulb_decide::{Path, path_to, route_to_node};
@@ -30,7 +31,7 @@ use crate::{observe, reply_record};
 /// undefined, and the verifier rejects a program that so much as moves such a value.
 struct Failure {
     reason: DropReason,
-    /// For [`DropReason::TooBig`], and else 0.
+    /// For [`DropReason::TooBig`], the longest packet that would do. Otherwise, or if none would, 0.
     mtu: u32,
 }
 
@@ -74,7 +75,7 @@ pub extern "C" fn ulb_forward(skb: &Skb, ctx: &mut SkbContext) -> TcAction {
     observe::drop(&mut ctx.packet, reason);
     match reason {
         DropReason::Expired => icmp::ulb_send_error(skb, ctx, IcmpError::TimeExceeded, 0),
-        DropReason::TooBig => icmp::ulb_send_error(skb, ctx, IcmpError::TooBig, mtu),
+        DropReason::TooBig if mtu != 0 => icmp::ulb_send_error(skb, ctx, IcmpError::TooBig, mtu),
         _ => TcAction::Drop,
     }
 }
@@ -133,6 +134,7 @@ impl Forwarder<'_> {
     #[inline(always)]
     fn send_to_outside_server(&mut self, hop: &Hop) -> Result<TcAction, Failure> {
         self.check_mtu(hop.mtu().into())?;
+        self.add_proxy_header()?;
         self.dnat(Path::Outside(hop))?;
         Ok(if hop.is_resolved() && self.skb.set_macs(*hop.macs()) {
             self.skb.redirect(hop.ifindex())
@@ -143,6 +145,10 @@ impl Forwarder<'_> {
 
     #[inline(always)]
     fn deliver(&mut self, link: Option<&PodLink>) -> Result<TcAction, Failure> {
+        if self.lacks_proxy_header() {
+            self.check_mtu_of(link)?;
+            self.add_proxy_header()?;
+        }
         if self.ctx.forwarding.is_own {
             if link.is_some() && self.ctx.packet.flow.source.address == self.backend.address {
                 // The pod would drop a packet from its own address.
@@ -200,7 +206,7 @@ impl Forwarder<'_> {
         // The kernel fragments an IPv4 tunnel's packets, but not an IPv6 tunnel's.
         if !self.ctx.forwarding.node.is_v4() {
             let (node, outer_length) =
-                (&self.ctx.forwarding.node, self.ctx.wire_length(self.skb) + OVERHEAD_V6);
+                (&self.ctx.forwarding.node, self.ctx.wire_length(self.skb) + self.growth() + OVERHEAD_V6);
             let path_mtu = fib::path_mtu(self.skb, self.host, node, route.ifindex, outer_length);
             let room = route.mtu.min(path_mtu).saturating_sub(OVERHEAD_V6);
             if self.ctx.kind == Kind::IcmpError && !self.ctx.headers.v4 {
@@ -210,6 +216,7 @@ impl Forwarder<'_> {
         }
         match purpose {
             Purpose::Deliver => {
+                self.add_proxy_header()?;
                 self.observe(Decision::HandedOff);
                 // The destination stays the VIP. Only the TTL changes.
                 self.rewrite(End::Destination, self.ctx.packet.flow.destination, 1)?;
@@ -252,7 +259,14 @@ impl Forwarder<'_> {
     }
 
     #[inline(always)]
+    fn check_mtu_of(&self, link: Option<&PodLink>) -> Result<(), Failure> {
+        let Some(link) = link else { return Ok(()) };
+        self.check_mtu(self.skb.mtu_of(link.ifindex()).ok_or(DropReason::NoRoute)?)
+    }
+
+    #[inline(always)]
     fn check_mtu(&self, mtu: u32) -> Result<(), Failure> {
+        let mtu = mtu.saturating_sub(self.growth());
         if self.ctx.wire_length(self.skb) > mtu {
             Err(Failure { reason: DropReason::TooBig, mtu })
         } else {
@@ -276,6 +290,7 @@ impl Forwarder<'_> {
     #[inline(always)]
     fn reverse_nat(&mut self, decision: Decision, hops: u8) -> Result<(), DropReason> {
         self.observe(decision);
+        self.hide_proxy_header(decision)?;
         let port = self.frontend.port_for(self.ctx.packet.flow.source.port());
         self.rewrite(End::Source, Endpoint::new(self.frontend.address, port), hops)
     }

@@ -15,7 +15,8 @@ pub struct Forwarding {
     pub is_counted: bool,
     /// Whether a client's packet is known to come from this node or one of its pods.
     pub is_own: bool,
-    pub reserved: u8,
+    /// Whether a client's packet has its PROXY header already, if its frontend wants one.
+    pub has_proxy_header: bool,
 }
 
 #[repr(u8)]

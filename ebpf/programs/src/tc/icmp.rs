@@ -5,6 +5,7 @@ use ulb_layout::{Address, Endpoint, Flow, Port};
 use super::action::TcAction;
 use super::context::{Hook, Kind, SkbContext};
 use super::fan_out::Label;
+use super::proxy_protocol;
 use super::skb::{Mark, Skb};
 use crate::ethernet::ETHERNET;
 use crate::fib::{FibLookup, FibResult};
@@ -37,6 +38,7 @@ pub enum IcmpError {
 #[inline(never)]
 pub extern "C" fn ulb_send_error(skb: &Skb, ctx: &mut SkbContext, error: IcmpError, mtu: u32) -> TcAction {
     let (Some(ctx), Some(host)) = (non_null(ctx), HostRef::get()) else { return TcAction::Drop };
+    let mtu = mtu.saturating_sub(proxy_protocol::length_in(ctx));
     let (clock, type_and_code, mtu) = match (error, ctx.headers.v4) {
         (IcmpError::TimeExceeded, true) => (host.icmp_clock(IcmpClock::TimeExceeded), [11, 0], 0),
         (IcmpError::TimeExceeded, false) => (host.icmp_clock(IcmpClock::TimeExceeded), [3, 0], 0),

@@ -22,6 +22,7 @@ mod own_clients;
 mod parse;
 mod path_mtu;
 mod ping;
+mod proxy_protocol;
 mod skb;
 mod stats;
 mod untranslated;
@@ -59,10 +60,10 @@ pub fn uplink_in(skb: &Skb, slot: SkbContextSlot) -> TcAction {
         }
         return TcAction::Next.or_drop(skb.take_as_for_this_host());
     }
-    if mark == Mark::TURNED {
+    if mark == Mark::TURNED || mark == Mark::DECIDED {
         skb.take_as_for_this_host();
     }
-    if skb.is_for_another_host() && mark != Mark::DECIDED {
+    if skb.is_for_another_host() {
         return TcAction::Next;
     }
     if skb.ether_type() == ETHER_TYPE_ARP {
@@ -76,7 +77,7 @@ pub fn uplink_in(skb: &Skb, slot: SkbContextSlot) -> TcAction {
         }
         Kind::IcmpQuery if ctx.headers.v4 => TcAction::Next,
         Kind::IcmpQuery => neighbour::handle_ndp(skb, host, ctx),
-        _ if !skb.is_for_this_host() && mark != Mark::DECIDED => TcAction::Next,
+        _ if !skb.is_for_this_host() => TcAction::Next,
         Kind::IcmpError if path_mtu::is_about_a_hand_off(host, ctx) => path_mtu::relay_to_sender(skb, ctx),
         _ => {
             let action = handle(skb, ctx, |ctx| decide::from_uplink(skb, host, ctx));
@@ -186,6 +187,8 @@ pub fn from_tunnel(skb: &Skb, slot: SkbContextSlot) -> TcAction {
 fn handle(skb: &Skb, ctx: &mut SkbContext, decide: impl FnOnce(&mut SkbContext)) -> TcAction {
     if ctx.headers.is_later_fragment() || ctx.mark == Mark::DECIDED {
         fragments::ulb_follow_first(skb, ctx);
+        // The first fragment may have come back from the client's home, with the header. This one has not.
+        ctx.forwarding.has_proxy_header &= ctx.mark == Mark::DECIDED;
     } else {
         decide(ctx);
         if ctx.headers.is_fragment() {

@@ -2,7 +2,7 @@
 //! kernel learns the path MTU from that, and the inner packet's sender is told, as RFC 2473 asks of a tunnel.
 
 use ulb_layout::DropReason;
-use ulb_layout::hand_off::{OVERHEAD_V6, VXLAN_HEADER};
+use ulb_layout::hand_off::{OVERHEAD_V6, Purpose, VXLAN_HEADER};
 
 use super::action::TcAction;
 use super::context::{Kind, SkbContext};
@@ -51,6 +51,7 @@ extern "C" fn ulb_parse_quoted_hand_off(skb: &Skb, ctx: &mut SkbContext) -> bool
     };
     ctx.packet.frontend = header.frontend(host, &ctx.packet.flow).map_or(0, |frontend| frontend.id);
     ctx.packet.backend = header.backend().map_or(0, |backend| backend.id);
+    ctx.forwarding.has_proxy_header = header.purpose() == Some(Purpose::Deliver);
     header.verify(&mut ctx.packet)
 }
 

@@ -126,6 +126,15 @@ impl Frame {
         ifindex == self.ifindex() || mode(ifindex) == mode(self.ifindex()) && self.is_linear()
     }
 
+    /// 0 if there is no such interface.
+    #[inline(always)]
+    pub fn mtu_of(&self, ifindex: u32) -> u32 {
+        let mut mtu = 0;
+        // SAFETY: the helper takes any interface index, and writes one word.
+        unsafe { helpers::bpf_check_mtu(self.0.get().cast(), ifindex, &raw mut mtu, 0, 0) };
+        mtu
+    }
+
     #[inline(always)]
     fn is_linear(&self) -> bool {
         let (start, end) = self.bounds();

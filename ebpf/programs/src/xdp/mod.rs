@@ -6,18 +6,19 @@ mod context;
 mod dnat;
 mod frame;
 mod hand_off;
+mod proxy_protocol;
 mod reply;
 
 use aya_ebpf::programs::XdpContext;
 use ulb_decide::{Path, path_to};
-use ulb_layout::{Features, FrontendFlags};
+use ulb_layout::{Features, Frontend, FrontendFlags};
 
 use self::action::XdpAction;
 use self::context::ContextSlot;
 use self::frame::{EthernetHeader, Frame};
 use crate::ethernet::{ETHER_TYPE_V4, ETHER_TYPE_V6, ETHERNET};
 use crate::ip::{End, V4, V6};
-use crate::maps::HostRef;
+use crate::maps::{Entry, HostRef};
 use crate::{frontend, pick};
 
 /// # Safety
@@ -67,6 +68,9 @@ fn balance<const F: usize>(frame: &mut Frame, mut slot: ContextSlot) -> XdpActio
     let backend = match client::fast_path(frame, host, ip, frontend) {
         Some(backend) => backend,
         None => match client::slow_path::<F>(frame, frontend, &mut slot) {
+            Ok(backend) if frontend.has(FrontendFlags::PROXY_PROTOCOL) => {
+                return settle(proxy_protocol::forward::<F>(frame, host, frontend, backend), frontend);
+            }
             Ok(backend) => backend,
             Err(action) => return action,
         },
@@ -80,6 +84,12 @@ fn balance<const F: usize>(frame: &mut Frame, mut slot: ContextSlot) -> XdpActio
         // TC comes to the same result, and counts the drop.
         Err(_) => XdpAction::LeaveToTc,
     };
+    settle(action, frontend)
+}
+
+/// TC picks again for a packet that XDP leaves to it, so the backend must not lose its turn.
+#[inline(always)]
+fn settle(action: XdpAction, frontend: Entry<Frontend>) -> XdpAction {
     if action == XdpAction::LeaveToTc && frontend.has(FrontendFlags::PER_PACKET) {
         pick::undo_for_packet(frontend.group);
     }

@@ -55,6 +55,8 @@ pub struct Balancer {
     pub idle_timeout: Option<Duration>,
     pub limits: Limits,
     pub reply_path: ReplyPath,
+    /// Whether each datagram to a backend starts with a PROXY header.
+    pub proxy_protocol: bool,
     pub connection_id: Option<IdFormat>,
     pub health_check: Option<HealthCheck>,
     pub health: HealthSettings,
@@ -154,6 +156,8 @@ pub struct HealthCheck {
     /// At most `interval`.
     pub timeout: Duration,
     pub failure_threshold: u8,
+    /// Whether each probe starts with a PROXY header.
+    pub proxy_protocol: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -41,6 +41,7 @@ fn balancer(names: &str) -> Balancer {
         vips: ['0', '9'].map(|name| Vip { address: address(name), ingress: true }).into(),
         ports: vec![53.into()],
         health_check: Some(HealthCheck {
+            proxy_protocol: false,
             probe: Probe::Dns,
             port: None,
             interval,

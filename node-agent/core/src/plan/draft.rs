@@ -172,6 +172,7 @@ fn frontend(
             (balancer.affinity == Affinity::None, FrontendFlags::PER_PACKET),
             (balancer.connection_id.is_some(), FrontendFlags::CONNECTION_ID),
             (balancer.reply_path == ReplyPath::ViaIngress, FrontendFlags::VIA_INGRESS),
+            (balancer.proxy_protocol, FrontendFlags::PROXY_PROTOCOL),
         ]),
         vni: balancer.vni,
         period_shift: balancer.period_shift(),

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use ulb_core::desired::{BackendState, Place, Service, Split};
 use ulb_decide::{Datapath, PacketContext, Path, Reason, Verdict};
 use ulb_layout::table::Value;
-use ulb_layout::{Address, BackendId, Decision, DropReason, Endpoint, Flow, FrontendFlags, Port, Scheduler};
+use ulb_layout::{
+    Address, BackendId, Decision, DropReason, Endpoint, Flow, FrontendFlags, Port, Scheduler, proxy_protocol,
+};
 
 use super::facts::{ClientFacts, LiveBackend};
 use super::payload::ServerId;
@@ -89,6 +91,12 @@ impl Narrator<'_> {
         let target = ulb_decide::dnat_port(&self.facts.frontend, &backend.entry, port).inspect_err(|_| {
             self.say(format!("That backend has no port for the balancer's port {}.", port.number()));
         })?;
+        if self.facts.frontend.has(FrontendFlags::PROXY_PROTOCOL) {
+            let length = proxy_protocol::length(backend.config.address.is_ipv4());
+            self.say(format!(
+                "It gets a PROXY header of {length} bytes first, which the backend must expect."
+            ));
+        }
         self.say(match path {
             Path::Outside(_) => {
                 "It is an outside server, whose answers must come back through this host.".into()

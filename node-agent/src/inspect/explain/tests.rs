@@ -175,3 +175,12 @@ fn a_connection_id_beats_the_association_and_the_pick_but_not_the_source_ranges(
     assert_eq!(with_id(shut_out), "dropped source_range");
     assert_eq!(explained(|facts| send_server_id(facts, None)), "handed_off old association");
 }
+
+#[test]
+fn the_proxy_header_is_named_only_where_the_balancer_adds_it() {
+    let names_it = |flags| {
+        let facts = facts(|facts| facts.frontend.flags = flags);
+        run(&facts).why.iter().any(|sentence| sentence.contains("PROXY header of 32 bytes"))
+    };
+    assert!(names_it(FrontendFlags::PROXY_PROTOCOL) && !names_it(FrontendFlags::empty()));
+}

@@ -40,14 +40,36 @@ impl Datagram {
 
     /// The "port unreachable" that `reporter` sends about it.
     pub fn port_unreachable(&self, reporter: IpAddr, ttl: u8) -> Vec<u8> {
-        let quote = self.packet();
+        let kinds =
+            (DestUnreachableHeader::Port, Icmpv6Type::DestinationUnreachable(DestUnreachableCode::Port));
+        self.error(reporter, ttl, kinds, self.packet())
+    }
+
+    /// The "too big" that `reporter` sends about it, which quotes its first `quoted` bytes.
+    pub fn too_big(&self, reporter: IpAddr, ttl: u8, mtu: usize, quoted: usize) -> Vec<u8> {
+        let v4 = DestUnreachableHeader::FragmentationNeeded { next_hop_mtu: mtu as u16 };
+        self.error(
+            reporter,
+            ttl,
+            (v4, Icmpv6Type::PacketTooBig { mtu: mtu as u32 }),
+            self.packet()[..quoted].to_vec(),
+        )
+    }
+
+    fn error(
+        &self,
+        reporter: IpAddr,
+        ttl: u8,
+        (v4, v6): (DestUnreachableHeader, Icmpv6Type),
+        quote: Vec<u8>,
+    ) -> Vec<u8> {
         let length = 8 + quote.len() as u16;
         let headers = match (reporter, self.from.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 let mut ip =
                     Ipv4Header::new(length, ttl, IpNumber::ICMP, from.octets(), to.octets()).unwrap();
                 ip.header_checksum = ip.calc_header_checksum();
-                let kind = Icmpv4Type::DestinationUnreachable(DestUnreachableHeader::Port);
+                let kind = Icmpv4Type::DestinationUnreachable(v4);
                 [&ip.to_bytes()[..], &Icmpv4Header::with_checksum(kind, &quote).to_bytes()].concat()
             }
             (IpAddr::V6(from), IpAddr::V6(to)) => {
@@ -59,8 +81,7 @@ impl Datagram {
                     destination: to.octets(),
                     ..Ipv6Header::default()
                 };
-                let kind = Icmpv6Type::DestinationUnreachable(DestUnreachableCode::Port);
-                let icmp = Icmpv6Header::with_checksum(kind, ip.source, ip.destination, &quote).unwrap();
+                let icmp = Icmpv6Header::with_checksum(v6, ip.source, ip.destination, &quote).unwrap();
                 [&ip.to_bytes()[..], &icmp.to_bytes()].concat()
             }
             _ => panic!("{reporter} is of another family than {self:?}"),

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use ulb_testbed::paths::{
     self, ANNOUNCED, Endpoint, FLOODS, FROM_RAW_FRAMES, FROM_SOCKETS, NEXT_HOPS, NoAffinityFlows, PORTS,
+    Path, WITH_PROXY_HEADER,
 };
 use ulb_testbed::{Client, Clients, EchoServer, wait_for};
 
@@ -89,6 +90,21 @@ fn with_no_affinity_errors_reach_the_servers_that_the_client_sent_to() -> Result
         )?
         .errors_reach_only_the_backends_that_the_client_sent_to()
     })
+}
+
+#[test]
+fn with_a_proxy_header() -> Result<()> {
+    let topology = Topology::new()?;
+    topology.write_manifest(json!({"proxyProtocol": "V2"}))?;
+    let mut failures = Vec::new();
+    for xdp_mode in ["native", "generic", "off"] {
+        let _agent = topology.start(&format!("eth0 --xdp-mode {xdp_mode}"))?;
+        for path in [false, true].into_iter().flat_map(|offload| topology.paths(offload)) {
+            let found = Path { proxy_protocol: true, ..path }.failures(&[WITH_PROXY_HEADER])?;
+            failures.extend(found.iter().map(|failure| format!("XDP {xdp_mode}: {failure}")));
+        }
+    }
+    paths::ensure_no_failures(&failures)
 }
 
 #[test]

@@ -189,6 +189,7 @@ impl Topology {
             gateway: &self.gateway,
             mtu: self.mtu,
             offload,
+            proxy_protocol: false,
         })
     }
 

@@ -16,9 +16,7 @@ impl Forwarder<'_> {
     /// A pod gets the packet past netfilter, where a masquerade would hide its reply from every hook.
     #[inline(always)]
     pub(super) fn deliver_from_this_host(&mut self, link: Option<&PodLink>) -> Result<TcAction, Failure> {
-        if let Some(link) = link {
-            self.check_mtu(self.skb.mtu_of(link.ifindex()).ok_or(DropReason::NoRoute)?)?;
-        }
+        self.check_mtu_of(link)?;
         self.dnat(Path::Local(link))?;
         Ok(match link {
             Some(link) => self.skb.redirect_to_neighbour(link.ifindex(), None),

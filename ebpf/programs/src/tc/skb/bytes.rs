@@ -141,18 +141,26 @@ impl Skb {
     /// pseudo-header rose.
     #[inline(always)]
     pub fn rewrite_udp(&self, offset: u32, end: End, [old, new]: [Port; 2], gained: u16) -> bool {
-        let replace_in_checksum = |from: u16, to: u16, flags: u32| {
-            let flags = u64::from(flags | BPF_F_MARK_MANGLED_0);
-            // SAFETY: the helper checks the offset.
-            unsafe {
-                helpers::bpf_l4_csum_replace(self.as_ptr(), offset + 6, from.into(), to.into(), flags) == 0
-            }
-        };
         let port = offset + if end == End::Source { 0 } else { 2 };
-        replace_in_checksum(0, gained, BPF_F_PSEUDO_HDR)
+        self.replace_in_udp_checksum(offset, 0, gained, BPF_F_PSEUDO_HDR)
             && (old == new
-                || replace_in_checksum(old.0, new.0, size_of::<Port>() as u32)
+                || self.replace_in_udp_checksum(offset, old.0, new.0, size_of::<Port>() as u32)
                     && self.store_bytes(port, bytemuck::bytes_of(&new), BPF_F_INVALIDATE_HASH))
+    }
+
+    /// Updates the checksum of the UDP header at `offset`, by how much the sums of the pseudo-header and of the
+    /// datagram rose. A partial checksum takes only the first.
+    #[inline(always)]
+    pub fn add_to_udp_checksum(&self, offset: u32, pseudo_header: u16, datagram: u16) -> bool {
+        self.replace_in_udp_checksum(offset, 0, pseudo_header, BPF_F_PSEUDO_HDR)
+            && self.replace_in_udp_checksum(offset, 0, datagram, 0)
+    }
+
+    #[inline(always)]
+    fn replace_in_udp_checksum(&self, offset: u32, from: u16, to: u16, flags: u32) -> bool {
+        let flags = u64::from(flags | BPF_F_MARK_MANGLED_0);
+        // SAFETY: the helper checks the offset.
+        unsafe { helpers::bpf_l4_csum_replace(self.as_ptr(), offset + 6, from.into(), to.into(), flags) == 0 }
     }
 
     /// Updates the complete checksum at `offset`. `lost` is by how much the sum of its bytes fell.

@@ -18,6 +18,7 @@ fn every_field_reaches_the_desired_state() {
   serverInitiated: {to: [100.64.0.0/10]}
   limits: {perNode: {associations: 7, newClientsPerSecond: 9}}
   replyPath: ViaIngress
+  proxyProtocol: V2
   connectionId: {quicLb: {configId: 2, serverIdLength: 3, nonceLength: 4}}
   healthCheck: {protocol: Custom, interval: 500ms, send: 'é\x00\\', expect: ok}
 ";
@@ -38,6 +39,7 @@ fn every_field_reaches_the_desired_state() {
     let format = connection_id::IdFormat { protocol, length: 8, server_id_length: 3, config_id: 2 };
     assert_eq!(balancer.connection_id, Some(format));
     let check = balancer.health_check.as_ref().unwrap();
+    assert!(balancer.proxy_protocol && check.proxy_protocol);
     assert_eq!(check.probe, Probe::Custom { send: "é\0\\".into(), expect: "ok".into() });
     assert_eq!((check.timeout, check.failure_threshold), (Duration::from_millis(500), 3));
 }
