@@ -1509,6 +1509,16 @@ spec:
                 - message: 'a range overlaps another entry: list each port once'
                   rule: self.all(a, !has(a.endPort) || !self.exists(b, a.port < b.port
                     && b.port <= a.endPort))
+              proxyProtocol:
+                description: |-
+                  Starts each datagram to a backend with a PROXY protocol header, which names the client's address and port
+                  and those that it sent to. Health checks get a header too, and replies have none. The backends must
+                  expect it.
+                enum:
+                - V2
+                - null
+                nullable: true
+                type: string
               replyPath:
                 default: Direct
                 description: |-

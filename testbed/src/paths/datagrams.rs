@@ -56,8 +56,8 @@ pub fn absent_and_wrong_checksums_stay_so(flow: &mut Flow) -> Result<()> {
         from.send_raw(&damaged.bytes())?;
         from.socket().send(b"sound")?;
         // A veth may mark a wrong checksum as verified, so the socket may or may not get that datagram.
-        while to.receive()? != b"sound" {}
-        let is_repaired = |packet: &Packet| packet.payload().is_ok_and(|it| it == &damaged.body[8..]);
+        while !to.receive()?.ends_with(b"sound") {}
+        let is_repaired = |packet: &Packet| packet.payload().is_ok_and(|it| it.ends_with(&damaged.body[8..]));
         ensure!(!to.take_captured()?.iter().any(is_repaired), "a damaged datagram got a right checksum");
         while to.has_datagram() {
             to.receive()?;

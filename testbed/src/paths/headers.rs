@@ -31,7 +31,7 @@ pub fn options_and_extension_headers_are_forwarded(flow: &mut Flow) -> Result<()
         let shape: Vec<_> = extensions.iter().map(|(kind, content)| (*kind, content.len())).collect();
         flow.in_both_directions(|from, to| {
             let packet = |size| Packet { extensions: extensions.clone(), ..from.packet(payload(size)) };
-            for size in [0, 21, flow.path.mtu - packet(0).bytes().len()] {
+            for size in [0, 21, flow.path.mtu - from.growth - packet(0).bytes().len()] {
                 from.send_raw(&packet(size).bytes())?;
                 let arrived = to.expect(payload(size)).with_context(|| format!("{size} bytes"))?;
                 ensure!(arrived.extensions == extensions, "they became {:?}", arrived.extensions);

@@ -25,19 +25,13 @@ enum Backend {
 
 impl<'a> ClusterPaths<'a> {
     pub fn to_pod(tenant: &'a Tenant, node: &str) -> Result<Self> {
-        Self::to_pod_with(tenant, node, json!({}))
-    }
-
-    /// The balancer gets these fields too.
-    pub fn to_pod_with(tenant: &'a Tenant, node: &str, fields: Value) -> Result<Self> {
-        let proxy_protocol = fields.get("proxyProtocol").is_some();
-        let (mut pods, second_vips) = balance_pods(tenant, &[manifests::pod("backend", node)], fields)?;
+        let (mut pods, second_vips) = balance_pods(tenant, &[manifests::pod("backend", node)], json!({}))?;
         let pod = pods.remove(0);
         let backend_node = tenant.cluster.node_of(&pod)?;
         // Starting a capture turns checksum offload off on the link into the pod.
         backend_node.capture(&pod)?;
         let mtu = tenant.cluster.layout.pod_mtu().into();
-        Ok(Self { tenant, second_vips, backend_node, backend: Backend::Pod(pod), mtu, proxy_protocol })
+        Ok(Self { tenant, second_vips, backend_node, backend: Backend::Pod(pod), mtu, proxy_protocol: false })
     }
 
     pub fn to_host_network_pod(tenant: &'a Tenant, node: &'a Node) -> Result<Self> {
@@ -138,6 +132,13 @@ impl<'a> ClusterPaths<'a> {
     /// Gives a balancer of pods this `replyPath`.
     pub fn set_reply_path(&self, path: &str) -> Result<()> {
         apply_balancer(self.tenant, self.second_vips, json!({"replyPath": path}))
+    }
+
+    /// Gives a balancer of pods `proxyProtocol: V2`, and the default `replyPath`.
+    pub fn use_proxy_protocol(&mut self) -> Result<()> {
+        self.proxy_protocol = true;
+        apply_balancer(self.tenant, self.second_vips, json!({"proxyProtocol": "V2"}))?;
+        self.tenant.wait_until_ready("echo")
     }
 }
 

@@ -127,6 +127,7 @@ pub const LOW_PATH_MTU: &[Check] = checks![hand_offs::a_low_path_mtu_between_nod
 /// Checks for a path with [`Path::proxy_protocol`], from sockets and from raw frames.
 pub const WITH_PROXY_HEADER: &[Check] = checks![
     datagrams::special_checksums_stay_right,
+    datagrams::absent_and_wrong_checksums_stay_so,
     datagrams::gso_packets_arrive_as_datagrams,
     datagrams::padding_is_not_payload,
     headers::options_and_extension_headers_are_forwarded,

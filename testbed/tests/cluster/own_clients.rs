@@ -4,10 +4,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::socket::{setsockopt, sockopt};
 use serde_json::{Value, json};
 use ulb_testbed::cluster::{PORT, Pod, Tenant, check_reaches, manifests, shared};
 use ulb_testbed::paths::Netns;
-use ulb_testbed::{Client, EchoServer, wait_for};
+use ulb_testbed::{ANSWER_TIMEOUT, Client, EchoServer, wait_for};
 
 const PODS: [&str; 2] = ["one", "two"];
 
@@ -169,6 +170,31 @@ fn source_ranges_and_the_senders_egress_policy_apply() -> Result<()> {
             let client = Netns::Pod(node1, pod).enter(|| Client::connect_here(frontend))?;
             assert_eq!(client.try_ask(Duration::from_secs(1))?, None);
             check_reaches(Netns::Host(node1), frontend, &PODS)?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn each_datagram_of_a_nodes_or_pods_gso_packet_gets_one_proxy_header() -> Result<()> {
+    const SEGMENTS: [&[u8]; 3] = [b"one", b"two", b"3"];
+    shared(|tenant| {
+        let pods = balance_two_pods(tenant, json!({"proxyProtocol": "V2"}))?;
+        for (name, netns) in tenant.senders(&pods)? {
+            for frontend in tenant.frontends().into_iter().flat_map(|frontend| PODS.map(|_| frontend)) {
+                let client = netns.enter(|| Client::connect_here(frontend))?;
+                setsockopt(client.socket(), sockopt::UdpGsoSegment, &3)?;
+                client.socket().send(&SEGMENTS.concat())?;
+                let mut echoed = Vec::new();
+                for _ in SEGMENTS {
+                    let answer = client.receive(ANSWER_TIMEOUT)?;
+                    let answer = answer.with_context(|| format!("{name} got {echoed:?} from {frontend}"))?;
+                    // The echo of the header starts with the answer's first carriage return.
+                    let start = answer.iter().position(|byte| *byte == b'\r').context("no header came")?;
+                    echoed.push(answer[start + 16 + usize::from(answer[start + 15])..].to_vec());
+                }
+                ensure!(SEGMENTS.iter().all(|it| echoed.contains(&it.to_vec())), "{name} got {echoed:?}");
+            }
         }
         Ok(())
     })

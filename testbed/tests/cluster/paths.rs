@@ -75,7 +75,8 @@ fn with_no_affinity_errors_reach_the_pods_that_the_client_sent_to() -> Result<()
 #[test]
 fn a_pod_gets_one_proxy_header_through_each_node() -> Result<()> {
     shared(|tenant| {
-        let to_pod = ClusterPaths::to_pod_with(tenant, "node2", json!({"proxyProtocol": "V2"}))?;
+        let mut to_pod = ClusterPaths::to_pod(tenant, "node2")?;
+        to_pod.use_proxy_protocol()?;
         [false, true].into_iter().try_for_each(|offload| {
             paths::ensure_no_failures(
                 &to_pod.failures_through_each_node(offload, &[paths::WITH_PROXY_HEADER])?,

@@ -9,7 +9,7 @@ const ROUTER_MTU: u16 = 1300;
 const IPV6_NODES: Layout = Layout { ipv6_nodes: true, ..Layout::TWO_NODES };
 
 /// `counter` is the router's statistic that shows that a hand-off was too big for it.
-fn check_low_path_mtu(tenant: &Tenant, paths_to_backend: &ClusterPaths, counter: &str) -> Result<()> {
+fn check_low_path_mtu(tenant: &Tenant, paths_to_backend: &mut ClusterPaths, counter: &str) -> Result<()> {
     let (router, _routes) = tenant.cluster.lower_mtu_between_nodes(ROUTER_MTU)?;
     tenant.cluster.make_announcer(&tenant.namespace, 0)?;
     for reply_path in ["Direct", "ViaIngress"] {
@@ -19,6 +19,9 @@ fn check_low_path_mtu(tenant: &Tenant, paths_to_backend: &ClusterPaths, counter:
             paths::ensure_no_failures(&failures).map_err(|error| error.context(reply_path))?;
         }
     }
+    paths_to_backend.use_proxy_protocol()?;
+    let failures = paths_to_backend.failures(&tenant.cluster.nodes[0], true, &[LOW_PATH_MTU])?;
+    paths::ensure_no_failures(&failures).map_err(|error| error.context("with a PROXY header"))?;
     let counters = router.sh("nstat --ignore --noupdate")?;
     ensure!(counters.contains(counter), "no hand-off was too big for the router: {counters}");
     tenant.cluster.cordon(|_| false)
@@ -28,10 +31,10 @@ fn check_low_path_mtu(tenant: &Tenant, paths_to_backend: &ClusterPaths, counter:
 fn ipv6_nodes_forward_every_kind_of_packet_and_discover_the_path_mtu() -> Result<()> {
     alone(&IPV6_NODES, |tenant| {
         tenant.discard_cluster();
-        let paths_to_backend = ClusterPaths::to_pod(tenant, "node2")?;
+        let mut paths_to_backend = ClusterPaths::to_pod(tenant, "node2")?;
         tenant.client.interface("eth0").set(&format!("mtu {}", IPV6_NODES.pod_mtu()))?;
         paths::ensure_no_failures(&paths_to_backend.failures_of_all_checks(NEXT_HOPS)?)?;
-        check_low_path_mtu(tenant, &paths_to_backend, "Icmp6OutPktTooBigs")
+        check_low_path_mtu(tenant, &mut paths_to_backend, "Icmp6OutPktTooBigs")
     })
 }
 
@@ -40,14 +43,14 @@ fn ipv6_nodes_forward_every_kind_of_packet_and_discover_the_path_mtu() -> Result
 fn ipv6_nodes_with_native_xdp_discover_the_path_mtu_to_a_pod_on_the_hosts_network() -> Result<()> {
     alone(&Layout { values: &["agent.xdpMode=native"], ..IPV6_NODES }, |tenant| {
         tenant.discard_cluster();
-        let paths_to_backend = ClusterPaths::to_host_network_pod(tenant, &tenant.cluster.nodes[1])?;
-        check_low_path_mtu(tenant, &paths_to_backend, "Icmp6OutPktTooBigs")
+        let mut paths_to_backend = ClusterPaths::to_host_network_pod(tenant, &tenant.cluster.nodes[1])?;
+        check_low_path_mtu(tenant, &mut paths_to_backend, "Icmp6OutPktTooBigs")
     })
 }
 
 #[test]
 fn a_router_fragments_ipv4_hand_offs() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
-        check_low_path_mtu(tenant, &ClusterPaths::to_pod(tenant, "node2")?, "IpFragOKs")
+        check_low_path_mtu(tenant, &mut ClusterPaths::to_pod(tenant, "node2")?, "IpFragOKs")
     })
 }
