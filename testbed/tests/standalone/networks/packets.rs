@@ -107,6 +107,24 @@ fn with_a_proxy_header() -> Result<()> {
     paths::ensure_no_failures(&failures)
 }
 
+/// The switch splits each GSO packet and completes its checksums, and the balancer's card joins it again.
+#[test]
+fn with_a_proxy_header_after_either_kind_of_gro() -> Result<()> {
+    let topology = Topology::with_uplink(|topology| {
+        topology.plug(&topology.balancer, "eth0")?.set_checksum_offload(false).map(|()| "eth0")
+    })?;
+    topology.write_manifest(json!({"proxyProtocol": "V2"}))?;
+    let _agent = topology.start("eth0 --xdp-mode off")?;
+    for kind in ["rx-udp-gro-forwarding", "rx-gro-list"] {
+        topology.balancer.sh(&format!("ethtool -K eth0 gro on {kind} on"))?;
+        for path in topology.paths(true) {
+            let failures = Path { proxy_protocol: true, ..path }.failures(&[WITH_PROXY_HEADER])?;
+            paths::ensure_no_failures(&failures).context(kind)?;
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn in_jumbo_frames() -> Result<()> {
     let mut topology = Topology::new()?;
