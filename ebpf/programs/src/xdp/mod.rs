@@ -69,7 +69,7 @@ fn balance<const F: usize>(frame: &mut Frame, mut slot: ContextSlot) -> XdpActio
         Some(backend) => backend,
         None => match client::slow_path::<F>(frame, frontend, &mut slot) {
             Ok(backend) if frontend.has(FrontendFlags::PROXY_PROTOCOL) => {
-                return settle(proxy_protocol::forward::<F>(frame, host, frontend, backend), frontend);
+                return settle(proxy_protocol::forward::<F>(frame, host, frontend.id, backend.id), frontend);
             }
             Ok(backend) => backend,
             Err(action) => return action,

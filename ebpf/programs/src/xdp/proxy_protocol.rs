@@ -1,23 +1,29 @@
 //! Putting the PROXY header into a client's datagram, by moving its other headers into the headroom.
 
 use ulb_decide::{Path, path_to};
-use ulb_layout::{Backend, Frontend, proxy_protocol};
+use ulb_layout::{BackendId, FrontendId, proxy_protocol};
 
 use super::action::XdpAction;
 use super::frame::Frame;
 use super::{dnat, hand_off};
 use crate::ethernet::ETHERNET;
 use crate::ip::{IpHeader, V4, checksum};
-use crate::maps::{Entry, HostRef};
+use crate::maps::{self, Entry, HostRef};
 
 /// Sends the packet to the backend with its header. One that is left to TC loses the header again.
-#[inline(always)]
+///
+/// It is not inlined, so that it takes no registers from other balancers' packets.
+#[inline(never)]
 pub fn forward<const F: usize>(
     frame: &mut Frame,
     host: HostRef,
-    frontend: Entry<Frontend>,
-    backend: Entry<Backend>,
+    frontend: FrontendId,
+    backend: BackendId,
 ) -> XdpAction {
+    let (Some(frontend), Some(backend)) = (Entry::at(&maps::FRONTENDS, frontend), maps::backend(backend))
+    else {
+        return XdpAction::LeaveToTc;
+    };
     let Ok(path) = path_to(backend.get()) else { return XdpAction::LeaveToTc };
     if !push::<F>(frame, if let Path::Local(Some(link)) = path { link.ifindex() } else { 0 }) {
         return XdpAction::LeaveToTc;
