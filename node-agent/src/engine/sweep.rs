@@ -1,6 +1,7 @@
 //! Walks over the tables that remove or change entries.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
@@ -14,6 +15,8 @@ use crate::dataplane::{Maps, SweepAction, Table};
 
 pub struct Sweeper {
     pub maps: Arc<Maps>,
+    /// Counts the times that associations were removed on request, made here or at a peer.
+    pub forgettings: AtomicU64,
     sweeping: Mutex<()>,
 }
 
@@ -63,7 +66,7 @@ fn remove_if(should_remove: bool) -> SweepAction {
 
 impl Sweeper {
     pub fn new(maps: Arc<Maps>) -> Self {
-        Self { maps, sweeping: Mutex::default() }
+        Self { maps, forgettings: AtomicU64::new(0), sweeping: Mutex::default() }
     }
 
     pub fn remove_dead(&self, dead: &DeadIds) -> Result<()> {

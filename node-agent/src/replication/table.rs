@@ -50,7 +50,11 @@ impl ReplicaTable for KernelTable<'_> {
         let (key, old) = self.ids.to_entry(old)?;
         let value =
             new.map(|new| self.ids.to_entry(new)).transpose()?.map_or(Value::FREE, |(_, value)| value);
-        self.replica.merge(&mut [TableUpdate { previous: old.backend(), ..TableUpdate::new(key, value) }])
+        self.replica.merge(&mut [TableUpdate { previous: old.backend(), ..TableUpdate::new(key, value) }])?;
+        if new.is_none() {
+            self.replica.note_forgotten();
+        }
+        Ok(())
     }
 
     fn find(&self, like: &Association) -> Result<Option<Association>> {

@@ -5,12 +5,14 @@ use std::fs::File;
 
 use anyhow::Result;
 use ulb_core::desired::Place;
-use ulb_core::snapshots::{Marks, fingerprint, is_bloated};
+use ulb_core::snapshots::{Marks, PERIOD_SHIFT, fingerprint, is_bloated};
 use ulb_layout::{BackendId, GroupId};
-use ulb_verbs::snapshot::{Record, SavedBackend, SnapshotWriter};
+use ulb_verbs::snapshot::{LAG, Record, SavedBackend, SnapshotWriter};
 
 use crate::clock;
 use crate::engine::{Replica, Snapshot};
+
+const _: () = assert!(1 << PERIOD_SHIFT == LAG);
 
 /// The backends in the maps. A change of affinity gives each another id, and so ends its saved associations.
 pub type Backends = BTreeMap<(GroupId, BackendId), SavedBackend>;

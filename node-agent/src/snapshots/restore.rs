@@ -20,10 +20,10 @@ use crate::engine::{Engine, Importer};
 
 const BATCH: usize = 4096;
 
-/// Call this before the engine runs. Returns the pods that restored clients wait for.
+/// Call this before the engine runs. Returns the backends that restored clients wait for.
 pub fn restore(engine: &mut Engine, folder: &StateDir) -> Option<AwaitedBackends> {
     let file = (!engine.has_predecessor()).then(|| folder.load())??;
-    let awaited = AwaitedBackends::new(file.backends().filter_map(pod));
+    let awaited = AwaitedBackends::new(file.backends().map(backend));
     let importer = engine.importer();
     engine.fill_before_attaching(Box::new(move || merge(&file, &importer)));
     Some(awaited)
@@ -53,20 +53,19 @@ fn portable(saved: &SavedAssociation, now: u32) -> Association {
     }
 }
 
-/// An outside server that is no longer listed was removed on purpose.
-fn pod(saved: &SavedBackend) -> Option<(String, Backend)> {
+fn backend(saved: &SavedBackend) -> (String, Backend) {
     let backend = Backend {
         identity: saved.identity.clone(),
         name: saved.name.clone(),
         address: saved.address,
-        place: Place::Node(saved.node.clone()?),
+        place: saved.node.clone().map_or(Place::Outside, Place::Node),
         state: BackendState::Absent,
         ports: Vec::new(),
         weight: 0,
         services: ServiceSet::EMPTY,
         server_id: None,
     };
-    Some((saved.balancer_uid.clone(), backend))
+    (saved.balancer_uid.clone(), backend)
 }
 
 /// The stage after the source, which adds the awaited pods to its config.

@@ -6,10 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::{error, info};
-use ulb_core::portable::Association;
 
 use super::folder::StateDir;
 use super::journal::{self, Journal};
@@ -41,7 +40,8 @@ pub struct Saver {
     folder: StateDir,
     replica: Replica,
     snapshot: watch::Receiver<Arc<Snapshot>>,
-    forgotten: broadcast::Receiver<Arc<[Association]>>,
+    /// [`Replica::forgettings`] before the last save.
+    forgettings: u64,
     /// `None` if the next save must start a file.
     journal: Option<Journal>,
     is_failing: bool,
@@ -51,15 +51,7 @@ pub struct Saver {
 impl Saver {
     pub fn new(engine: &Engine, folder: StateDir, metrics: SnapshotMetrics) -> Self {
         let (replica, snapshot) = (engine.replica(), engine.snapshot());
-        Self {
-            folder,
-            forgotten: replica.forgotten(),
-            replica,
-            snapshot,
-            journal: None,
-            is_failing: false,
-            metrics,
-        }
+        Self { folder, forgettings: 0, replica, snapshot, journal: None, is_failing: false, metrics }
     }
 
     /// When `stopping` turns true, this saves once more and then drops that receiver.
@@ -101,8 +93,8 @@ impl Saver {
 
     fn try_save(&mut self) -> Result<()> {
         // A file can't say that one association has ended.
-        let has_forgotten = !self.forgotten.is_empty();
-        self.forgotten = self.forgotten.resubscribe();
+        let has_forgotten =
+            std::mem::replace(&mut self.forgettings, self.replica.forgettings()) != self.forgettings;
         let continued =
             self.journal.take().filter(|it| !has_forgotten && !it.is_bloated() && self.folder.has_snapshot());
         let is_new = continued.is_none();

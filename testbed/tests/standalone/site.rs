@@ -6,7 +6,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, bail, ensure};
-use ulb_testbed::{Client, Clients, EchoServer, Host, Interface, Lab, Process, Switch, program, wait_for};
+use serde_json::{Value, json};
+use ulb_testbed::{
+    Client, Clients, EchoServer, Host, Interface, Lab, Process, Switch, Undo, program, wait_for,
+};
 
 pub const PORT: u16 = 5683;
 pub const SERVERS: [&str; 3] = ["a", "b", "c"];
@@ -178,4 +181,14 @@ pub fn wait_until_ready(agent: &mut Process, systemd: &UnixDatagram) -> Result<(
 /// The server of each client, as a string of names. Each sends one datagram, which must not be lost.
 pub fn served_by(clients: &[Client]) -> Result<String> {
     clients.iter().map(Client::server).collect()
+}
+
+pub fn quick_health_check() -> Value {
+    json!({"protocol": "Custom", "send": "?", "interval": "500ms", "failureThreshold": 3})
+}
+
+/// Makes a server's host drop what comes to its port.
+pub fn silence(host: &Host) -> Result<Undo> {
+    host.sh(&format!("nft 'table inet silence {{ chain input {{ type filter hook input priority 0; udp dport {PORT} drop; }}; }}'"))?;
+    Ok(host.undo_with("nft delete table inet silence"))
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 use ulb_testbed::{Clients, Process, Signal, Traffic, wait_for, wait_until};
 use ulb_verbs::snapshot::SnapshotFile;
 
-use crate::site::{PORT, Site, agent, served_by};
+use crate::site::{PORT, Site, agent, quick_health_check, served_by, silence};
 use crate::verbs::{ask, manifest};
 
 in_variants!([v4_native, v6_generic]: clients_keep_their_servers_through_a_power_cut_even_if_they_never_stop_sending);
@@ -19,6 +19,7 @@ in_variants!([v4_generic]:
     what_was_forgotten_or_removed_stays_so_and_a_snapshot_can_be_imported,
     a_full_disk_is_reported_and_costs_no_packet,
     time_without_power_does_not_count_as_idle,
+    a_server_that_returns_late_keeps_its_clients_in_spite_of_its_health_check,
 );
 
 const FLAGS: &str = "eth0 -f ulb.yaml --state-dir state --http-port 9478";
@@ -176,5 +177,21 @@ fn time_without_power_does_not_count_as_idle(site: &Site) -> Result<()> {
         "it went {:?} after the agent was ready",
         started.elapsed() - ready
     );
+    Ok(())
+}
+
+fn a_server_that_returns_late_keeps_its_clients_in_spite_of_its_health_check(site: &Site) -> Result<()> {
+    configure(site, json!({"healthCheck": quick_health_check()}))?;
+    let running = site.start(FLAGS)?;
+    let (clients, servers) = associate(site, 8)?;
+    lose_tables(site, running, Signal::SIGTERM)?;
+
+    let silence = silence(&site.servers[0].host)?;
+    let _running = site.start(&format!("{FLAGS} --not-serving-grace 0"))?;
+    let in_state = |state: &str| site.balancer.metric("ulb_backends", &[&format!("state={state:?}")]);
+    wait_until("the server to get no new clients", || Ok(in_state("lingering")? == 1.0))?;
+    drop(silence);
+    wait_until("it to pass again", || Ok(in_state("ready")? == 3.0))?;
+    assert_eq!(served_by(&clients)?, servers);
     Ok(())
 }

@@ -8,8 +8,8 @@ use crate::desired::{BackendHealth, Balancer};
 
 #[derive(Default)]
 pub struct Ejections {
-    /// When each failing backend loses its clients.
-    due: BTreeMap<IpAddr, Instant>,
+    /// When each failing backend's grace began.
+    since: BTreeMap<IpAddr, Instant>,
     deadline: Option<Instant>,
 }
 
@@ -31,13 +31,13 @@ impl Ejections {
         let families_served: BTreeSet<_> = usable.map(|backend| backend.address.is_ipv4()).collect();
 
         let to_eject = failing.iter().filter(|address| families_served.contains(&address.is_ipv4()));
-        let end_of_grace = now + grace + balancer.health.hold_for;
-        self.due = to_eject.map(|it| (*it, self.due.get(it).copied().unwrap_or(end_of_grace))).collect();
-        let in_grace = || self.due.iter().filter(|(_, due)| now < **due);
+        self.since = to_eject.map(|it| (*it, self.since.get(it).copied().unwrap_or(now))).collect();
+        let grace = grace + balancer.health.hold_for;
+        let due = BTreeMap::from_iter(self.since.iter().map(|(address, since)| (*address, *since + grace)));
+        let in_grace = || due.iter().filter(|(_, due)| now < **due);
         self.deadline = in_grace().map(|(_, due)| *due).min();
 
-        let ejected =
-            serving().filter(|backend| self.due.get(&backend.address).is_some_and(|due| *due <= now));
+        let ejected = serving().filter(|backend| due.get(&backend.address).is_some_and(|due| *due <= now));
         BackendHealth {
             failing,
             ejecting: in_grace().map(|(address, _)| *address).collect(),

@@ -29,7 +29,8 @@ impl Monitor {
     }
 
     pub fn follow(&mut self, config: Arc<Config>) {
-        let node = config.cluster.as_ref().map(|cluster| cluster.this_node.as_str());
+        // The hosts of a pair have no operator to give a verdict, so each goes by its own probes.
+        let node = config.cluster.as_ref().filter(|it| it.has_pods).map(|it| it.this_node.as_str());
         let mut before = std::mem::take(&mut self.checks);
         for (uid, balancer) in config.balancers.iter().filter(|(_, it)| it.health_check.is_some()) {
             self.checks.insert(uid.clone(), BalancerChecks::new(balancer, node, before.remove(uid)));

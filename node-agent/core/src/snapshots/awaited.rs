@@ -1,28 +1,21 @@
-//! After a power cut, pods return one by one, and are unlisted until they do. Meanwhile they stay as absent backends,
-//! or their clients would go to whichever pod is first.
+//! After a power cut, backends return one by one, and their clients must not go to whichever is first. So for a while,
+//! unlisted pods stay as absent backends, and those that fail their health check keep their clients.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::desired::{Backend, BackendState, Balancer, Config};
+use crate::desired::{Backend, BackendState, Balancer, Config, Place};
 
-pub const AWAIT_BACKENDS: Duration = Duration::from_secs(120);
-/// EndpointSlices may call a pod ready for this long after it has lost its power.
-const STALE_READINESS: Duration = Duration::from_secs(30);
+const AWAIT_BACKENDS: Duration = Duration::from_secs(120);
 
 pub struct AwaitedBackends {
     /// By the balancer's UID.
-    waits: BTreeMap<String, Vec<Wait>>,
+    waits: BTreeMap<String, Vec<Backend>>,
     /// The wait begins with the first config.
     until: Option<Instant>,
     /// By UID: a balancer, and the same with its absent backends.
     extended: BTreeMap<String, (Arc<Balancer>, Arc<Balancer>)>,
-}
-
-struct Wait {
-    saved: Backend,
-    ready_since: Option<Instant>,
 }
 
 impl AwaitedBackends {
@@ -30,7 +23,7 @@ impl AwaitedBackends {
     pub fn new(saved: impl IntoIterator<Item = (String, Backend)>) -> Self {
         let mut waits = BTreeMap::<_, Vec<_>>::new();
         for (uid, saved) in saved {
-            waits.entry(uid).or_default().push(Wait { saved, ready_since: None });
+            waits.entry(uid).or_default().push(saved);
         }
         Self { waits, until: None, extended: BTreeMap::new() }
     }
@@ -49,7 +42,7 @@ impl AwaitedBackends {
             let Some(balancer) = config.balancers.get_mut(uid) else { continue };
             let extended = match before.get(uid) {
                 Some((plain, extended)) if Arc::ptr_eq(plain, balancer) => Arc::clone(extended),
-                _ => extend(balancer, waits, now),
+                _ => extend(balancer, waits),
             };
             self.extended.insert(uid.clone(), (std::mem::replace(balancer, Arc::clone(&extended)), extended));
         }
@@ -57,29 +50,30 @@ impl AwaitedBackends {
     }
 }
 
-/// Also ends the waits for backends that have shown themselves alive. The usual rules then apply to those.
-fn extend(balancer: &Arc<Balancer>, waits: &mut Vec<Wait>, now: Instant) -> Arc<Balancer> {
+/// Also ends the waits for pods that have shown themselves alive. To be listed as ready does not show that, since
+/// EndpointSlices go on doing so for a while.
+fn extend(balancer: &Balancer, saved: &mut Vec<Backend>) -> Arc<Balancer> {
     fn key(backend: &Backend) -> (&str, bool) {
         (&backend.identity, backend.address.is_ipv6())
     }
     let listed = BTreeMap::from_iter(balancer.backends.iter().map(|backend| (key(backend), backend)));
-    waits.retain_mut(|wait| {
-        let has_stayed_ready = wait.ready_since.is_some_and(|since| now - since >= STALE_READINESS);
-        let serving = listed.get(&key(&wait.saved)).filter(|backend| backend.is_serving());
-        wait.ready_since = serving.and(wait.ready_since.or(Some(now)));
-        let is_news = |it: &&Backend| it.address != wait.saved.address || it.state == BackendState::Draining;
-        !has_stayed_ready && !serving.is_some_and(is_news)
+    saved.retain(|saved| {
+        let is_alive = |it: &&Backend| {
+            it.state == BackendState::Draining || it.is_serving() && it.address != saved.address
+        };
+        // An outside server that is no longer listed was removed on purpose.
+        saved.place != Place::Outside && !listed.get(&key(saved)).is_some_and(is_alive)
     });
-    let missing = waits.iter().filter(|wait| !listed.contains_key(&key(&wait.saved)));
-    let absent = Vec::from_iter(missing.map(|wait| Backend {
+    let missing = saved.iter().filter(|saved| !listed.contains_key(&key(saved)));
+    let ports = vec![None; balancer.ports.len()];
+    let mut extended = balancer.clone();
+    extended.backends.extend(missing.map(|it| Backend {
         state: BackendState::Absent,
-        ports: vec![None; balancer.ports.len()],
-        ..wait.saved.clone()
+        ports: ports.clone(),
+        ..it.clone()
     }));
-    if absent.is_empty() {
-        return Arc::clone(balancer);
-    }
-    Arc::new(Balancer { backends: [&balancer.backends[..], &absent].concat(), ..Balancer::clone(balancer) })
+    extended.health.hold_for = balancer.health.hold_for.max(AWAIT_BACKENDS);
+    Arc::new(extended)
 }
 
 #[cfg(test)]
@@ -87,7 +81,7 @@ mod tests {
     use BackendState::{Absent, Draining, Lingering, Ready};
 
     use super::*;
-    use crate::desired::{Place, ServiceSet};
+    use crate::desired::ServiceSet;
 
     fn pod(host: u8, state: BackendState) -> Backend {
         Backend {
@@ -118,15 +112,15 @@ mod tests {
 
     #[test]
     fn a_pod_is_awaited_in_spite_of_stale_listings_but_not_for_ever() {
-        let steps = [(0, Some((1, Ready))), (20, Some((1, Lingering))), (30, None), (119, None), (120, None)];
+        let steps = [(0, Some((1, Ready))), (50, Some((1, Lingering))), (60, None), (119, None), (120, None)];
         assert_eq!(states(&steps), [Some(Ready), Some(Lingering), Some(Absent), Some(Absent), None]);
     }
 
     #[test]
     fn a_pod_that_has_shown_itself_alive_is_not_awaited_again() {
-        for (alive, gone_at) in [((2, Ready), 2), ((1, Draining), 2), ((1, Ready), 31)] {
+        for alive in [(2, Ready), (1, Draining)] {
             assert_eq!(
-                states(&[(0, None), (1, Some(alive)), (gone_at, None)]),
+                states(&[(0, None), (1, Some(alive)), (2, None)]),
                 [Some(Absent), Some(alive.1), None]
             );
         }

@@ -5,7 +5,7 @@ use ulb_layout::mix;
 use ulb_layout::table::{Key, Value};
 
 /// An active client is saved again once in this many ticks, as a power of two. A million then write 120 kB a second.
-const PERIOD_SHIFT: u8 = 8;
+pub const PERIOD_SHIFT: u8 = 8;
 const LEAST_BLOAT: u64 = 1 << 20;
 
 /// Changes when an association must be saved again. `backend` is its backend's number in the file.

@@ -3,5 +3,5 @@
 mod awaited;
 mod changes;
 
-pub use self::awaited::{AWAIT_BACKENDS, AwaitedBackends};
-pub use self::changes::{Marks, fingerprint, is_bloated};
+pub use self::awaited::AwaitedBackends;
+pub use self::changes::{Marks, PERIOD_SHIFT, fingerprint, is_bloated};

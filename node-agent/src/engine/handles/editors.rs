@@ -1,6 +1,7 @@
 //! The handles that add and remove associations.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use tokio::sync::broadcast;
@@ -55,6 +56,7 @@ impl Forgetter {
             }
         })?;
         pass_on(&mut batch);
+        self.sweeper.forgettings.fetch_add(1, Ordering::Release);
         self.sweeper.revoke_reply_records(chosen)?;
         Ok(count)
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use tokio::sync::broadcast;
@@ -90,6 +91,16 @@ impl Replica {
     /// The associations that `forget` removes from now on.
     pub fn forgotten(&self) -> broadcast::Receiver<Arc<[Association]>> {
         self.forgotten.subscribe()
+    }
+
+    /// Call this after removing an association that a peer has forgotten.
+    pub fn note_forgotten(&self) {
+        self.sweeper.forgettings.fetch_add(1, Ordering::Release);
+    }
+
+    /// Changes after associations have been forgotten, here or by a peer.
+    pub fn forgettings(&self) -> u64 {
+        self.sweeper.forgettings.load(Ordering::Acquire)
     }
 
     /// See [`Snapshot::transfers`](crate::engine::Snapshot::transfers).

@@ -20,6 +20,8 @@ pub use self::writer::SnapshotWriter;
 
 pub(crate) const MAGIC: &[u8] = b"ulb-snapshot ";
 const VERSION: u32 = 1;
+/// A client may have sent for this many ticks after the one that was saved.
+pub const LAG: u32 = 256;
 
 /// [`Names`], as JSON.
 const NAMES: u8 = 1;

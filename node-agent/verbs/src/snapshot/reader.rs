@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::{Buf, Bytes};
 
-use super::{END, MAGIC, NAMES, Names, RECORDS, Record, SavedBackend, VERSION};
+use super::{END, LAG, MAGIC, NAMES, Names, RECORDS, Record, SavedBackend, VERSION};
 use crate::archive::Entry;
 use crate::text::plain;
 
@@ -76,7 +76,7 @@ impl SnapshotFile {
         })
     }
 
-    /// What `export` would have printed. If the file has only one balancer, it need not be the named one.
+    /// As `export` would print them, with the least idle time that each can have. If the file has only one balancer, it need not be the named one.
     pub fn entries(
         &self,
         namespace: Option<&str>,
@@ -99,7 +99,7 @@ impl SnapshotFile {
             client: it.client,
             backend: it.backend.identity.clone(),
             vip: it.vip,
-            idle_seconds: self.tick.saturating_sub(it.tick),
+            idle_seconds: self.tick.saturating_sub(it.tick).saturating_sub(LAG),
             established: it.established,
         }))
     }

@@ -39,7 +39,7 @@ fn file() -> (Vec<u8>, usize) {
     assert!(!writer.end_save(115).unwrap() && writer.out().len() == first);
     writer.add(&record("192.0.2.1:1", 2, 118)).unwrap();
     writer.name_backend(3, None);
-    assert!(writer.end_save(120).unwrap());
+    assert!(writer.end_save(120 + LAG).unwrap());
     assert_eq!(writer.length(), writer.out().len() as u64);
     (writer.out().clone(), first)
 }

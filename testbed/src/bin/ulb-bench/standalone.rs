@@ -39,5 +39,6 @@ pub fn start_agent(options: &Options, host: &Host, more_flags: &str) -> Result<P
     let agent =
         host.spawn(command.arg("standalone").args(flags.split_whitespace()).env("NOTIFY_SOCKET", &path))?;
     notices.recv(&mut [0; 64]).with_context(|| format!("the agent did not get ready:\n{}", agent.log()))?;
+    std::fs::remove_file(path)?;
     Ok(agent)
 }

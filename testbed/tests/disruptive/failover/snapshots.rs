@@ -25,7 +25,8 @@ fn clients_wait_for_their_own_pods_which_return_one_by_one() -> Result<()> {
         tenant.apply(
             &[&pods[..], &[manifests::service("echo"), tenant.balancer(round_robin(json!({})))]].concat(),
         )?;
-        tenant.wait_until_serving("echo", &tenant.wait_for_pods(pods.len())?)?;
+        let before = tenant.wait_for_pods(pods.len())?;
+        tenant.wait_until_serving("echo", &before)?;
         tenant.client.find_vips_on_link()?;
         let fleet = Fleet::start(tenant, CLIENTS)?;
         let disks = tenant.cluster.nodes.iter().map(wait_until_saved).collect::<Result<Vec<_>>>()?;
@@ -42,7 +43,12 @@ fn clients_wait_for_their_own_pods_which_return_one_by_one() -> Result<()> {
             let mut nodes = tenant.cluster.nodes.iter();
             Ok(nodes.all(|node| node.backends_in_state(&tenant.namespace, "ready").ok() == Some(6)))
         })?;
-        tenant.wait_until_serving("echo", &tenant.wait_for_pods(pods.len())?)?;
+        let after = tenant.wait_for_pods(pods.len())?;
+        ensure!(
+            after.iter().zip(&before).all(|(new, old)| new.uid == old.uid && new.addresses != old.addresses),
+            "{after:?}"
+        );
+        tenant.wait_until_serving("echo", &after)?;
         fleet.check_unmoved("a power cut").map(drop)
     })
 }
@@ -59,7 +65,12 @@ fn wait_until_saved(node: &Node) -> Result<Vec<u8>> {
 /// A lab's node has no disk, so it gets its snapshot back while kubelet starts.
 fn boot(tenant: &mut Tenant, index: usize, snapshot: &[u8]) -> Result<()> {
     tenant.cluster_mut()?.restore_power(index)?;
-    let path = tenant.cluster.nodes[index].path(SNAPSHOT);
+    let node = &tenant.cluster.nodes[index];
+    // Its pods get new addresses.
+    let leases = node.path("/var/lib/cni/networks/pods");
+    fs::create_dir_all(&leases)?;
+    fs::write(leases.join("last_reserved_ip.0"), format!("10.244.{}.100", index + 1))?;
+    let path = node.path(SNAPSHOT);
     path.parent().map(fs::create_dir).transpose()?;
     Ok(fs::write(path, snapshot)?)
 }

@@ -4,10 +4,10 @@ use anyhow::Result;
 use ulb_testbed::{Signal, wait_until};
 
 use super::{BOTH, Crowd, Pair, add_default_routes};
-use crate::site::{Site, agent};
+use crate::site::{Site, agent, quick_health_check, silence};
 
 in_variants!([v4_native, v6_generic]: no_client_moves_through_a_stop_a_power_cut_and_a_return);
-in_variants!([v4_generic]: no_client_moves_through_a_lost_link_or_a_partition, a_single_host_becomes_a_pair_and_one_again, the_pair_takes_a_vip_over_from_keepalived);
+in_variants!([v4_generic]: no_client_moves_through_a_lost_link_or_a_partition, a_single_host_becomes_a_pair_and_one_again, the_pair_takes_a_vip_over_from_keepalived, a_server_that_fails_its_health_check_is_ejected);
 
 fn no_client_moves_through_a_stop_a_power_cut_and_a_return(site: &Site) -> Result<()> {
     let mut pair = Pair::started(site)?;
@@ -103,5 +103,22 @@ fn the_pair_takes_a_vip_over_from_keepalived(site: &Site) -> Result<()> {
         crowd.check_undisturbed("keepalived's end")?;
         BOTH.into_iter().try_for_each(|index| pair.cut_power(index))?;
     }
+    Ok(())
+}
+
+fn a_server_that_fails_its_health_check_is_ejected(site: &Site) -> Result<()> {
+    let mut pair = Pair::new(site)?;
+    let mut checked = pair.balancer();
+    checked["spec"]["healthCheck"] = quick_health_check();
+    BOTH.into_iter().try_for_each(|index| pair.write(index, std::slice::from_ref(&checked)))?;
+    pair.start(&BOTH)?;
+    pair.wait_for_leader(&BOTH)?;
+    let client = site.client_of(pair.vip())?;
+    assert_eq!(client.server()?, "a");
+    let _silence = silence(&site.servers[0].host)?;
+    wait_until("both hosts to eject it", || {
+        Ok(BOTH.map(|index| pair.metric(index, "ulb_backends").ok()) == [Some(2.0); 2])
+    })?;
+    assert_ne!(client.server()?, "a");
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod failover;
 mod mistakes;
 mod routed;
+mod snapshots;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -79,7 +80,9 @@ impl<'a> Pair<'a> {
         let peers = String::from_iter(
             NUMBERS[..2 - index].iter().map(|it| format!(" --peer {}", self.site.on_lan(*it))),
         );
-        format!("eth0 -f {index}.json --http-port 9478 --max-associations 4096 --key-file {index}.key{peers}")
+        format!(
+            "eth0 -f {index}.json --http-port 9478 --max-associations 4096 --state-dir {index} --not-serving-grace 0 --key-file {index}.key{peers}"
+        )
     }
 
     /// All at once, since each waits for the other.
