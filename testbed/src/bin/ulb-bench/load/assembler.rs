@@ -53,10 +53,10 @@ impl Code {
         self.emit(0x61 | size as u8, to, base as u8, offset, 0)
     }
 
-    /// Increments a counter. That need not be atomic, because all traffic is on one core.
+    /// Increments a counter, atomically, because several nodes may send to one sink at once.
     pub fn count(&mut self, counter: Register) -> &mut Self {
-        self.load(Size::U64, R3, counter, 0).apply(Operation::Add, R3, 1);
-        self.emit(0x63 | Size::U64 as u8, counter, R3 as u8, 0, 0)
+        const ATOMIC_ADD: u8 = 0xc3;
+        self.apply(Operation::Set, R3, 1).emit(ATOMIC_ADD | Size::U64 as u8, counter, R3 as u8, 0, 0)
     }
 
     /// Points a register at the only value of an array.

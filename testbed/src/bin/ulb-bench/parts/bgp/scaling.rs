@@ -59,7 +59,6 @@ pub fn measure(
         let microseconds = spent.max().unwrap_or_default().as_secs_f64() * 1e6 / f64::from(CLIENTS);
         rows.push((nodes, rig.percent_handed_off(nodes)?, new, microseconds));
     }
-    progress(&format!("{} packets met a busy table", rig.busy_drops()?));
     let mut table = Table::new(
         "131,072 clients of an outside server",
         &[
@@ -95,16 +94,6 @@ impl Rig<'_> {
         self.sink.arrived(&[self.server])
     }
 
-    /// Now and then, a new client's packet and a copy from another node want one place in the table at once.
-    fn busy_drops(&self) -> Result<u64> {
-        let drops = self
-            .cluster
-            .nodes
-            .iter()
-            .map(|it| it.metric("ulb_dropped_packets_total", &["reason=\"table_busy\""]));
-        Ok(drops.sum::<Result<f64>>()? as u64)
-    }
-
     fn agents_cpu(&self) -> Result<Vec<Duration>> {
         stage::processes(self.cluster, "ulb-agent")?.into_iter().map(cpu::of_process).collect()
     }
@@ -119,14 +108,10 @@ impl Rig<'_> {
                   add chain bridge hops forward {{ type filter hook forward priority 0; }}
                   add rule bridge hops forward udp dport {HAND_OFF_PORT} counter'"
         ))?;
-        let dropped_before = self.busy_drops()?;
         generator.meet_each(CLIENTS_A_SECOND)?;
         wait_for("every packet to arrive", || {
-            let (arrived, dropped) = (self.arrived()? - before, self.busy_drops()? - dropped_before);
-            ensure!(
-                arrived + dropped == u64::from(CLIENTS),
-                "{arrived} of {CLIENTS} have, and {dropped} met a busy table"
-            );
+            let arrived = self.arrived()? - before;
+            ensure!(arrived == u64::from(CLIENTS), "{arrived} of {CLIENTS} have");
             Ok(())
         })?;
         let rule = switch.sh("nft list table bridge hops; nft delete table bridge hops")?;
@@ -136,9 +121,8 @@ impl Rig<'_> {
 
     fn wait_for_copies(&self, nodes: usize) -> Result<()> {
         let label = format!("balancer={:?}", name(nodes));
-        let known = f64::from(CLIENTS) - self.busy_drops()? as f64;
         self.cluster.nodes[..nodes].iter().try_for_each(|node| {
-            wait_until("the copies", || Ok(node.metric("ulb_associations", &[&label])? >= known))
+            wait_until("the copies", || Ok(node.metric("ulb_associations", &[&label])? == f64::from(CLIENTS)))
         })
     }
 
