@@ -97,7 +97,9 @@ fn each_fault_of_a_node_is_found_by_its_own_check() {
     finds(|facts| facts.uplinks[0].foreign_program = Some(7), &[("foreign-xdp", Warning)]);
     finds(|facts| facts.lowest_mtu = Some((1450, "echo-1".into())), &[("mtu", Warning)]);
     finds(|facts| facts.uplinks[0].is_return_path = false, &[("rp-filter", Warning)]);
-    finds(|facts| facts.uplinks.push(facts.uplinks[0].clone()), &[("rp-filter", Warning); 2]);
+    let second = |is_return_path| UplinkFacts { is_return_path, ..healthy_node().uplinks.remove(0) };
+    finds(|facts| facts.uplinks.push(second(false)), &[("rp-filter", Warning); 2]);
+    finds(|facts| facts.uplinks.push(second(true)), &[]);
     finds(|facts| facts.forwarding_off.push("net.ipv4.ip_forward"), &[("ip-forwarding", Fault)]);
     finds(|facts| facts.dropping_chains = Ok(vec!["FORWARD".into()]), &[("forward-policy", Warning)]);
     finds(|facts| facts.dropping_chains = Err("not permitted".into()), &[("forward-policy", Warning)]);

@@ -48,7 +48,9 @@ fn prometheus_counts_the_packets_sent_and_answers_each_query_of_the_dashboard() 
         for query in dashboard_queries(tenant)? {
             wait_for(&format!("data from {query}"), || {
                 let values = prometheus.query(&query)?;
-                ensure!(values.iter().any(|value| !value.is_nan()), "there is {values:?}");
+                // This cluster has no router. The tests that have one check these series' names.
+                let is_about_bgp = ["ulb_bgp_", "ulb_bfd_"].iter().any(|prefix| query.contains(prefix));
+                ensure!(is_about_bgp || values.iter().any(|value| !value.is_nan()), "there is {values:?}");
                 Ok(())
             })?;
         }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use ulb_testbed::cluster::{BGP_PEERS, Edge, Tenant, ULB_NAMESPACE, condition, manifests};
 use ulb_testbed::router::Daemon;
-use ulb_testbed::{program, wait_for};
+use ulb_testbed::{checkout, program, wait_for};
 
 use super::{ALL, announced_by, behind, start_pods, with_bfd};
 
@@ -33,6 +33,7 @@ fn each_mistake_is_named_with_its_remedy_and_then_each_session_is_listed_without
 
         set_password(tenant, PASSWORD)?;
         check_sessions(tenant, edge)?;
+        check_dashboards_series(tenant)?;
         check_password_is_hidden(tenant)?;
         check_bfd_port_is_reserved(tenant)?;
         tenant.cluster.ensure_roles_sufficed()
@@ -110,6 +111,17 @@ fn check_sessions(tenant: &Tenant, edge: &Edge) -> Result<()> {
         {
             assert_eq!(node.metric(&format!("ulb_{name}"), &["peer=\"routers\""])?, value, "{name}");
         }
+    }
+    Ok(())
+}
+
+fn check_dashboards_series(tenant: &Tenant) -> Result<()> {
+    let dashboard = std::fs::read_to_string(checkout().join("charts/ulb/files/dashboard.json"))?;
+    let words = dashboard.split(|it: char| it != '_' && !it.is_alphanumeric());
+    let names = Vec::from_iter(words.filter(|it| it.starts_with("ulb_bgp_") || it.starts_with("ulb_bfd_")));
+    ensure!(!names.is_empty(), "the dashboard shows nothing of BGP");
+    for name in names {
+        ensure!(tenant.cluster.nodes[0].metric(name, &["peer=\"routers\""])? > 0.0, "no series is {name}");
     }
     Ok(())
 }

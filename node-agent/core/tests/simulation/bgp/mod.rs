@@ -162,6 +162,7 @@ fn a_router_that_is_slow_to_open_is_not_taken_for_one_that_stopped_reading() {
     pair.session.connected(PATH, pair.now);
     pair.router.receive(pair.session.output(), pair.now);
     pair.session.sent(pair.session.output().len(), pair.now);
+    pair.router.tick(pair.now);
     let late = pair.now + HOLD_TIME * 3;
     pair.session.received(&pair.router.output, late);
     assert_eq!((pair.session.poll(late), pair.session.state()), (None, SessionState::Established));
