@@ -142,6 +142,9 @@ pub struct BalancerConfig {
     pub limits: NodeLimits,
     #[serde(default)]
     pub reply_path: ReplyPath,
+    /// The addresses from which servers see the clients. They are announced as `addresses` are.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub snat_addresses: BTreeSet<IpAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proxy_protocol: Option<ProxyProtocol>,
     #[serde(default)]
@@ -199,6 +202,7 @@ impl BalancerConfig {
             (self.proxy_protocol.is_some(), Feature::ProxyProtocol),
             (self.routing.is_some(), Feature::Routing),
             (matches!(self.backends, BackendsConfig::Services { .. }), Feature::Services),
+            (!self.snat_addresses.is_empty(), Feature::Snat),
             (self.takes_over.is_some(), Feature::TakeOver),
         ];
         used.into_iter().filter_map(|(is_used, feature)| is_used.then_some(feature))
@@ -220,6 +224,8 @@ pub enum Feature {
     Routing,
     #[strum(serialize = "services")]
     Services,
+    #[strum(serialize = "snat")]
+    Snat,
     #[strum(serialize = "takeOver")]
     TakeOver,
 }

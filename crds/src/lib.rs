@@ -32,7 +32,7 @@ pub use spec::{
     AddressesFrom, Affinity, AffinityBy, Algorithm, Announce, AnnounceMode, BackendPort, Backends,
     BgpOptions, Community, ConnectionId, Dtls, FromNodes, FromPool, HealthCheck, Limits, NodeAddressType,
     NodeLimits, NodeSelector, NotACommunity, Operator, Payload, Port, ProbeProtocol, ProxyProtocol, QuicLb,
-    ReplyPath, Requirement, ServerInitiated, ServiceRef, StaticBackend, UdpBalancer, UdpBalancerSpec,
+    ReplyPath, Requirement, ServerInitiated, ServiceRef, Snat, StaticBackend, UdpBalancer, UdpBalancerSpec,
     WeightedServiceRef,
 };
 pub use status::{BackendCounts, NodeCounts, Summary, UdpBalancerStatus, condition};
@@ -48,6 +48,9 @@ pub mod limits {
     pub const STATIC_BACKENDS: usize = 1024;
     pub const SERVICES: usize = 16;
     pub const SOURCE_RANGES: usize = 1024;
+    pub const SNAT_RANGES: usize = 8;
+    /// The bits past a SNAT range's prefix.
+    pub const SNAT_HOST_BITS: u8 = 4;
     pub const BALANCERS: usize = 4096;
     pub const POOL_RANGES: usize = 64;
     pub const POOL_NAMESPACES: usize = 256;

@@ -11,6 +11,14 @@ pub const NO_SOURCES: &str = "an empty list would admit no one: remove the field
 pub const NO_TARGETS: &str = "an empty list would allow nothing: list the clients, or remove serverInitiated";
 pub const NO_AFFINITY: &str = "affinity.by None keeps no association, which idleTimeout, holdFor, \
                                serverInitiated, limits and connectionId all need: remove them, or set another by";
+pub const NO_SNAT_ADDRESSES: &str = "snat needs an address: list one, or remove snat";
+pub const WIDE_SNAT_RANGE: &str = "a range may have at most 16 addresses: lengthen the prefix to /28 or /124";
+pub const SNAT_NOT_UNICAST: &str = "must be a range of unicast addresses";
+pub const SNAT_SOURCES: &str = "snat needs addresses and static backends: list both, or remove snat";
+pub const SNAT_OPTIONS: &str = "snat ties each client's address and port to one server, and hides them from it: \
+                                remove snat, or else connectionId, serverInitiated and affinity.by";
+pub const SNAT_FAMILIES: &str = "snat needs addresses of the same families as the VIPs: add or remove some";
+pub const SNAT_ON_VIP: &str = "a VIP can't be a SNAT address too: give snat others";
 pub const KINDS_OF_BACKENDS: &str = "set exactly one of service, services and static";
 pub const HELD_SERVERS: &str =
     "holdFor waits for a pod's successor, and static backends have none: remove it";

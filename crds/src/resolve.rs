@@ -72,6 +72,7 @@ impl BalancerConfig {
             hold_for: spec.affinity.hold_for.map(Duration::from).filter(|time| !time.is_zero()),
             limits: spec.limits.map(|limits| limits.per_node).unwrap_or_default(),
             reply_path: spec.reply_path,
+            snat_addresses: spec.snat.iter().flat_map(crate::Snat::each_address).collect(),
             proxy_protocol: spec.proxy_protocol,
             connection_id: spec.connection_id.unwrap_or_default(),
             health_check: spec.health_check.as_ref().map(health_check),

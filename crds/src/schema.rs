@@ -57,6 +57,22 @@ pub fn spec_rules(schema: &mut Schema) {
                 "!has(self.backends.static) || !has(self.affinity) || !has(self.affinity.holdFor)",
                 refusal::HELD_SERVERS,
             ),
+            ("!has(self.snat) || has(self.addresses) && has(self.backends.static)", refusal::SNAT_SOURCES),
+            (
+                "!has(self.snat) || !has(self.connectionId) && !has(self.serverInitiated) && \
+                 (!has(self.affinity) || self.affinity.by == 'AddressAndPort')",
+                refusal::SNAT_OPTIONS,
+            ),
+            (
+                "!has(self.snat) || !has(self.addresses) || [true, false].all(v6, \
+                 self.addresses.exists(a, a.contains(':') == v6) == self.snat.addresses.exists(r, r.contains(':') == v6))",
+                refusal::SNAT_FAMILIES,
+            ),
+            (
+                "!has(self.snat) || !has(self.addresses) || \
+                 !self.snat.addresses.exists(r, isCIDR(r) && self.addresses.exists(a, isIP(a) && cidr(r).containsIP(a)))",
+                refusal::SNAT_ON_VIP,
+            ),
             (&server_ids_fit("dtls"), refusal::LONG_SERVER_ID),
             (&server_ids_fit("quicLb"), refusal::LONG_SERVER_ID),
         ],
@@ -208,6 +224,15 @@ pub fn source_ranges(schema: &mut Schema) {
 
 pub fn target_ranges(schema: &mut Schema) {
     ranges(schema, limits::TARGET_RANGES, refusal::NO_TARGETS);
+}
+
+pub fn snat_ranges(schema: &mut Schema) {
+    ranges(schema, limits::SNAT_RANGES, refusal::NO_SNAT_ADDRESSES);
+    let bits = limits::SNAT_HOST_BITS;
+    let is_narrow =
+        format!("self.all(r, !isCIDR(r) || cidr(r).prefixLength() >= (r.contains(':') ? 128 : 32) - {bits})");
+    let is_unicast = "self.all(r, !isCIDR(r) || cidr(r).masked().ip().isGlobalUnicast())";
+    rules(schema, &[(&is_narrow, refusal::WIDE_SNAT_RANGE), (is_unicast, refusal::SNAT_NOT_UNICAST)]);
 }
 
 fn ranges(schema: &mut Schema, most: usize, if_empty: &str) {

@@ -7,6 +7,7 @@ mod associations;
 mod connection_id;
 mod health_check;
 mod selector;
+mod snat;
 
 use std::fmt;
 use std::net::IpAddr;
@@ -21,6 +22,7 @@ pub use self::associations::{Affinity, AffinityBy, Limits, NodeLimits, ServerIni
 pub use self::connection_id::{ConnectionId, Dtls, QuicLb};
 pub use self::health_check::{HealthCheck, Payload, ProbeProtocol};
 pub use self::selector::{NodeSelector, Operator, Requirement};
+pub use self::snat::Snat;
 use crate::{UdpBalancerStatus, limits, schema};
 
 /// The addresses and ports to serve, and the backends that get their packets.
@@ -101,6 +103,11 @@ pub struct UdpBalancerSpec {
     /// addresses.
     #[serde(default)]
     pub reply_path: ReplyPath,
+    /// Shows the servers each client as a port on one of these addresses, so that they need no route to the clients
+    /// through ulb. A client keeps its port for as long as its association. It needs `addresses` and `static`
+    /// backends, and the default `affinity.by`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snat: Option<Snat>,
     /// Starts each datagram to a backend with a PROXY protocol header, which names the client's address and port
     /// and those that it sent to. Health checks get a header too, and replies have none. The backends must
     /// expect it.

@@ -2,6 +2,7 @@
 
 mod bgp;
 mod options;
+mod snat;
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -37,6 +38,9 @@ pub fn validate(spec: &UdpBalancerSpec) -> Result<(), Vec<Invalid>> {
         found.ranges(".sourceRanges", ranges, limits::SOURCE_RANGES, refusal::NO_SOURCES);
     }
     found.options(spec);
+    if let Some(snat) = &spec.snat {
+        found.snat(spec, snat);
+    }
     if let Some(selector) = &spec.ingress_node_selector {
         found.selector(".ingressNodeSelector", selector);
     }

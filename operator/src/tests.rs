@@ -19,6 +19,7 @@ mod routing;
 mod scene;
 mod services;
 mod sharing;
+mod snat;
 mod startup;
 mod status;
 mod weights;

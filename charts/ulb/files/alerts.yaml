@@ -57,11 +57,21 @@ groups:
             It has {{ $value | humanizePercentage }} of its limits.perNode.associations in {{ $labels.family }}.
             Beyond that, its longest idle clients may lose their backend.
 
+      - alert: UlbSnatPortsRunningOut
+        expr: max by (namespace, balancer, family) (ulb_snat_ports / ulb_snat_port_limit) > 0.8
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A balancer is running out of SNAT ports.
+          description: >-
+            A node has handed out {{ $value | humanizePercentage }} of its {{ $labels.family }} ports for one backend.
+            Beyond that, new clients are dropped. Add snat.addresses, or set affinity.idleTimeout.
+
       - alert: UlbDroppingPackets
         # Turning away strangers is what sourceRanges is for, and any public address gets scanned.
         expr: >-
           sum by (namespace, balancer, reason)
-          (rate(ulb_dropped_packets_total{reason!~"source_range|unclaimed"}[5m])) > 1
+          (rate(ulb_dropped_packets_total{reason!~"source_range|unclaimed|no_snat_mapping"}[5m])) > 1
         for: 10m
         labels: {severity: warning}
         annotations:

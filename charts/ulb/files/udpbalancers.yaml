@@ -648,6 +648,37 @@ spec:
                 required:
                 - to
                 type: object
+              snat:
+                description: |-
+                  Shows the servers each client as a port on one of these addresses, so that they need no route to the clients
+                  through ulb. A client keeps its port for as long as its association. It needs `addresses` and `static`
+                  backends, and the default `affinity.by`.
+                nullable: true
+                properties:
+                  addresses:
+                    description: |-
+                      The addresses that servers see, as CIDR ranges of up to 16 addresses, such as `10.0.0.200/30`. Each
+                      address has 64,512 ports for each server. They must be unused, and are announced as the VIPs are.
+                    items:
+                      maxLength: 49
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a CIDR range, such as 100.64.0.0/10 or 192.0.2.1/32
+                        rule: isCIDR(self)
+                      - message: "has bits set past its prefix length: clear them, or lengthen the prefix"
+                        rule: "!isCIDR(self) || cidr(self.split('/')[0] + (self.contains(':') ? '/128' : '/32')).containsIP(cidr(self).masked().ip())"
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-validations:
+                    - message: "snat needs an address: list one, or remove snat"
+                      rule: size(self) > 0
+                    - message: "a range may have at most 16 addresses: lengthen the prefix to /28 or /124"
+                      rule: "self.all(r, !isCIDR(r) || cidr(r).prefixLength() >= (r.contains(':') ? 128 : 32) - 4)"
+                    - message: must be a range of unicast addresses
+                      rule: self.all(r, !isCIDR(r) || cidr(r).masked().ip().isGlobalUnicast())
+                required:
+                - addresses
+                type: object
               sourceRanges:
                 description: >-
                   The clients to admit, as CIDR ranges. Other packets are dropped. If unset,
@@ -681,6 +712,14 @@ spec:
               rule: "!has(self.affinity) || self.affinity.by != 'None' || !(has(self.serverInitiated) || has(self.limits) || has(self.connectionId) || has(self.affinity.idleTimeout) || has(self.affinity.holdFor))"
             - message: "holdFor waits for a pod's successor, and static backends have none: remove it"
               rule: "!has(self.backends.static) || !has(self.affinity) || !has(self.affinity.holdFor)"
+            - message: "snat needs addresses and static backends: list both, or remove snat"
+              rule: "!has(self.snat) || has(self.addresses) && has(self.backends.static)"
+            - message: "snat ties each client's address and port to one server, and hides them from it: remove snat, or else connectionId, serverInitiated and affinity.by"
+              rule: "!has(self.snat) || !has(self.connectionId) && !has(self.serverInitiated) && (!has(self.affinity) || self.affinity.by == 'AddressAndPort')"
+            - message: "snat needs addresses of the same families as the VIPs: add or remove some"
+              rule: "!has(self.snat) || !has(self.addresses) || [true, false].all(v6, self.addresses.exists(a, a.contains(':') == v6) == self.snat.addresses.exists(r, r.contains(':') == v6))"
+            - message: "a VIP can't be a SNAT address too: give snat others"
+              rule: "!has(self.snat) || !has(self.addresses) || !self.snat.addresses.exists(r, isCIDR(r) && self.addresses.exists(a, isIP(a) && cidr(r).containsIP(a)))"
             - message: "a serverId does not fit in serverIdLength bytes: lower the one or raise the other"
               rule: "!has(self.backends.static) || !has(self.connectionId) || !has(self.connectionId.dtls) || self.backends.static.all(s, !has(s.serverId) || s.serverId < [1, 256, 65536, 16777216, 4294967296, 1099511627776, 281474976710656][self.connectionId.dtls.serverIdLength])"
             - message: "a serverId does not fit in serverIdLength bytes: lower the one or raise the other"

@@ -2,7 +2,7 @@
 
 use bitflags::bitflags;
 use ulb_layout::connection_id::PEEK;
-use ulb_layout::{Address, BackendId, Flow, FrontendId};
+use ulb_layout::{Address, BackendId, Endpoint, Flow, FrontendId};
 
 #[repr(C)]
 #[derive(Clone, Debug, Default)]
@@ -16,6 +16,8 @@ pub struct PacketContext {
     // The decision fills in the rest. An id is 0 until it is known.
     /// The node to hand the packet to. For [`Verdict::AskHome`], the client's home.
     pub next_node: Address,
+    /// Under SNAT, what a client's packet gets as its source.
+    pub mapped: Endpoint,
     pub frontend: FrontendId,
     pub backend: BackendId,
 }

@@ -52,6 +52,10 @@ bitflags! {
         const TAKEN_OVER = 1 << 7;
         /// Each datagram to a backend starts with a [`crate::proxy_protocol`] header.
         const PROXY_PROTOCOL = 1 << 8;
+        /// Outside servers see each client as a port of one of the group's SNAT addresses.
+        const SNAT = 1 << 9;
+        /// The frontend is no VIP but such an address, with all its [`crate::snat::PORTS`]. Its packets are replies.
+        const SNAT_ADDRESS = 1 << 10;
     }
 }
 

@@ -28,6 +28,7 @@ mod recent;
 #[cfg(not(target_arch = "bpf"))]
 pub mod scan;
 mod shards;
+pub mod snat;
 pub mod table;
 mod update;
 

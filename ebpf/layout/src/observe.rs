@@ -105,6 +105,12 @@ pub enum DropReason {
     /// An ICMP error for a group with no associations, past the rate at which those are copied.
     #[strum(serialize = "icmp_rate")]
     IcmpRate,
+    /// This node has no free SNAT port for the client's backend.
+    #[strum(serialize = "no_snat_port")]
+    NoSnatPort,
+    /// A packet for a SNAT address, on a port that no client of its sender has.
+    #[strum(serialize = "no_snat_mapping")]
+    NoSnatMapping,
 }
 
 impl DropReason {

@@ -36,6 +36,7 @@ mod recent;
 mod reply;
 mod reply_record;
 mod reply_source;
+mod snat;
 mod switches;
 mod table;
 mod tc;

@@ -246,7 +246,7 @@ fn may_speak_first(frontend: &Frontend, client: Address) -> bool {
 }
 
 #[inline(always)]
-fn forward(packet: &mut PacketContext) -> Verdict {
+pub fn forward(packet: &mut PacketContext) -> Verdict {
     if packet.is(PacketFlags::MALFORMED) {
         observe::drop(packet, DropReason::Malformed)
     } else if packet.is(PacketFlags::TTL_EXCEEDED) {

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytemuck::Zeroable;
+use ulb_layout::snat::SnatPool;
 use ulb_layout::{
-    Address, Backend, BackendGroup, BackendId, Endpoint, Features, Frontend, FrontendId, GroupId,
-    HandOffSettings, HomeSet, Hop, NodeRoute, Page, PageKey, PortOwner, PortPrefix, Prefix, Sender, Vip,
+    Address, Backend, BackendGroup, BackendId, Endpoint, Features, Frontend, FrontendFlags, FrontendId,
+    GroupId, HandOffSettings, HomeSet, Hop, NodeRoute, Page, PageKey, PortOwner, PortPrefix, Prefix, Sender,
+    Vip,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,6 +36,7 @@ pub struct GroupImage {
     pub ranges: BTreeSet<Prefix>,
     pub server_ids: BTreeMap<u64, BackendId>,
     pub homes: Option<Box<HomeSet>>,
+    pub snat: Option<Box<SnatPool>>,
     /// Which pages exist. What they hold is too big to keep.
     pub pages: BTreeSet<u16>,
 }
@@ -59,6 +62,7 @@ pub enum Write {
     BackendGroup(GroupId, Option<BackendGroup>),
     Range(Prefix, Option<()>),
     Homes(GroupId, Option<Box<HomeSet>>),
+    SnatPool(GroupId, Option<Box<SnatPool>>),
     ServerId(u64, Option<BackendId>),
     Page(PageKey, Option<Box<Page>>),
     Backend(BackendId, Option<Box<Backend>>),
@@ -79,6 +83,7 @@ impl Write {
             Self::ResetGroupCounters(_) | Self::ResetBackendCounters(_) => 0,
             Self::HandOff(_) | Self::Node(_, Some(_)) | Self::Route(_, Some(_)) => 0,
             Self::Backend(_, Some(_)) | Self::Range(_, Some(_)) | Self::Homes(_, Some(_)) => 1,
+            Self::SnatPool(_, Some(_)) => 1,
             Self::Frontend(_, Some(_)) | Self::Features(_) => 2,
             // A backend can answer before it can be picked.
             Self::Target(_, Some(_)) | Self::Sender(_, Some(_)) => 3,
@@ -92,7 +97,7 @@ impl Write {
             Self::Target(_, None) | Self::Sender(_, None) => 8,
             Self::Frontend(_, None) => 9,
             Self::BackendGroup(_, None) => 10,
-            Self::Page(_, None) | Self::Range(_, None) | Self::Homes(_, None) => 11,
+            Self::Page(_, None) | Self::Range(_, None) | Self::Homes(_, None) | Self::SnatPool(_, None) => 11,
             Self::Backend(_, None) => 12,
             Self::Node(_, None) | Self::Route(_, None) => 13,
         }
@@ -145,6 +150,15 @@ impl Image {
 }
 
 impl GroupImage {
+    /// The frontends that clients send to, and not those of SNAT addresses.
+    pub fn vip_frontends(&self) -> impl DoubleEndedIterator<Item = (&FrontendId, &Frontend)> {
+        self.frontends.iter().filter(|(_, frontend)| !frontend.has(FrontendFlags::SNAT_ADDRESS))
+    }
+
+    pub fn snat_frontends(&self) -> impl Iterator<Item = (&FrontendId, &Frontend)> {
+        self.frontends.iter().filter(|(_, frontend)| frontend.has(FrontendFlags::SNAT_ADDRESS))
+    }
+
     /// Adds every write except those of pages' content, which only the caller knows.
     pub(crate) fn writes_to(&self, new: &Self, id: GroupId, writes: &mut Vec<Write>) {
         let backends = changes(&self.backends, &new.backends);
@@ -154,6 +168,9 @@ impl GroupImage {
         writes.extend(changes(&self.server_ids, &new.server_ids).map(|(key, id)| Write::ServerId(key, id)));
         if self.homes != new.homes {
             writes.push(Write::Homes(id, new.homes.clone()));
+        }
+        if self.snat != new.snat {
+            writes.push(Write::SnatPool(id, new.snat.clone()));
         }
         writes.extend(
             self.pages.difference(&new.pages).map(|&page| Write::Page(PageKey { group: id, page }, None)),

@@ -30,6 +30,7 @@ pub mod programmed;
 pub mod replication;
 pub mod retakes;
 pub mod snapshots;
+pub mod snat;
 pub mod stagger;
 pub mod upkeep;
 pub mod xdp;

@@ -1,11 +1,12 @@
 //! Associations in a form that means the same on every node and in every release. The tables name
 //! groups, backends and frontends by ids, which only one set of maps knows.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
+use ulb_layout::snat::{Mapping, MappingKey, PORTS};
 use ulb_layout::table::{Key, Value};
-use ulb_layout::{BackendId, Endpoint, FrontendId, GroupId};
+use ulb_layout::{Address, BackendId, Endpoint, FrontendId, GroupId};
 
 use crate::family::Family;
 use crate::image::GroupImage;
@@ -22,6 +23,15 @@ pub struct Association {
     pub frontend: Option<SocketAddr>,
     pub tick: u32,
     pub established: bool,
+    pub snat: Option<SnatMapping>,
+}
+
+/// The address and port from which the backend sees the client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SnatMapping {
+    pub mapped: SocketAddr,
+    /// See [`Mapping::made_at`].
+    pub made_at: u32,
 }
 
 /// The values of [`Association::group`] for the balancer with this UID, one for each family.
@@ -53,6 +63,9 @@ pub struct IdMap {
     backend_ids: HashMap<(GroupId, u64), BackendId>,
     frontends: HashMap<FrontendId, (GroupId, SocketAddr)>,
     frontend_ids: HashMap<(GroupId, SocketAddr), FrontendId>,
+    /// The addresses of the backends of groups with SNAT.
+    snat_servers: HashMap<(GroupId, BackendId), Address>,
+    snat_frontends: BTreeMap<(GroupId, Address), FrontendId>,
 }
 
 #[derive(Debug)]
@@ -68,14 +81,18 @@ impl IdMap {
         for (group, image) in groups {
             let identity = image.group.identity;
             ids.group_ids.insert(identity, group);
-            let Some((&first_frontend, first)) = image.frontends.first_key_value() else { continue };
+            let Some((&first_frontend, first)) = image.vip_frontends().next() else { continue };
             ids.groups
                 .insert(group, GroupInfo { identity, first_frontend, period_shift: first.period_shift });
             for (&id, backend) in &image.backends {
                 ids.backends.insert(id, (group, backend.identity));
                 ids.backend_ids.insert((group, backend.identity), id);
             }
-            for (&id, frontend) in &image.frontends {
+            ids.snat_frontends.extend(image.snat_frontends().map(|(id, it)| ((group, it.address), *id)));
+            if image.snat_frontends().next().is_some() {
+                ids.snat_servers.extend(image.backends.iter().map(|(id, it)| ((group, *id), it.address)));
+            }
+            for (&id, frontend) in image.vip_frontends() {
                 let name = (group, Endpoint::new(frontend.address, frontend.port).into());
                 ids.frontends.insert(id, name);
                 ids.frontend_ids.insert(name, id);
@@ -84,7 +101,7 @@ impl IdMap {
         ids
     }
 
-    /// `None` if the entry's group or backend is gone.
+    /// `None` if the entry's group or backend is gone. The result lacks its SNAT mapping, which is in another map.
     pub fn to_portable(&self, key: &Key<3>, value: Value) -> Option<Association> {
         let (_, backend) = self.backends.get(&value.backend()).filter(|(group, _)| *group == key.group())?;
         let frontend = self.frontends.get(&value.frontend()).filter(|(group, _)| *group == key.group());
@@ -96,7 +113,28 @@ impl IdMap {
             frontend: frontend.map(|(_, frontend)| *frontend),
             tick: value.tick(),
             established: value.established(),
+            snat: None,
         })
+    }
+
+    /// `None` unless the entry's group has SNAT.
+    pub fn mapping_key(&self, key: &Key<3>, value: Value) -> Option<MappingKey> {
+        Some(MappingKey { client: *key, server: *self.snat_servers.get(&(key.group(), value.backend()))? })
+    }
+
+    /// `None` if the mapping is void, because its address is no longer the group's.
+    pub fn to_portable_mapping(&self, group: GroupId, mapping: &Mapping) -> Option<SnatMapping> {
+        (self.snat_frontends.get(&(group, mapping.address)) == Some(&mapping.frontend))
+            .then(|| SnatMapping { mapped: mapping.mapped().into(), made_at: mapping.made_at })
+    }
+
+    /// `None` if the association has no mapping, or one that its group can't have here.
+    pub fn to_mapping(&self, association: &Association) -> Option<(MappingKey, Mapping)> {
+        let SnatMapping { mapped, made_at } = association.snat?;
+        let ((key, value), mapped) = (self.to_entry(association).ok()?, Endpoint::from(mapped));
+        let frontend = *self.snat_frontends.get(&(key.group(), mapped.address))?;
+        let mapping = Mapping { address: mapped.address, port: mapped.port(), frontend, made_at };
+        Some((self.mapping_key(&key, value)?, mapping)).filter(|_| PORTS.contains(mapping.port))
     }
 
     pub fn to_entry(&self, association: &Association) -> Result<(Key<3>, Value), Unknown> {

@@ -7,7 +7,7 @@ use proptest::test_runner::{Config, RngSeed};
 use ulb_core::election::{Candidacy, Fitness, Heartbeat, PeerStatus};
 use ulb_core::peer::codec::{Malformed, Wire};
 use ulb_core::peer::{BalancerHash, Channel, Hello, MAX_MESSAGE_LENGTH, Protocol};
-use ulb_core::portable::Association;
+use ulb_core::portable::{Association, SnatMapping};
 use ulb_core::replication::{Digest, Entry, MAX_BATCH, ReplicatedGroups, Request, Response};
 
 fn encode(message: &impl Wire) -> Vec<u8> {
@@ -18,7 +18,8 @@ fn encode(message: &impl Wire) -> Vec<u8> {
 
 fn entry(client: &str, frontend: &str) -> Entry {
     let (client, frontend) = (client.parse().unwrap(), frontend.parse().ok());
-    let association = Association { group: 1, client, backend: 2, frontend, tick: 3, established: true };
+    let association =
+        Association { group: 1, client, backend: 2, frontend, tick: 3, established: true, snat: None };
     Entry { association, removed: false, by_home: true, renewed: false, yields: false }
 }
 
@@ -127,7 +128,7 @@ fn each_flag_and_level_has_its_bit() {
 /// Both ends compute these, so they belong to the format too.
 #[test]
 fn the_protocols_name_and_its_hashes_stay_the_same() {
-    assert_eq!(Protocol::ALL.map(Protocol::name), [b"ulb-homes/2", b"ulb-homes/1"]);
+    assert_eq!(Protocol::ALL.map(Protocol::name), [b"ulb-homes/3", b"ulb-homes/2", b"ulb-homes/1"]);
     let mut digest = Digest::new(9, 2);
     for client in ["100.64.0.1:7", "100.64.0.2:7", "[2001:db8::1]:9"] {
         digest.add(&entry(client, "203.0.113.1:8").association, &ReplicatedGroups::default(), Protocol::V1);
@@ -177,4 +178,22 @@ fn assert_reads_back<T: Wire + PartialEq + std::fmt::Debug>(bytes: &[u8]) {
     if let Ok(message) = T::decode(bytes) {
         assert_eq!(T::decode(&encode(&message)), Ok(message));
     }
+}
+
+#[test]
+fn version_3_adds_the_snat_mapping_and_earlier_peers_get_none() {
+    let (plain, groups) = (entry("100.64.0.1:7", ""), ReplicatedGroups::default());
+    let snat = Some(SnatMapping { mapped: "10.0.0.200:1024".parse().unwrap(), made_at: 2 });
+    let mapped = Entry { association: Association { snat, ..plain.association }, ..plain };
+    let bytes = "4a 0000000000000001 0000000000000002 00000003 04 64400001 0007 04 0a0000c8 0400 00000002";
+    assert_is_read(mapped.sent_in(Protocol::V3, &groups), bytes);
+    assert_eq!(mapped.sent_in(Protocol::V2, &groups), plain);
+    let digests = |protocol| {
+        [plain, mapped].map(|entry| {
+            let mut digest = Digest::new(9, 2);
+            digest.add(&entry.association, &groups, protocol);
+            digest
+        })
+    };
+    assert_eq!([Protocol::V2, Protocol::V3].map(digests).map(|[one, other]| one == other), [true, false]);
 }

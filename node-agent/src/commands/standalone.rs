@@ -61,7 +61,7 @@ pub fn check(flags: &Standalone) -> Result<()> {
     let Input { config, .. } = Input::read(flags)?;
     let mut out = std::io::stdout().lock();
     for balancer in config.balancers.values() {
-        let vips = list(balancer.vips.iter().map(|vip| vip.address));
+        let vips = list(balancer.client_vips().map(|vip| vip.address));
         let (ports, servers) =
             (list(&balancer.ports), list(balancer.backends.iter().map(|server| server.address)));
         writeln!(out, "{}: {vips} port {ports} -> {servers}", balancer.uid)?;

@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapInfo;
+use aya_obj::generated::{BPF_ANY, BPF_NOEXIST};
 use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -60,8 +61,16 @@ impl<K: Pod, V: Pod> Map<K, V> {
     pub fn put(&self, key: &K, value: &V) -> Result<()> {
         let values = vec![*value; self.raw.copies()];
         self.raw
-            .update(bytes_of(key), cast_slice(&values))
+            .update(bytes_of(key), cast_slice(&values), BPF_ANY)
             .with_context(|| format!("writing to {}", self.name))
+    }
+
+    /// Returns false if the key is there already, or the map is full.
+    pub fn add(&self, key: &K, value: &V) -> Result<bool> {
+        match self.raw.update(bytes_of(key), bytes_of(value), BPF_NOEXIST) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EEXIST | libc::E2BIG)) => Ok(false),
+            result => result.map(|()| true).with_context(|| format!("writing to {}", self.name)),
+        }
     }
 
     /// Puts the value, or removes the key if there is none. An array's keys can't be removed.

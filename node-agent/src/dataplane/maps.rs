@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use ulb_core::image::{HostImage, Image, Indexes, Write};
 use ulb_core::plan::Capacity;
 use ulb_layout::connection_id::NamedBy;
+use ulb_layout::table::{Key, Value};
 use ulb_layout::{
     Address, BackendCounters, BackendId, BackendShard, ClosedPort, Endpoint, FrontendId, GroupCounters,
     GroupId, HomeSet, Hop, NodeRoute, OwnFlow, Page, PageKey, PortPrefix, Prefix, RecentSlot, Sender,
@@ -16,12 +17,14 @@ use ulb_layout::{
 use super::counters::CounterMap;
 use super::host::HostEntry;
 use super::map::Map;
+use super::snat::SnatMaps;
 use super::swept::SweptCounts;
 use super::tables::Tables;
 
 pub struct Maps {
     pub host: HostEntry,
     pub tables: Tables,
+    pub snat: SnatMaps,
     pub swept: SweptCounts,
     pub turns: Map<u32, u64>,
     admissions: Map<u32, u64>,
@@ -58,9 +61,13 @@ impl std::ops::Deref for Maps {
 
 impl Maps {
     pub fn open(folder: &Path) -> Result<Self> {
+        let tables = Tables::open(folder)?;
+        let capacity =
+            tables.associations_v4.geometry().capacity().max(tables.associations_v6.geometry().capacity());
         Ok(Self {
             host: HostEntry::open(&Map::open(folder, "HOST")?)?,
-            tables: Tables::open(folder)?,
+            tables,
+            snat: SnatMaps::open(folder, capacity)?,
             swept: SweptCounts::open(&Map::open(folder, "SWEPT")?)?,
             turns: Map::open(folder, "TURNS")?,
             admissions: Map::open(folder, "ADMISSIONS")?,
@@ -126,6 +133,7 @@ impl Maps {
             Write::PortRange(ports, sender) => self.port_ranges.set(ports, sender.as_ref()),
             Write::ServerId(key, id) => self.server_ids.set(key, id.as_ref()),
             Write::Homes(id, homes) => self.homes.set(id, homes.as_deref()),
+            Write::SnatPool(id, pool) => self.snat.set_pool(*id, pool.as_deref()),
             Write::Vip(address, vip) => self.vips.set(address, vip.as_ref()),
             Write::Page(key, page) => self.picks.set(key, page.as_deref()),
             Write::Backend(id, backend) => put_entry(&self.backends, *id, backend.as_deref()),
@@ -161,10 +169,22 @@ impl Maps {
         for (group, homes) in self.homes.entries()? {
             image.groups.entry(group).or_default().homes = Some(Box::new(homes));
         }
+        for (key, pool) in self.snat.pools.entries()? {
+            image.groups.entry(key.group()).or_default().snat = Some(Box::new(pool));
+        }
         for key in self.picks.keys()? {
             image.groups.entry(key.group).or_default().pages.insert(key.page);
         }
         Ok(image)
+    }
+
+    /// `key` is in its wide form. The backend that the result names may be gone.
+    pub fn association(&self, key: &Key<3>) -> Result<Option<Value>> {
+        if key.is_v4() {
+            self.associations_v4.find(&key.to_v4(), &self.host.secret())
+        } else {
+            self.associations_v6.find(key, &self.host.secret())
+        }
     }
 
     /// How many associations the group has. It reads counters, not the table.

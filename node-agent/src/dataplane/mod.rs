@@ -13,6 +13,7 @@ mod old_maps;
 mod pins;
 mod ring;
 mod sizes;
+mod snat;
 mod swept;
 mod sys;
 mod table;
@@ -36,6 +37,7 @@ pub use self::old_maps::OldMaps;
 pub use self::pins::{Pins, is_on_bpffs, mount_bpffs};
 pub use self::ring::{AsyncRing, ChangesRing, HeldHandOff, HeldRing, TraceRing};
 pub use self::sizes::Sizes;
+pub use self::snat::SnatTables;
 pub use self::table::{SweepAction, Table};
 
 pub struct Dataplane {

@@ -8,11 +8,13 @@ use ulb_layout::{Address, Vip};
 use super::host::HostEntry;
 use super::map::Map;
 use super::ring::{ChangesRing, Ring};
+use super::snat::SnatTables;
 use super::tables::Tables;
 
 pub struct OldMaps {
     pub host: HostEntry,
     pub tables: Tables,
+    pub snat: Option<SnatTables>,
     pub vips: Map<Address, Vip>,
     pub changes: ChangesRing,
     folder: PathBuf,
@@ -29,6 +31,7 @@ impl OldMaps {
         Ok(Some(Self {
             host: HostEntry::open(&Map::open(&maps, "HOST")?)?,
             tables: Tables::open(&maps)?,
+            snat: SnatTables::open(&maps)?,
             vips: Map::open(&maps, "VIPS")?,
             changes: Ring::open(&maps.join("CHANGES"))?,
             folder,

@@ -86,7 +86,7 @@ impl Sizes {
     }
 
     /// Each other map that the programs declare with one entry, and its real length.
-    pub(super) fn lengths(&self) -> [(&'static str, u32); 30] {
+    pub(super) fn lengths(&self) -> [(&'static str, u32); 31] {
         let buckets = |capacity| Geometry::for_capacity(capacity).buckets();
         let with_peers = |length| if self.has_peers { length } else { 1 };
         let per_cpu = |length| if self.is_sharded() { 1 } else { length };
@@ -118,6 +118,7 @@ impl Sizes {
             ("HOMES", groups),
             ("CHANGES", if self.has_peers { CHANGES } else { FEW_CHANGES }),
             ("HELD", if self.has_peers { HELD } else { FEW_CHANGES }),
+            ("SNAT_POOLS", groups),
             ("PICKS", most_pages(groups, backends)),
             ("NODES", NODE_ADDRESSES),
             ("RANGES", TRIE_ENTRIES),

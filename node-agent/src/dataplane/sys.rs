@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
 use aya::maps::{MapData, MapInfo, MapType};
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type, bpf_map_type};
 
 /// The kernel requires zeroes in the fields that a command does not use.
 fn attributes() -> bpf_attr {
@@ -46,6 +46,36 @@ pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
     // SAFETY: `path` ends with a NUL and outlives the call, which returns a descriptor that nothing else
     // owns.
     unsafe { bpf(bpf_cmd::BPF_OBJ_GET, &mut attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+/// A hash map that takes memory for an entry only while it has it.
+pub fn create_hash_map<K, V>(name: &str, length: u32) -> io::Result<OwnedFd> {
+    let mut attr =
+        map_attributes(bpf_map_type::BPF_MAP_TYPE_HASH, name, [size_of::<K>(), size_of::<V>()], length);
+    attr.__bindgen_anon_1.map_flags = aya_obj::generated::BPF_F_NO_PREALLOC;
+    create_map(attr)
+}
+
+/// An array with room for one map like `model`, of any length.
+pub fn create_array_of_one_map(name: &str, model: BorrowedFd) -> io::Result<OwnedFd> {
+    let mut attr = map_attributes(bpf_map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS, name, [size_of::<u32>(); 2], 1);
+    attr.__bindgen_anon_1.inner_map_fd = raw(model);
+    create_map(attr)
+}
+
+fn map_attributes(kind: bpf_map_type, name: &str, [key, value]: [usize; 2], length: u32) -> bpf_attr {
+    let (mut attr, mut map_name) = (attributes(), [0; 16]);
+    // The last byte must stay 0.
+    map_name[..15].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
+    attr.__bindgen_anon_1.map_name = map_name;
+    (attr.__bindgen_anon_1.map_type, attr.__bindgen_anon_1.max_entries) = (kind as u32, length);
+    (attr.__bindgen_anon_1.key_size, attr.__bindgen_anon_1.value_size) = (key as u32, value as u32);
+    attr
+}
+
+fn create_map(mut attr: bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: `map_attributes` sets no address, and the call returns a descriptor that nothing else owns.
+    unsafe { bpf(bpf_cmd::BPF_MAP_CREATE, &mut attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
 /// Runs a TC program once on `frame`, which it may change but not resize. Returns the program's result.
@@ -143,7 +173,7 @@ impl RawMap {
         let map = MapData::from_pin(path)?;
         let info = map.info()?;
         let copies = match info.map_type()? {
-            MapType::Array | MapType::Hash | MapType::LruHash | MapType::LpmTrie => 1,
+            MapType::Array | MapType::ArrayOfMaps | MapType::Hash | MapType::LruHash | MapType::LpmTrie => 1,
             // The kernel pads each CPU's value to a multiple of 8 bytes.
             MapType::PerCpuArray if info.value_size().is_multiple_of(8) => {
                 aya::util::nr_cpus().map_err(|(path, error)| anyhow!("reading {path}: {error}"))?
@@ -169,8 +199,9 @@ impl RawMap {
         unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &mut attr) }.map(drop)
     }
 
-    pub fn update(&self, key: &[u8], values: &[u8]) -> io::Result<()> {
+    pub fn update(&self, key: &[u8], values: &[u8], flags: u32) -> io::Result<()> {
         let mut attr = self.attributes(Some(key));
+        attr.__bindgen_anon_2.flags = flags.into();
         assert_eq!(values.len(), self.values_size());
         attr.__bindgen_anon_2.__bindgen_anon_1.value = values.as_ptr() as u64;
         // SAFETY: the kernel reads one key and `values_size` bytes, and both lengths are checked.

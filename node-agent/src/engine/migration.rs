@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use ulb_core::portable::IdMap;
+use ulb_layout::snat::Holder;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{TableUpdate, UpdateFlags};
 
-use crate::dataplane::{Merger, OldMaps};
+use super::snat;
+use crate::dataplane::{Merger, OldMaps, SnatTables};
 
 const BATCH: usize = 4096;
 
@@ -24,20 +26,27 @@ struct Copier<'a> {
     /// The old maps' tick, which stands still, and the real one.
     ticks: (u32, u32),
     merger: &'a Merger,
+    snat: Option<&'a SnatTables>,
     requests: Vec<TableUpdate>,
 }
 
 impl<'a> Migration<'a> {
     /// Copies all that the old maps hold. The new ones must have their config.
-    pub fn begin(old: &'a mut OldMaps, new: Arc<IdMap>, merger: &'a Merger, now: u32) -> Result<Self> {
+    pub fn begin(
+        old: &'a mut OldMaps,
+        new: Arc<IdMap>,
+        (merger, snat): (&'a Merger, Option<&'a SnatTables>),
+        now: u32,
+    ) -> Result<Self> {
         old.host.start_reporting();
         let old_ids = IdMap::new(old.tables.groups()?.iter().map(|(id, image)| (*id, image)));
         let copier =
-            Copier { old: old_ids, new, ticks: (old.host.tick(), now), merger, requests: Vec::new() };
+            Copier { old: old_ids, new, ticks: (old.host.tick(), now), merger, snat, requests: Vec::new() };
         let mut migration = Self { lost_changes: old.host.lost_changes(), old, copier };
         migration.copy_reply_records()?;
         migration.copy_associations()?;
         migration.make_up_for_lost_changes()?;
+        migration.copy_resting_ports()?;
         Ok(migration)
     }
 
@@ -56,15 +65,22 @@ impl<'a> Migration<'a> {
 
     /// Empties the ring of changes as it goes, because the ring is too small for a whole walk.
     fn copy_associations(&mut self) -> Result<()> {
-        let (OldMaps { host, tables, changes, .. }, copier) = (&mut *self.old, &mut self.copier);
+        let (OldMaps { host, tables, changes, snat, .. }, copier) = (&mut *self.old, &mut self.copier);
         while changes.pop().is_some() {}
         self.lost_changes = host.lost_changes();
         tables.walk_associations(|key, value| {
-            copier.association(key, value)?;
+            copier.association(snat.as_ref(), key, value)?;
             std::iter::from_fn(|| changes.pop())
-                .try_for_each(|change| copier.association(&change.key, change.value))
+                .try_for_each(|change| copier.association(snat.as_ref(), &change.key, change.value))
         })?;
         self.follow_changes()
+    }
+
+    /// Every port that no association has brought along rests anew. Its client's key would mean nothing here.
+    fn copy_resting_ports(&self) -> Result<()> {
+        let Some((old, new)) = self.old.snat.as_ref().zip(self.copier.snat) else { return Ok(()) };
+        let resting = Holder { client: Key([0; 3]), made_at: 0, freed_at: self.copier.ticks.1 };
+        old.holders.keys()?.iter().try_for_each(|port| new.holders.add(port, &resting).map(drop))
     }
 
     fn copy_reply_records(&mut self) -> Result<()> {
@@ -74,19 +90,19 @@ impl<'a> Migration<'a> {
 
     fn follow_changes(&mut self) -> Result<()> {
         while let Some(change) = self.old.changes.pop() {
-            self.copier.association(&change.key, change.value)?;
+            self.copier.association(self.old.snat.as_ref(), &change.key, change.value)?;
         }
         self.copier.flush()
     }
 }
 
 impl Copier<'_> {
-    fn association(&mut self, key: &Key<3>, value: Value) -> Result<()> {
-        let placed = self
-            .old
-            .to_portable(key, self.aged(value))
-            .and_then(|association| self.new.to_entry(&association).ok());
-        self.push(placed.map(|(key, value)| TableUpdate::new(key, value)))
+    fn association(&mut self, old_snat: Option<&SnatTables>, key: &Key<3>, value: Value) -> Result<()> {
+        let Some(association) = snat::portable(old_snat, &self.old, key, self.aged(value))? else {
+            return Ok(());
+        };
+        snat::adopt(self.snat, &self.new, &association)?;
+        self.push(self.new.to_entry(&association).ok().map(|(key, value)| TableUpdate::new(key, value)))
     }
 
     fn reply_record(&mut self, key: &Key<3>, value: Value) -> Result<()> {

@@ -11,12 +11,14 @@ mod reconcile;
 mod results;
 mod settings;
 mod snapshot;
+pub mod snat;
 mod sweep;
 mod transfer;
 mod upkeep;
 mod veths;
 mod xdp;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -28,6 +30,7 @@ use ulb_core::desired::Desired;
 use ulb_core::network::Network;
 use ulb_core::portable::Association;
 use ulb_core::programmed::Programmed;
+use ulb_layout::GroupId;
 
 pub use self::entry::TableEntry;
 pub use self::handles::{
@@ -104,7 +107,7 @@ impl Engine {
     }
 
     pub fn inspector(&self) -> Inspector {
-        Inspector { maps: self.maps(), snapshot: self.snapshot() }
+        Inspector { maps: self.maps(), ids: self.reconciler.ids.clone(), snapshot: self.snapshot() }
     }
 
     pub fn snapshot(&self) -> watch::Receiver<Arc<Snapshot>> {
@@ -115,8 +118,17 @@ impl Engine {
         Counters(self.maps())
     }
 
+    /// By group, as of the last sweep.
+    pub fn port_usage(&self) -> watch::Receiver<BTreeMap<GroupId, snat::PortUsage>> {
+        self.reconciler.ports.usage.subscribe()
+    }
+
     pub fn importer(&self) -> Importer {
-        Importer { merger: Arc::clone(&self.reconciler.merger), ids: self.reconciler.ids.clone() }
+        Importer {
+            merger: Arc::clone(&self.reconciler.merger),
+            ids: self.reconciler.ids.clone(),
+            maps: self.maps(),
+        }
     }
 
     pub fn forgetter(&self) -> Forgetter {

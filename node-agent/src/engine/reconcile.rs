@@ -21,6 +21,7 @@ use super::migration::Migration;
 use super::results;
 use super::settings::EngineSettings;
 use super::snapshot::Snapshot;
+use super::snat::PortUpkeep;
 use super::sweep::{DeadIds, Sweeper};
 use super::transfer::Transfers;
 use super::upkeep::Upkeep;
@@ -50,6 +51,7 @@ pub struct Reconciler {
     pub sweeper: Arc<Sweeper>,
     sweep: Option<JoinHandle<Result<Retired>>>,
     upkeep: Upkeep,
+    pub ports: PortUpkeep,
     pub merger: Arc<Merger>,
     pub ids: CurrentIds,
     pub fill: Option<Fill>,
@@ -74,6 +76,7 @@ impl Reconciler {
             ids,
             planner: Some(planner),
             upkeep: Upkeep::new(Arc::clone(&sweeper)),
+            ports: PortUpkeep::default(),
             merger: Arc::new(dataplane.merger()?),
 
             settings,
@@ -102,6 +105,7 @@ impl Reconciler {
     pub fn each_second(&mut self, tick: u32, now: Instant) -> bool {
         if self.is_ticking {
             self.dataplane.maps.host.set_tick(tick);
+            self.ports.each_second(&self.dataplane.maps, &self.ids, now);
         }
         self.start_sweep();
         if let Err(error) = self.upkeep.each_second(&self.snapshot.borrow().placed, now) {
@@ -208,8 +212,10 @@ impl Reconciler {
         let (id_map, host) = (self.ids.get(), &self.dataplane.maps.host);
         // The new XDP program must know its interface from its first packet on.
         host.set_uplinks(&old_maps.iter().rev().flat_map(|old| old.host.uplinks()).collect());
-        let now = host.tick();
-        let begun = old_maps.iter_mut().map(|old| Migration::begin(old, Arc::clone(&id_map), &merger, now));
+        let (now, snat) = (host.tick(), self.dataplane.maps.snat.tables());
+        let begun = old_maps
+            .iter_mut()
+            .map(|old| Migration::begin(old, Arc::clone(&id_map), (&merger, snat.as_deref()), now));
         let switched = begun.collect::<Result<Vec<_>>>().and_then(|migrations| {
             let attached = attach(self);
             migrations.into_iter().try_for_each(Migration::finish).map(|()| attached)

@@ -28,7 +28,7 @@ pub fn walk(
     mut visit: impl FnMut(answers::Association, &Backend) -> Result<()>,
 ) -> Result<()> {
     let (inspector, is_chosen) = (&agent.inspector, chooser(subject, filter)?);
-    let mut vips = BTreeMap::new();
+    let (mut vips, has_snat) = (BTreeMap::new(), !subject.placed.balancer.snat.is_empty());
     agent.inspector.associations(|association| {
         let TableEntry { group, client, value } = association;
         let Some(backend) = subject.backend(value.backend()).filter(|_| is_chosen(&association)) else {
@@ -44,6 +44,7 @@ pub fn walk(
             vip,
             idle_seconds: inspector.tick().saturating_sub(value.tick()),
             established: value.established(),
+            snat: if has_snat { inspector.mapped(&association)? } else { None },
         };
         visit(row, backend)
     })

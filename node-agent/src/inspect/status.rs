@@ -42,7 +42,7 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
         }
     };
     status.balancer = subject::full_name(&balancer);
-    status.addresses = balancer.vips.iter().map(|vip| vip.address).collect();
+    status.addresses = balancer.client_vips().map(|vip| vip.address).collect();
     let subject = Subject::of(agent, &balancer.uid);
     let taken_over = subject.as_ref().map_or(&[][..], |subject| &subject.placed.taken_over);
     let ports = balancer.ports.iter().filter(|ports| !taken_over.contains(ports));

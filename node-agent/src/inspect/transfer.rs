@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use tracing::info;
 use ulb_core::desired::{Affinity, Balancer};
 use ulb_core::plan::Family;
-use ulb_core::portable::Association;
+use ulb_core::portable::{Association, SnatMapping};
 use ulb_layout::table::Value;
 use ulb_verbs::Filter;
 use ulb_verbs::answers::Imported;
@@ -39,6 +39,7 @@ pub fn export(agent: &Agent, subject: &Subject, filter: &Filter, reply: &mut Rep
             vip,
             idle_seconds,
             established,
+            snat: row.snat,
         }))
     })
 }
@@ -79,15 +80,15 @@ fn join(agent: &Agent, subject: &Subject, reply: &mut Reply) -> Result<bool> {
 
 fn merge(importer: &Importer, batch: &[Option<Association>], counts: &mut Imported) -> Result<()> {
     let id_map = importer.id_map();
-    let places: Vec<_> = batch.iter().flatten().filter_map(|it| id_map.to_entry(it).ok()).collect();
+    let places = batch.iter().flatten().filter_map(|it| importer.prepare(&id_map, it).transpose());
+    let places = places.collect::<Result<Vec<_>>>()?;
     counts.unknown_backend += (batch.len() - places.len()) as u64;
-    let mut records: Vec<_> =
-        places.iter().map(|&(key, value)| ulb_layout::TableUpdate::new(key, value)).collect();
+    let mut records = places.clone();
     importer.merge(&mut records)?;
-    for ((_, offered), held) in places.iter().zip(records) {
+    for (offered, held) in places.iter().zip(records) {
         *match held.value {
             Value::FREE => &mut counts.no_room,
-            held if held.backend() == offered.backend() => &mut counts.imported,
+            held if held.backend() == offered.value.backend() => &mut counts.imported,
             _ => &mut counts.has_another_backend,
         } += 1;
     }
@@ -126,6 +127,7 @@ impl<'a> EntryResolver<'a> {
             frontend: entry.vip.and_then(start_of_range),
             tick: self.now.saturating_sub(entry.idle_seconds),
             established: entry.established,
+            snat: entry.snat.map(|mapped| SnatMapping { mapped, made_at: 0 }),
         })
     }
 }

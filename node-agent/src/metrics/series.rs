@@ -1,5 +1,6 @@
 //! The series of one scrape. docs/metrics.md describes each.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -13,11 +14,12 @@ use ulb_core::announce::routes::RouteStatus;
 use ulb_core::desired::{BackendState, Balancer, Desired};
 use ulb_core::plan;
 use ulb_core::programmed::Programmed;
-use ulb_layout::{BackendCounters, DropReason, GroupCounters};
+use ulb_layout::{BackendCounters, DropReason, GroupCounters, GroupId};
 
 use super::routes;
 use super::totals::Totals;
 use crate::channel::Latest;
+use crate::engine::snat::PortUsage;
 use crate::engine::{Counters, Engine, Snapshot};
 use crate::heap;
 
@@ -28,6 +30,7 @@ pub struct MetricsInputs {
     programmed: Latest<Programmed>,
     desired: Latest<Desired>,
     routes: watch::Receiver<Arc<RouteStatus>>,
+    port_usage: watch::Receiver<BTreeMap<GroupId, PortUsage>>,
 }
 
 impl MetricsInputs {
@@ -38,6 +41,7 @@ impl MetricsInputs {
             programmed: engine.programmed(),
             desired,
             routes,
+            port_usage: engine.port_usage(),
         }
     }
 
@@ -65,6 +69,7 @@ pub fn registry(inputs: &MetricsInputs, totals: &Totals, per_backend: bool) -> R
     backends(&mut registry, totals);
     health(&mut registry, totals, per_backend);
     groups(&mut registry, inputs, totals)?;
+    snat_ports(&mut registry, inputs, totals);
     Ok(registry)
 }
 
@@ -223,6 +228,21 @@ fn groups(registry: &mut Registry, inputs: &MetricsInputs, totals: &Totals) -> R
         }
     }
     Ok(())
+}
+
+fn snat_ports(registry: &mut Registry, inputs: &MetricsInputs, totals: &Totals) {
+    let used: GaugeFamily =
+        add(registry, "snat_ports", "Those of the node's SNAT ports that are taken, for the busiest backend");
+    let limits: GaugeFamily =
+        add(registry, "snat_port_limit", "SNAT ports that the node can hand out for a backend");
+    let all = inputs.port_usage.borrow().clone();
+    for placed in totals.balancers().map(|entry| &entry.placed).filter(|it| !it.balancer.snat.is_empty()) {
+        for (group, usage) in placed.groups.iter().filter_map(|group| Some((group, all.get(&group.id)?))) {
+            let labels = with(&labels(&placed.balancer), "family", family_name(group.family));
+            used.get_or_create(&labels).set(usage.used.into());
+            limits.get_or_create(&labels).set(usage.limit.into());
+        }
+    }
 }
 
 pub(super) fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {

@@ -186,7 +186,8 @@ mod tests {
         let (current, released) = (&Protocol::ALL[..], &[Protocol::V1][..]);
         let names = |all: &[Protocol]| all.iter().map(|protocol| protocol.name().to_vec()).collect();
         for (dialler, listener, spoken) in [
-            (current, current, Protocol::V2),
+            (current, current, Protocol::V3),
+            (&Protocol::ALL[1..], current, Protocol::V2),
             (released, current, Protocol::V1),
             (current, released, Protocol::V1),
         ] {

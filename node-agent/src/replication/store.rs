@@ -94,12 +94,11 @@ impl Store {
 
     pub fn broadcast_changes(&self, records: &[TableUpdate]) -> Result<()> {
         let (id_map, groups, mut replicator) = (self.replica.id_map(), self.groups(), self.replicator());
-        let changes = records.iter().filter_map(|record| {
-            Some((
-                id_map.to_portable(&record.key, record.value)?,
-                record.flags.contains(UpdateFlags::SWITCHED),
-            ))
-        });
+        let mut changes = Vec::with_capacity(records.len());
+        for record in records {
+            let association = self.replica.portable(&id_map, &record.key, record.value)?;
+            changes.extend(association.map(|it| (it, record.flags.contains(UpdateFlags::SWITCHED))));
+        }
         self.broadcast_entries(&replicator.report(changes, &KernelTable::new(&self.replica), &groups)?);
         Ok(())
     }
@@ -220,7 +219,7 @@ impl Store {
         }
         let (id_map, groups) = (self.replica.id_map(), self.groups());
         self.replica.walk(|entry| {
-            let association = id_map.to_portable(&entry.key(), entry.value);
+            let association = self.replica.portable(&id_map, &entry.key(), entry.value)?;
             association.filter(|it| groups.is_among(it.group, balancers)).map_or(Ok(()), &mut visit)
         })
     }

@@ -20,6 +20,11 @@ impl<'a> KernelTable<'a> {
     pub fn new(replica: &'a Replica) -> Self {
         Self { replica, ids: replica.id_map() }
     }
+
+    /// A peer may hear of a new address first. Merged now, the association would lose its mapping.
+    fn has_snat_address(&self, association: &Association) -> bool {
+        association.snat.is_none() || self.ids.to_mapping(association).is_some()
+    }
 }
 
 impl ReplicaTable for KernelTable<'_> {
@@ -27,23 +32,27 @@ impl ReplicaTable for KernelTable<'_> {
 
     fn add(&self, entries: &[Entry]) -> Result<Vec<Insertion>> {
         let request = |entry: &Entry| {
-            let (key, value) = self.ids.to_entry(&entry.association).ok()?;
-            Some(TableUpdate::new(key, value).with(if entry.yields {
-                UpdateFlags::YIELDS
-            } else {
-                UpdateFlags::empty()
-            }))
+            if !self.has_snat_address(&entry.association) {
+                return Ok(None);
+            }
+            let flags = if entry.yields { UpdateFlags::YIELDS } else { UpdateFlags::empty() };
+            Ok(self.replica.prepare(&self.ids, &entry.association)?.map(|update| update.with(flags)))
         };
-        let requests: Vec<_> = entries.iter().map(request).collect();
+        let requests = entries.iter().map(request).collect::<Result<Vec<_>>>()?;
         let mut updates: Vec<_> = requests.iter().flatten().copied().collect();
         self.replica.merge(&mut updates)?;
         let mut results = updates.into_iter();
-        let mut insertion = |entry: &Entry, request: TableUpdate| match results.next()?.value {
-            held if held == Value::FREE || held == request.value => Some(Insertion::Merged),
-            held => Some(Insertion::of(&entry.association, self.ids.to_portable(&request.key, held)?)),
+        let insertion = |(entry, request): (&Entry, Option<TableUpdate>)| {
+            let Some((request, held)) = request.and_then(|it| Some((it, results.next()?.value))) else {
+                return Ok(Insertion::Unknown);
+            };
+            if held == Value::FREE || held == request.value {
+                return Ok(Insertion::Merged);
+            }
+            let held = self.replica.portable(&self.ids, &request.key, held)?;
+            Ok(held.map_or(Insertion::Unknown, |held| Insertion::of(&entry.association, held)))
         };
-        let insertions = entries.iter().zip(requests).map(|(entry, request)| insertion(entry, request?));
-        Ok(insertions.map(|insertion| insertion.unwrap_or(Insertion::Unknown)).collect())
+        entries.iter().zip(requests).map(insertion).collect()
     }
 
     fn replace(&self, old: &Association, new: Option<&Association>) -> Result<()> {
@@ -60,10 +69,10 @@ impl ReplicaTable for KernelTable<'_> {
     fn find(&self, like: &Association) -> Result<Option<Association>> {
         let Ok((key, _)) = self.ids.to_entry(like) else { return Ok(None) };
         let value = self.replica.find(key.group(), like.client)?;
-        Ok(value.and_then(|value| self.ids.to_portable(&key, value)))
+        value.map_or(Ok(None), |value| self.replica.portable(&self.ids, &key, value))
     }
 
     fn knows(&self, association: &Association) -> bool {
-        self.ids.to_entry(association).is_ok()
+        self.ids.to_entry(association).is_ok() && self.has_snat_address(association)
     }
 }

@@ -68,7 +68,11 @@ impl Journal {
         let (Self { writer, marks, named, .. }, ids) = (&mut *self, replica.id_map());
         replica.walk_slots(|slot, key, value| {
             let Some(&(backend, _)) = named.get(&(key.group(), value.backend())) else { return Ok(()) };
-            if marks.note(slot, fingerprint(key, value, backend))
+            // Only a client with SNAT costs a lookup on every walk.
+            let mapped =
+                ids.mapping_key(key, value).map(|_| replica.portable(&ids, key, value)).transpose()?;
+            let snat = mapped.flatten().and_then(|it| it.snat);
+            if marks.note(slot, fingerprint(key, value, backend, snat))
                 && let Some(it) = ids.to_portable(key, value)
             {
                 let vip = it.frontend.map_or(0, |vip| writer.number_vip(vip));
@@ -78,6 +82,7 @@ impl Journal {
                     vip,
                     tick: it.tick,
                     established: it.established,
+                    snat: snat.map(|it| (it.mapped, it.made_at)),
                 })?;
             }
             Ok(())

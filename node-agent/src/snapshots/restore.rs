@@ -8,9 +8,8 @@ use tokio::time::sleep_until;
 use tracing::info;
 use ulb_core::desired::{Backend, BackendState, Config, Place, ServiceSet};
 use ulb_core::family::Family;
-use ulb_core::portable::Association;
+use ulb_core::portable::{Association, SnatMapping};
 use ulb_core::snapshots::AwaitedBackends;
-use ulb_layout::TableUpdate;
 use ulb_verbs::snapshot::{SavedAssociation, SavedBackend, SnapshotFile};
 
 use super::folder::StateDir;
@@ -32,10 +31,10 @@ pub fn restore(engine: &mut Engine, folder: &StateDir) -> Option<AwaitedBackends
 /// Each association keeps its tick, so a peer's copy that was used since then wins as in any other conflict.
 fn merge(file: &SnapshotFile, importer: &Importer) -> Result<()> {
     let (ids, now) = (importer.id_map(), clock::tick());
-    let entries = file.associations().filter_map(|saved| ids.to_entry(&portable(&saved, now)).ok());
-    let mut updates = entries.map(|(key, value)| TableUpdate::new(key, value)).peekable();
+    let prepare = |saved| importer.prepare(&ids, &portable(&saved, now)).transpose();
+    let mut updates = file.associations().filter_map(prepare).peekable();
     while updates.peek().is_some() {
-        importer.merge(&mut Vec::from_iter(updates.by_ref().take(BATCH)))?;
+        importer.merge(&mut updates.by_ref().take(BATCH).collect::<Result<Vec<_>>>()?)?;
     }
     info!(age_seconds = now.saturating_sub(file.tick), "restored the associations from a snapshot");
     Ok(())
@@ -50,6 +49,7 @@ fn portable(saved: &SavedAssociation, now: u32) -> Association {
         // A host's clock may be behind just after it boots.
         tick: saved.tick.clamp(1, now),
         established: saved.established,
+        snat: saved.snat.map(|(mapped, made_at)| SnatMapping { mapped, made_at }),
     }
 }
 

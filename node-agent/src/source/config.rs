@@ -12,6 +12,7 @@ use ulb_layout::connection_id::{IdFormat, IdProtocol, MAX_SERVER_ID_LENGTH};
 const _: () = assert!(
     limits::SERVER_ID_LENGTH == MAX_SERVER_ID_LENGTH
         && limits::ASSOCIATIONS == ulb_layout::MAX_ASSOCIATIONS
+        && limits::SNAT_RANGES << limits::SNAT_HOST_BITS == ulb_layout::snat::MAX_ADDRESSES
         && limits::PORTS == ulb_layout::MAX_PORTS
         && limits::SERVICES == ServiceSet::CAPACITY
 );
@@ -20,7 +21,7 @@ const _: () = assert!(
 pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
     let is_ingress_node =
         node.zip(config.ingress_nodes.as_ref()).is_none_or(|(node, all)| all.contains(node));
-    let vips = config.addresses.iter().map(|&address| {
+    let vips = config.addresses.iter().chain(&config.snat_addresses).map(|&address| {
         let ingress = match config.address_owners.get(&address) {
             Some(owner) => is_ingress_node && Some(owner.as_str()) == node,
             // MetalLB and its like know nothing of the selector, and may bring a Service's address to any node.
@@ -39,6 +40,7 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         revision: config.revision.clone(),
         vni: config.vni,
         vips: vips.collect(),
+        snat: config.snat_addresses.clone(),
         ports: config
             .ports
             .iter()

@@ -14,6 +14,7 @@ mod model;
 mod paths;
 mod proxy_protocol;
 mod reply_sources;
+mod snat;
 mod sweeps;
 mod table;
 mod untranslated;

@@ -140,6 +140,9 @@ pub struct Association {
     pub vip: Option<SocketAddr>,
     pub idle_seconds: u32,
     pub established: bool,
+    /// The address and port from which the backend sees the client, under `snat`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snat: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -153,6 +156,9 @@ pub struct Explanation {
     /// The backend's address and port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<SocketAddr>,
+    /// The source that the backend sees under `snat`, if the client has one yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snat: Option<SocketAddr>,
     /// What chose the backend: `connection_id`, `association` or `pick`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decided_by: Option<String>,

@@ -52,7 +52,13 @@ pub fn admit<'a>(
             reserved::check_addresses(reserved, addresses)?;
             reserved::check_node_ports(&settings.reserved_node_ports, addresses, &config.ports)?;
             check_bfd_ports(peers, addresses, &config.ports)?;
-            claims.claim(intent, addresses, &config.ports, other_ports)
+            // Neither a pool nor a node lends a SNAT address.
+            let all = config.snat_addresses.iter().copied().collect();
+            let snat = Addresses { all, namespace: config.namespace.clone(), ..Addresses::default() };
+            grants::check_snat(settings, intent.is_tenant, &snat)?;
+            reserved::check_addresses(reserved, &snat)?;
+            reserved::check_snat(world, &snat.all)?;
+            claims.claim(intent, addresses, &config.ports, other_ports, &snat)
         };
     let admission = |allocation| {
         let Allocation { intent, vni, assignment, requested, fallback } = owners.complete(allocation);

@@ -121,10 +121,11 @@ pub fn dscp_and_ecn_are_kept(flow: &mut Flow) -> Result<()> {
 
 pub fn answers_come_from_the_vip_and_port_last_used(flow: &mut Flow) -> Result<()> {
     let (client, backend, [one, other]) = (flow.client.address, flow.backend.address.ip(), flow.path.vips);
+    let seen_as = flow.backend.other;
     let mut turn_to = |vip, (port, backend_port): (u16, u16), speaks: bool| {
         let frontend = SocketAddr::new(vip, port);
         flow.client.bind(client, frontend)?;
-        flow.backend.bind((backend, backend_port).into(), client)?;
+        flow.backend.bind((backend, backend_port).into(), seen_as)?;
         let result =
             if speaks { flow.round_trip() } else { flow.backend.deliver(&flow.client, b"late").map(drop) };
         result.with_context(|| format!("by {frontend}"))

@@ -78,7 +78,7 @@ impl<'a> Flow<'a> {
         Ok(Self { path, client: Peer::open(path.client)?, backend: Peer::open(path.backend)? })
     }
 
-    /// Makes the client one that the balancer has never seen.
+    /// Makes the client one that the balancer has never seen. Under SNAT it then sends once, to learn its port.
     pub fn switch_to_new_client(&mut self) -> Result<()> {
         let client = (self.client.address.ip(), new_client_port()).into();
         let (port, backend_port) = PORTS[0];
@@ -87,7 +87,15 @@ impl<'a> Flow<'a> {
             self.backend.header = proxy_protocol::header(client, self.client.other);
             self.client.growth = self.backend.header.len();
         }
-        self.backend.bind((self.backend.address.ip(), backend_port).into(), client)
+        let backend = (self.backend.address.ip(), backend_port).into();
+        if !self.path.snat {
+            return self.backend.bind(backend, client);
+        }
+        let socket = self.backend.listen(backend)?;
+        self.client.socket().send(b"first")?;
+        let (_, mapped) = socket.recv_from(&mut [0]).context("a new client's first datagram is lost")?;
+        ensure!(mapped.ip() != client.ip(), "the backend sees the client's own address");
+        self.backend.connect(socket, mapped)
     }
 
     /// Calls `check` with the client as the sender, and then with the backend.
@@ -121,12 +129,22 @@ impl<'a> Peer<'a> {
     }
 
     pub fn bind(&mut self, address: SocketAddr, other: SocketAddr) -> Result<()> {
+        let socket = self.listen(address)?;
+        self.connect(socket, other)
+    }
+
+    fn listen(&mut self, address: SocketAddr) -> Result<UdpSocket> {
         self.close()?;
         let socket = self.netns.udp_socket(address)?;
         setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20))?;
         socket.set_read_timeout(Some(timeout()))?;
+        self.address = address;
+        Ok(socket)
+    }
+
+    fn connect(&mut self, socket: UdpSocket, other: SocketAddr) -> Result<()> {
         socket.connect(other)?;
-        (self.address, self.other, self.socket) = (address, other, Some(socket));
+        (self.other, self.socket) = (other, Some(socket));
         self.take_captured().map(drop)
     }
 

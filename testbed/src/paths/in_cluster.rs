@@ -108,6 +108,7 @@ impl<'a> ClusterPaths<'a> {
                 mtu: self.mtu,
                 offload,
                 proxy_protocol: self.proxy_protocol,
+                snat: false,
             };
             failures.extend(
                 path.failures(checks)?.iter().map(|failure| format!("by {}: {failure}", ingress.name())),

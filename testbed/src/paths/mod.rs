@@ -53,6 +53,8 @@ pub struct Path<'a> {
     pub offload: bool,
     /// Whether the balancer has `proxyProtocol: V2`.
     pub proxy_protocol: bool,
+    /// Whether it has `snat`.
+    pub snat: bool,
 }
 
 /// A named check. It starts with a new client that has made one round trip.
@@ -91,10 +93,10 @@ pub const FROM_SOCKETS: &[Check] = checks![
 
 /// Checks that write their own Ethernet frames.
 pub const FROM_RAW_FRAMES: &[Check] = checks![
+    headers::malformed_packets_make_no_association,
     datagrams::padding_is_not_payload,
     datagrams::absent_and_wrong_checksums_stay_so,
     headers::options_and_extension_headers_are_forwarded,
-    headers::malformed_packets_make_no_association,
     fragments::fragments_arrive_in_any_order,
     fragments::interleaved_fragments_arrive,
     icmp::unreachable_about_a_reply_reaches_the_backend;
@@ -136,6 +138,9 @@ pub const WITH_PROXY_HEADER: &[Check] = checks![
     proxy_protocol::what_the_header_pushes_past_the_mtu_causes_fragments_or_too_big,
     proxy_protocol::a_closed_ports_error_quotes_no_header,
 ];
+
+/// Those of [`FROM_RAW_FRAMES`] that suit a path with [`Path::snat`], whose clients have sent before each check.
+pub const FROM_KNOWN_CLIENTS_RAW_FRAMES: &[Check] = FROM_RAW_FRAMES.split_at(1).1;
 
 impl Path<'_> {
     /// Runs all the checks, even after one has failed, and returns the failures.

@@ -36,5 +36,6 @@ mod resizing;
 mod route_mode;
 mod site;
 mod snapshots;
+mod snat;
 mod transfer;
 mod verbs;

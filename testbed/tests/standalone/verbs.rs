@@ -28,11 +28,11 @@ pub fn refusal(site: &Site, arguments: &str) -> Result<String> {
     Ok(ask(site, arguments).err().with_context(|| format!("`{arguments}` succeeded"))?.to_string())
 }
 
-fn explain(site: &Site, name: &str, client: &Client) -> Result<Value> {
+pub fn explain(site: &Site, name: &str, client: &Client) -> Result<Value> {
     Ok(ask(site, &format!("explain {name} --client {}", client.address()))?[0]["nodes"][0].take())
 }
 
-fn trace(site: &Site, arguments: &str) -> Result<Process> {
+pub fn trace(site: &Site, arguments: &str) -> Result<Process> {
     let trace = site.balancer.spawn(&mut agent(&format!("trace {arguments}"))?)?;
     trace.wait_for_log("tracing on")?;
     Ok(trace)

@@ -3,6 +3,7 @@
 
 pub mod counters;
 mod host;
+pub mod snat;
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};

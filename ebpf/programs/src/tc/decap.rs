@@ -6,7 +6,7 @@ use ulb_layout::held::Replay;
 use ulb_layout::{Address, BackendId, DropReason, Endpoint};
 
 use super::context::{Kind, SkbContext};
-use super::decide::{ulb_choose_reply_path, ulb_decide_for_client};
+use super::decide::{for_frontend, ulb_choose_reply_path};
 use super::forwarding::Operation;
 use super::fragments;
 use super::hold::ulb_hold;
@@ -78,7 +78,10 @@ fn decide_by_purpose(skb: &Skb, ctx: &mut SkbContext, header: &mut TunnelHeader)
     ctx.packet.flags |= PacketFlags::FROM_TUNNEL;
     match purpose {
         Some(Purpose::Deliver) => deliver(ctx, ctx.packet.backend),
-        Some(Purpose::FromClient) => _ = ulb_decide_for_client(skb, ctx),
+        Some(Purpose::FromClient) => {
+            let Some(frontend) = maps::frontend(ctx.packet.frontend) else { return };
+            for_frontend(skb, ctx, &frontend);
+        }
         Some(Purpose::FromBackend) => decide_for_backend(ctx),
         Some(Purpose::Returned) => ctx.set_operation(Operation::Release),
         Some(Purpose::Reply) => {

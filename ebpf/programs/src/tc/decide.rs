@@ -2,13 +2,13 @@
 
 use ulb_decide::{PacketFlags, Verdict};
 use ulb_layout::connection_id::PEEK;
-use ulb_layout::{Decision, Features, FrontendFlags, UplinkMode};
+use ulb_layout::{Decision, Features, Frontend, FrontendFlags, UplinkMode};
 
 use super::context::{Kind, SkbContext};
 use super::forwarding::Operation;
 use super::headers::with_ip_header;
 use super::skb::{Mark, Skb};
-use super::{fan_out, own_clients};
+use super::{fan_out, own_clients, snat};
 use crate::ip::UDP;
 use crate::maps::{self, HostRef};
 use crate::reply::{self, Origin};
@@ -27,8 +27,9 @@ pub fn from_uplink(skb: &Skb, host: HostRef, ctx: &mut SkbContext) {
         ctx.packet.frontend = frontend.id;
         if ctx.mark == Mark::LABELLED && ctx.kind == Kind::IcmpError {
             fan_out::ulb_follow_label(skb, ctx);
+            snat::ulb_add_mapping(ctx);
         } else {
-            ulb_decide_for_client(skb, ctx);
+            for_frontend(skb, ctx, &frontend);
         }
         ctx.forwarding.is_own = is_turned;
     } else if host.has(Features::OUTSIDE_SERVERS) {
@@ -82,10 +83,22 @@ fn from_local_backend(ctx: &mut SkbContext, origin: Origin, came_by: u32) {
     }
 }
 
-/// Decides on a client's packet to the context's frontend.
+/// Decides on a packet to the context's frontend.
+#[inline(always)]
+pub fn for_frontend(skb: &Skb, ctx: &mut SkbContext, frontend: &Frontend) {
+    if frontend.has(FrontendFlags::SNAT_ADDRESS) {
+        snat::ulb_decide_for_snat_address(ctx);
+        return;
+    }
+    ulb_decide_for_client(skb, ctx);
+    if frontend.has(FrontendFlags::SNAT) {
+        snat::ulb_add_mapping(ctx);
+    }
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn ulb_decide_for_client(skb: &Skb, ctx: &mut SkbContext) -> Done {
+extern "C" fn ulb_decide_for_client(skb: &Skb, ctx: &mut SkbContext) -> Done {
     let Some(ctx) = non_null(ctx) else { return Done::Done };
     if ctx.kind == Kind::Udp
         && maps::frontend(ctx.packet.frontend).is_some_and(|it| it.has(FrontendFlags::CONNECTION_ID))
@@ -132,7 +145,7 @@ pub extern "C" fn ulb_choose_reply_path(ctx: &mut SkbContext, verdict: Verdict, 
 }
 
 #[inline(always)]
-fn operation(verdict: Verdict, forward: Operation, ask_home: Operation) -> Operation {
+pub fn operation(verdict: Verdict, forward: Operation, ask_home: Operation) -> Operation {
     match verdict {
         Verdict::Pass | Verdict::Undecided => Operation::Pass,
         Verdict::Drop => Operation::Drop,

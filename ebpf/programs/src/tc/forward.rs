@@ -2,6 +2,7 @@
 //! encapsulates and fragments hand-offs.
 
 mod proxy_protocol;
+mod snat;
 mod this_host;
 
 use ulb_decide::{Path, path_to, route_to_node};
@@ -136,6 +137,7 @@ impl Forwarder<'_> {
         self.check_mtu(hop.mtu().into())?;
         self.add_proxy_header()?;
         self.dnat(Path::Outside(hop))?;
+        self.snat()?;
         Ok(if hop.is_resolved() && self.skb.set_macs(*hop.macs()) {
             self.skb.redirect(hop.ifindex())
         } else {
@@ -174,6 +176,7 @@ impl Forwarder<'_> {
 
     #[inline(always)]
     fn send_to_client(&mut self) -> Result<TcAction, Failure> {
+        self.address_flow_to_client();
         if self.ctx.forwarding.operation == Operation::ToItself {
             let itself = Endpoint::new(self.backend.address, self.ctx.packet.flow.destination.port());
             self.rewrite(End::Destination, itself, 0)?;
@@ -291,6 +294,7 @@ impl Forwarder<'_> {
     fn reverse_nat(&mut self, decision: Decision, hops: u8) -> Result<(), DropReason> {
         self.observe(decision);
         self.hide_proxy_header(decision)?;
+        self.reverse_snat()?;
         let port = self.frontend.port_for(self.ctx.packet.flow.source.port());
         self.rewrite(End::Source, Endpoint::new(self.frontend.address, port), hops)
     }

@@ -1,13 +1,16 @@
 //! The result of TC's decision on a packet. It is stored for a fragmented datagram, so that all its
 //! fragments go the same way.
 
-use ulb_layout::{Address, BackendId, FrontendId};
+use ulb_layout::{Address, BackendId, Endpoint, FrontendId};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Forwarding {
     /// The other node, for the operations that name one.
     pub node: Address,
+    /// Under SNAT, the new source of a client's packet, or the new destination of a reply. Otherwise its port is
+    /// [`ulb_layout::Port::NONE`].
+    pub translated: Endpoint,
     pub frontend: FrontendId,
     pub backend: BackendId,
     pub operation: Operation,

@@ -24,6 +24,7 @@ mod path_mtu;
 mod ping;
 mod proxy_protocol;
 mod skb;
+mod snat;
 mod stats;
 mod untranslated;
 

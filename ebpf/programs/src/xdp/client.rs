@@ -23,6 +23,16 @@ pub fn fast_path<const F: usize>(
     if !association_is_enough(&frontend, ip.check_plain_udp(frame.linear_length_from(ip))) {
         return None;
     }
+    follow_association(host, ip, frontend)
+}
+
+/// Finds and refreshes an association that lies in its first bucket.
+#[inline(always)]
+pub fn follow_association<const F: usize>(
+    host: HostRef,
+    ip: IpHeader<F>,
+    frontend: Entry<Frontend>,
+) -> Option<Entry<Backend>> {
     let key = frontend.association_key::<F>(ip.address(End::Source), ip.port(End::Source));
     let (slot, old) = Associations::<F>::find_in_first_bucket(host, &key)?;
     let backend = maps::backend_of(frontend.group, old.backend())?;

@@ -8,6 +8,7 @@ mod frame;
 mod hand_off;
 mod proxy_protocol;
 mod reply;
+mod snat;
 
 use aya_ebpf::programs::XdpContext;
 use ulb_decide::{Path, path_to};
@@ -67,6 +68,9 @@ fn balance<const F: usize>(frame: &mut Frame, mut slot: ContextSlot) -> XdpActio
     // From a client: find or make its association, and send the packet to that backend.
     let backend = match client::fast_path(frame, host, ip, frontend) {
         Some(backend) => backend,
+        None if frontend.has(FrontendFlags::SNAT | FrontendFlags::SNAT_ADDRESS) => {
+            return with_snat::<F>(frame, host, frontend, slot);
+        }
         None => match client::slow_path::<F>(frame, frontend, &mut slot) {
             Ok(backend) if frontend.has(FrontendFlags::PROXY_PROTOCOL) => {
                 return settle(proxy_protocol::forward::<F>(frame, host, frontend.id, backend.id), frontend);
@@ -85,6 +89,26 @@ fn balance<const F: usize>(frame: &mut Frame, mut slot: ContextSlot) -> XdpActio
         Err(_) => XdpAction::LeaveToTc,
     };
     settle(action, frontend)
+}
+
+/// For a packet of a balancer with SNAT, in either direction.
+#[inline(always)]
+fn with_snat<const F: usize>(
+    frame: &mut Frame,
+    host: HostRef,
+    frontend: Entry<Frontend>,
+    mut slot: ContextSlot,
+) -> XdpAction {
+    if frontend.has(FrontendFlags::SNAT_ADDRESS) {
+        return reply::to_snat_address::<F>(frame, host, frontend.id, slot);
+    }
+    match snat::fast_path::<F>(frame, host, frontend.id) {
+        XdpAction::LeaveToTc => match client::slow_path::<F>(frame, frontend, &mut slot) {
+            Ok(_) => snat::forward::<F>(frame, host, slot),
+            Err(action) => action,
+        },
+        action => action,
+    }
 }
 
 /// TC picks again for a packet that XDP leaves to it, so the backend must not lose its turn.

@@ -1,7 +1,7 @@
 //! Reverse NAT of an outside server's reply. A pod's reply meets TC instead, on the pod's interface.
 
 use ulb_decide::{PacketContext, Verdict};
-use ulb_layout::{Decision, FrontendFlags};
+use ulb_layout::{Decision, FrontendFlags, FrontendId};
 
 use super::action::XdpAction;
 use super::context::ContextSlot;
@@ -9,8 +9,8 @@ use super::frame::Frame;
 use crate::fib::{FibLookup, FibResult};
 use crate::ip::End;
 use crate::maps::{self, HostRef, counters};
-use crate::observe;
 use crate::reply::{self, Origin};
+use crate::{observe, snat};
 
 #[inline(never)]
 pub fn from_outside_server<const F: usize>(frame: &Frame, host: HostRef, mut slot: ContextSlot) -> XdpAction {
@@ -23,6 +23,29 @@ pub fn from_outside_server<const F: usize>(frame: &Frame, host: HostRef, mut slo
         Verdict::Drop => XdpAction::Drop,
         _ => XdpAction::LeaveToTc,
     }
+}
+
+#[inline(never)]
+pub fn to_snat_address<const F: usize>(
+    frame: &Frame,
+    host: HostRef,
+    address: FrontendId,
+    mut slot: ContextSlot,
+) -> XdpAction {
+    let (Some((_, ip)), Some(packet)) = (frame.headers::<F>(0), slot.get()) else {
+        return XdpAction::LeaveToTc;
+    };
+    frame.describe(ip, 0, packet);
+    packet.frontend = address;
+    let action = match snat::decide_on_reply(packet) {
+        Verdict::Forward => reverse_nat::<F>(frame, host, packet),
+        Verdict::Drop => return XdpAction::Drop,
+        _ => return XdpAction::LeaveToTc,
+    };
+    if action != XdpAction::LeaveToTc {
+        ip.rewrite(End::Destination, packet.flow.destination.address, packet.flow.destination.port(), 0);
+    }
+    action
 }
 
 #[inline(never)]

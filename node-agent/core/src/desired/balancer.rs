@@ -23,7 +23,10 @@ pub struct Balancer {
     pub revision: String,
     /// Names the balancer in hand-offs. Unused on a single host.
     pub vni: u32,
+    /// The addresses that it takes packets for, and announces. That includes those in `snat`.
     pub vips: Vec<Vip>,
+    /// The addresses from which outside servers see the clients. Empty if they see the clients' own.
+    pub snat: BTreeSet<IpAddr>,
     /// Without any, the VIPs are only announced.
     pub ports: Vec<PortRange>,
     /// The UID of a balancer that may list the same addresses and ports. This one then serves them, and clients keep
@@ -73,6 +76,17 @@ impl Balancer {
     /// The part of a [`Self::backend_digest`] that outlasts a change of affinity.
     pub const LASTING_DIGEST_BITS: u64 = (1 << 40) - 1;
 
+    /// The addresses that clients send to.
+    pub fn client_vips(&self) -> impl Iterator<Item = &Vip> + Clone {
+        self.vips.iter().filter(|vip| !self.snat.contains(&vip.address))
+    }
+
+    /// Each address with each range of ports that the balancer takes on it.
+    pub fn claims(&self) -> impl Iterator<Item = (IpAddr, PortRange)> {
+        let served = self.client_vips().flat_map(|vip| self.ports.iter().map(|ports| (vip.address, *ports)));
+        served.chain(self.snat.iter().map(|address| (*address, PortRange::SNAT)))
+    }
+
     /// The addresses that are announced without a probe.
     pub fn forced_addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.vips.iter().filter(|_| self.force_announce).map(|vip| vip.address)
@@ -80,9 +94,11 @@ impl Balancer {
 
     /// Whether the two balancers have an address and port in common.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let meet = |a: &PortRange, b: &PortRange| a.first <= b.last && b.first <= a.last;
+        let meet = |a: PortRange, b: PortRange| a.first <= b.last && b.first <= a.last;
         self.vips.iter().any(|vip| other.vips.iter().any(|theirs| theirs.address == vip.address))
-            && self.ports.iter().any(|ports| other.ports.iter().any(|theirs| meet(ports, theirs)))
+            && self
+                .claims()
+                .any(|(address, ports)| other.claims().any(|it| it.0 == address && meet(ports, it.1)))
     }
 
     /// What associations name the backend with this [`Backend::identity`] by. A change of affinity renames
@@ -126,6 +142,8 @@ pub struct PortRange {
 }
 
 impl PortRange {
+    pub const SNAT: Self = Self { first: ulb_layout::snat::PORTS.first, last: u16::MAX };
+
     pub fn contains(self, port: u16) -> bool {
         (self.first..=self.last).contains(&port)
     }

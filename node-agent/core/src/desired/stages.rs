@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::balancer::{Backend, Balancer};
 use super::cluster::Cluster;
 use super::routing::BgpPeer;
+use crate::snat::PortShare;
 
 /// What a source, Kubernetes or a file, asks of this host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,7 +28,7 @@ impl Config {
     pub fn affects_roles(&self, old: &Self) -> bool {
         fn outline(it: &Balancer) -> impl PartialEq {
             let announcing = (it.announce, it.force_announce, it.routing.is_some(), &it.bgp_nodes);
-            (&it.uid, &it.vips, announcing, &it.ingress_nodes, it.period_shift())
+            (&it.uid, &it.vips, &it.snat, announcing, &it.ingress_nodes, it.period_shift())
         }
         let differ = |(old, new)| !Arc::ptr_eq(old, new) && outline(old) != outline(new);
         old.cluster != self.cluster
@@ -67,6 +68,8 @@ pub struct Roles {
     pub admitted: BTreeSet<IpAddr>,
     /// By UID. If a balancer has no entry, this node is its only home.
     pub homes: BTreeMap<String, Arc<Homes>>,
+    /// By UID, for the balancers with SNAT.
+    pub port_shares: BTreeMap<String, PortShare>,
 }
 
 /// One balancer's homes.

@@ -1,6 +1,7 @@
 //! One node's state machine for all elections. It is told what happens and when, and reads no clock.
 
 mod decide;
+mod ports;
 mod routing;
 mod standing;
 
@@ -51,6 +52,8 @@ pub struct Election {
     /// Since when this node has wanted to claim each scope without a leader, by the scope's first balancer.
     /// A first claim waits, so that the quickest node does not take every new address.
     first_claims: BTreeMap<BalancerHash, Instant>,
+    /// See [`ports::PortDraft::common_at`].
+    common_at: BTreeMap<String, Instant>,
     /// When a decision is due even if no input changes.
     due: Option<Instant>,
     /// Whether an input has changed since the last decision.
@@ -84,6 +87,7 @@ impl Election {
             routes_out: BTreeSet::new(),
             former_ingress: FormerIngress::default(),
             first_claims: BTreeMap::new(),
+            common_at: BTreeMap::new(),
             due: None,
             stale: true,
             result: ElectionResult { roles: Arc::new(inherited), ..ElectionResult::default() },

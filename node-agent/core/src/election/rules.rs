@@ -108,6 +108,11 @@ impl View<'_> {
         self.others.iter().all(|other| other.is_live() && other.candidacy.ready)
     }
 
+    /// Whether every other candidate is heard, claims no lead, and has no association that this node lacks.
+    pub fn is_unopposed(&self) -> bool {
+        self.others.iter().all(|other| other.is_live() && other.copied && !other.candidacy.claims_to_lead())
+    }
+
     /// The node that would become the leader if there were none.
     fn best_candidate(&self, own: &Candidacy) -> Option<&str> {
         let others = self.available().map(|other| (&other.candidacy, other.name));

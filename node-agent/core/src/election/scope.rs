@@ -24,6 +24,8 @@ pub(super) struct Scope {
     pub candidates: Arc<BTreeSet<String>>,
     /// Whether this node is a candidate, or would be one if there were room for more.
     pub is_ingress: bool,
+    /// The UIDs of the balancers with SNAT.
+    pub with_snat: Vec<String>,
 }
 
 impl Scope {
@@ -72,8 +74,9 @@ pub(super) fn scopes(config: &Config, cluster: &Cluster) -> Vec<Scope> {
             Some(_) => (BTreeSet::new(), addresses),
         };
         let forced = balancers.iter().flat_map(|it| it.forced_addresses()).collect();
+        let with_snat = balancers.iter().filter(|it| !it.snat.is_empty()).map(|it| it.uid.clone()).collect();
         let balancers = balancers.iter().map(|it| (BalancerHash::of(&it.uid), it.uid.clone())).collect();
-        Scope { balancers, addresses, forced, routed, candidates, is_ingress }
+        Scope { balancers, addresses, forced, routed, candidates, is_ingress, with_snat }
     };
     linked_by_addresses(config, cluster).into_iter().map(scope).collect()
 }

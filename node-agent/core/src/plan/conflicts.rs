@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ulb_layout::MAX_PORTS;
 
+use super::draft::DraftContext;
 use super::take_over::{TakeOvers, is_takers};
 use crate::announce::bfd::{MULTIHOP_PORT, SINGLE_HOP_PORT};
 use crate::desired::Balancer;
@@ -22,6 +23,10 @@ pub enum Refusal {
     Gateway(IpAddr),
     #[error("BFD needs {0}, which is this host's own address: choose another address or port")]
     Bfd(SocketAddr),
+    #[error("{0} is a node's own address, whose ports the node needs: give snat an unused address")]
+    OwnSnatAddress(IpAddr),
+    #[error("the server {0} is a node, and snat is for servers outside: remove the one or the other")]
+    SnatToNode(IpAddr),
     #[error("this host has room for {limit} {what} in all: remove some")]
     NoRoom { what: &'static str, limit: usize },
 }
@@ -84,9 +89,7 @@ impl<'a> Reservations<'a> {
         let owners_vni = self.take_overs.owners_vni(balancer);
         // A taker and its owner have the same VNI.
         let partner = (owners_vni.is_none(), owners_vni.unwrap_or(balancer.vni));
-        let wanted =
-            balancer.vips.iter().flat_map(|vip| balancer.ports.iter().map(|ports| (vip.address, *ports)));
-        let searches = wanted.flat_map(|wanted| [(false, wanted), (true, wanted)]);
+        let searches = balancer.claims().flat_map(|wanted| [(false, wanted), (true, wanted)]);
         searches.flat_map(move |(is_taker, (address, ports))| {
             let before = self.held.range((is_taker, address, 0)..=(is_taker, address, ports.last)).rev();
             before
@@ -105,6 +108,20 @@ pub(super) fn check_bfd_ports(balancer: &Balancer, network: &Network) -> Result<
     let own = balancer.vips.iter().find(|vip| network.addresses.contains_key(&vip.address));
     let taken = own.zip([SINGLE_HOP_PORT, MULTIHOP_PORT].into_iter().find(has));
     taken.map_or(Ok(()), |(vip, port)| Err(Refusal::Bfd((vip.address, port).into())))
+}
+
+pub(super) fn check_snat(
+    balancer: &Balancer,
+    DraftContext { network, cluster, .. }: &DraftContext,
+) -> Result<(), Refusal> {
+    if balancer.snat.is_empty() {
+        return Ok(());
+    }
+    let nodes = cluster.iter().flat_map(|cluster| cluster.nodes.values().flatten());
+    let of_nodes: BTreeSet<_> = nodes.chain(network.addresses.keys()).copied().collect();
+    let server = balancer.backends.iter().map(|it| it.address).find(|address| of_nodes.contains(address));
+    let own = balancer.snat.intersection(&of_nodes).next().copied();
+    own.map(Refusal::OwnSnatAddress).or(server.map(Refusal::SnatToNode)).map_or(Ok(()), Err)
 }
 
 fn holdings(group: &GroupImage) -> impl Iterator<Item = (Start, Holding)> {

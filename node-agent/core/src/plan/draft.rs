@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use ulb_layout::connection_id::MAX_SERVER_ID_LENGTH;
+use ulb_layout::snat::SnatPool;
 use ulb_layout::{Backend, BackendGroup, Frontend, FrontendFlags, HomeSet, MAX_PORTS, Port, Scheduler};
 
 use super::take_over::TakeOvers;
@@ -18,6 +19,7 @@ use crate::family::Family;
 use crate::image::GroupImage;
 use crate::network::{Network, NextHop};
 use crate::picks::Share;
+use crate::snat;
 
 /// All that a draft depends on besides its balancer.
 pub(super) struct DraftContext<'a> {
@@ -43,6 +45,8 @@ pub(super) struct Draft {
     pub source_ranges: Vec<IpNet>,
     pub targets: Vec<IpNet>,
     pub homes: Option<Box<HomeSet>>,
+    /// Its addresses are among `frontends`.
+    pub snat: Option<SnatPool>,
 }
 
 pub(super) struct DraftBackend {
@@ -63,11 +67,14 @@ impl Draft {
         context: &DraftContext,
     ) -> Option<Self> {
         let slots = port_slots(&balancer.ports, old);
-        let vips = balancer.vips.iter().filter(|vip| Family::of(vip.address) == family);
-        let frontends: Vec<_> = vips
+        let of_family = |vip: &&desired::Vip| Family::of(vip.address) == family;
+        let snat_addresses =
+            balancer.vips.iter().filter(of_family).filter(|vip| balancer.snat.contains(&vip.address));
+        let frontends: Vec<_> = (balancer.client_vips().filter(of_family))
             .flat_map(|vip| balancer.ports.iter().zip(&slots).map(move |(ports, slot)| (vip, *ports, *slot)))
             .map(|(vip, ports, slot)| frontend(balancer, vip, ports, slot, context.network))
             .filter_map(|frontend| context.take_overs.apply(balancer, frontend))
+            .chain(snat_addresses.map(|vip| snat_address(balancer, vip)))
             .collect();
         // A balancer that has lost all its addresses keeps its clients for when they return.
         let awaits_addresses = balancer.vips.is_empty() && !old.backends.is_empty();
@@ -105,7 +112,35 @@ impl Draft {
             source_ranges: of_family(balancer.source_ranges.as_deref().unwrap_or_default()),
             targets: of_family(&balancer.server_initiated),
             homes: homes.and_then(|(homes, cluster)| host::homes(homes, cluster)),
+            snat: (!balancer.snat.is_empty()).then(|| snat_pool(balancer, old, context)),
         })
+    }
+}
+
+fn snat_pool(
+    balancer: &Balancer,
+    old: &GroupImage,
+    DraftContext { roles, cluster, .. }: &DraftContext,
+) -> SnatPool {
+    let Some((homes, cluster)) = roles.homes.get(&balancer.uid).zip(*cluster) else {
+        return snat::pool(None);
+    };
+    match (roles.port_shares.get(&balancer.uid), &old.snat) {
+        // The election leaves a balancer whose config is missing as it is.
+        (None, Some(old)) => **old,
+        (share, _) => snat::pool(Some((share.unwrap_or(&Default::default()), homes, cluster))),
+    }
+}
+
+fn snat_address(balancer: &Balancer, vip: &desired::Vip) -> Frontend {
+    Frontend {
+        address: vip.address.into(),
+        port: Port::new(PortRange::SNAT.first),
+        more_ports: PortRange::SNAT.last - PortRange::SNAT.first,
+        client_port_mask: !0,
+        flags: host::flags([(true, FrontendFlags::SNAT_ADDRESS), (!vip.ingress, FrontendFlags::NOT_INGRESS)]),
+        vni: balancer.vni,
+        ..Frontend::default()
     }
 }
 
@@ -136,7 +171,7 @@ fn backends(balancer: &Balancer, family: Family, slots: &[u8], context: &DraftCo
 /// one that no frontend still reads.
 fn port_slots(ports: &[PortRange], old: &GroupImage) -> Vec<u8> {
     let held: BTreeMap<u16, u8> =
-        old.frontends.values().map(|old| (old.port.number(), old.port_slot)).collect();
+        old.vip_frontends().map(|(_, old)| (old.port.number(), old.port_slot)).collect();
     let mut taken = BTreeSet::new();
     // After a half-written plan, two ports may hold one slot.
     let kept: Vec<_> = ports
@@ -173,6 +208,7 @@ fn frontend(
             (balancer.connection_id.is_some(), FrontendFlags::CONNECTION_ID),
             (balancer.reply_path == ReplyPath::ViaIngress, FrontendFlags::VIA_INGRESS),
             (balancer.proxy_protocol, FrontendFlags::PROXY_PROTOCOL),
+            (!balancer.snat.is_empty(), FrontendFlags::SNAT),
         ]),
         vni: balancer.vni,
         period_shift: balancer.period_shift(),
@@ -220,7 +256,7 @@ pub(super) fn shared_senders<'a>(balancers: impl Iterator<Item = &'a Balancer>) 
     for balancer in balancers {
         for backend in balancer.backends.iter().filter(|backend| backend.place == Place::Outside) {
             let vips =
-                balancer.vips.iter().filter(|vip| Family::of(vip.address) == Family::of(backend.address));
+                balancer.client_vips().filter(|vip| Family::of(vip.address) == Family::of(backend.address));
             let ports = balancer.ports.iter().zip(&backend.ports).filter_map(|(range, own)| {
                 own.map(|own| (backend.address, if range.is_single() { own.into() } else { *range }))
             });

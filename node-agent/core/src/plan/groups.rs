@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use ulb_layout::snat::SnatPool;
 use ulb_layout::{
     Backend, BackendId, Endpoint, Frontend, FrontendFlags, GroupId, Location, PICKS_PER_PAGE, PageKey,
     Prefix, connection_id,
@@ -140,6 +141,7 @@ impl Groups {
                 Frontend { group: id, ..frontend },
             );
         }
+        new.snat = draft.snat.map(|pool| Box::new(with_addresses(pool, &new)));
         let (mut backends, mut weighted) = (Vec::with_capacity(draft.backends.len()), Vec::new());
         for mut backend in draft.backends {
             let identity = backend.entry.identity;
@@ -229,6 +231,12 @@ impl Groups {
         self.frontend_ids.release(&swept.frontends);
         self.backend_ids.release(&swept.backends);
     }
+}
+
+fn with_addresses(pool: SnatPool, group: &GroupImage) -> SnatPool {
+    let mut ids = group.snat_frontends().map(|(id, _)| *id);
+    let frontends = std::array::from_fn(|_| ids.next().unwrap_or(0));
+    SnatPool { frontends, addresses: frontends.iter().filter(|id| **id != 0).count() as u32, ..pool }
 }
 
 /// The old and the new id of each backend that stays, but gets another id.

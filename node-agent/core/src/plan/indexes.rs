@@ -62,7 +62,7 @@ pub(super) fn of(
             let own = if entry.is_absent() { &mut yielding } else { &mut claims };
             own.ports.push((Endpoint::new(entry.address, Port::NONE), Sender::default()));
             // Backwards, because the last of equal keys wins, and that should be the first VIP.
-            for (&frontend, served) in group.frontends.iter().rev() {
+            for (&frontend, served) in group.vip_frontends().rev() {
                 let Some(port) = entry.port_for(served, served.port) else { continue };
                 let sender = Sender { backend, frontend };
                 let own = if entry.is_absent() { &mut yielding } else { &mut claims };

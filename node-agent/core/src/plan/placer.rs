@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ulb_layout::{Frontend, GroupId};
 
-use super::conflicts::{Refusal, Reservations, check_bfd_ports};
+use super::conflicts::{Refusal, Reservations, check_bfd_ports, check_snat};
 use super::draft::{self, Draft, DraftContext};
 use super::groups::Groups;
 use super::output::{Placed, Plan};
@@ -157,7 +157,9 @@ impl Placer {
             waiting.retain(|balancer| {
                 let spares_bfd =
                     if desired.runs_bfd { check_bfd_ports(balancer, &inputs.network) } else { Ok(()) };
-                let placed = spares_bfd.and(reservations.check(balancer)).and_then(|()| {
+                let is_allowed =
+                    spares_bfd.and(check_snat(balancer, &context)).and(reservations.check(balancer));
+                let placed = is_allowed.and_then(|()| {
                     self.place(balancer, desired, &context, &mut reservations, &mut plan.writes)
                 });
                 placed.map_err(|refusal| plan.refused.insert(balancer.uid.clone(), refusal)).is_err()

@@ -39,6 +39,8 @@ impl Digest {
         let state = u64::from(groups.period(association)) << 1 | u64::from(association.established);
         let frontend = association.frontend.filter(|_| protocol != Protocol::V1);
         let state = state ^ frontend.map_or(0, |frontend| key(frontend).client_hash());
+        let snat = association.snat.filter(|_| protocol >= Protocol::V3);
+        let state = state ^ snat.map_or(0, |snat| mix(key(snat.mapped).client_hash()));
         self.sums[bucket] =
             self.sums[bucket].wrapping_add(mix(mix(hash ^ association.backend) ^ state) as u32);
     }

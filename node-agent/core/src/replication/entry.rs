@@ -5,7 +5,7 @@ use bytes::{Buf, BufMut};
 use super::groups::ReplicatedGroups;
 use crate::peer::Protocol;
 use crate::peer::codec::{Malformed, Wire, flags, put_all, take_flags};
-use crate::portable::Association;
+use crate::portable::{Association, SnatMapping};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -23,6 +23,7 @@ pub struct Entry {
 
 impl Entry {
     pub(super) fn removal(association: Association) -> Self {
+        let association = Association { snat: None, ..association };
         Self { association, removed: true, by_home: false, renewed: false, yields: false }
     }
 
@@ -31,6 +32,7 @@ impl Entry {
         if protocol == Protocol::V1 && !self.removed {
             (self.association.tick, self.yields) = (groups.period(&self.association), false);
         }
+        self.association.snat.take_if(|_| protocol < Protocol::V3);
         self
     }
 
@@ -46,25 +48,46 @@ impl Entry {
 
 impl Wire for Entry {
     fn put(&self, out: &mut Vec<u8>) {
-        let Association { group, client, backend, frontend, tick, established } = &self.association;
+        let Association { group, client, backend, frontend, tick, established, snat } = &self.association;
         let Self { removed, by_home, renewed, yields, .. } = *self;
-        out.put_u8(flags([removed, by_home, renewed, *established, frontend.is_some(), yields]));
+        out.put_u8(flags([
+            removed,
+            by_home,
+            renewed,
+            *established,
+            frontend.is_some(),
+            yields,
+            snat.is_some(),
+        ]));
         out.put_u64(*group);
         out.put_u64(*backend);
         out.put_u32(*tick);
         client.put(out);
         put_all(frontend, out);
+        put_all(snat, out);
     }
 
     fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
-        let [removed, by_home, renewed, established, has_frontend, yields] = take_flags(input)?;
+        let [removed, by_home, renewed, established, has_frontend, yields, has_snat] = take_flags(input)?;
         let (group, backend, tick) = (input.try_get_u64()?, input.try_get_u64()?, input.try_get_u32()?);
         if tick >> 30 != 0 {
             return Err(Malformed);
         }
         let client = Wire::take(input)?;
         let frontend = has_frontend.then(|| Wire::take(input)).transpose()?;
-        let association = Association { group, client, backend, frontend, tick, established };
+        let snat = has_snat.then(|| Wire::take(input)).transpose()?;
+        let association = Association { group, client, backend, frontend, tick, established, snat };
         Ok(Self { association, removed, by_home, renewed, yields })
+    }
+}
+
+impl Wire for SnatMapping {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.mapped.put(out);
+        out.put_u32(self.made_at);
+    }
+
+    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
+        Ok(Self { mapped: Wire::take(input)?, made_at: input.try_get_u32()? })
     }
 }

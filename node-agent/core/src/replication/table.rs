@@ -12,7 +12,7 @@ pub trait ReplicaTable {
     fn replace(&self, old: &Association, new: Option<&Association>) -> Result<(), Self::Error>;
     /// The table's association for the client of `like`.
     fn find(&self, like: &Association) -> Result<Option<Association>, Self::Error>;
-    /// Whether the association's balancer and backend are programmed.
+    /// Whether the association's balancer, backend and SNAT address are programmed.
     fn knows(&self, association: &Association) -> bool;
 }
 
@@ -23,7 +23,7 @@ pub enum Insertion {
     Outdated(Association),
     /// The client has another backend, and the table has kept this association.
     Conflict(Association),
-    /// Its balancer or backend is not programmed.
+    /// Its balancer, backend or SNAT address is not programmed.
     Unknown,
 }
 

@@ -50,6 +50,7 @@ impl Tombstones {
             frontend: None,
             tick,
             established: false,
+            snat: None,
         })
     }
 

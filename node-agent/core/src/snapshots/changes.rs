@@ -1,18 +1,23 @@
 //! Finds what has changed since the last save, by comparing walks over the tables. That sees replicated and imported
 //! associations too, which the programs don't report, and costs the packet path nothing.
 
-use ulb_layout::mix;
 use ulb_layout::table::{Key, Value};
+use ulb_layout::{Port, mix};
+
+use crate::portable::SnatMapping;
 
 /// An active client is saved again once in this many ticks, as a power of two. A million then write 120 kB a second.
 pub const PERIOD_SHIFT: u8 = 8;
 const LEAST_BLOAT: u64 = 1 << 20;
 
 /// Changes when an association must be saved again. `backend` is its backend's number in the file.
-pub fn fingerprint(key: &Key<3>, value: Value, backend: u32) -> u32 {
+pub fn fingerprint(key: &Key<3>, value: Value, backend: u32, snat: Option<SnatMapping>) -> u32 {
     let period = key.end_of_period(value.tick(), PERIOD_SHIFT);
     let state = u64::from(backend) << 32 | u64::from(period) << 1 | u64::from(value.established());
-    mix(key.client_hash() ^ mix(state)) as u32
+    let mapped = snat.map_or(0, |it| {
+        Key::association(0, it.mapped.ip().into(), Port::new(it.mapped.port())).client_hash()
+    });
+    mix(key.client_hash() ^ mix(state ^ mapped)) as u32
 }
 
 /// Whether a file that began with `first_save` bytes should be written anew.
@@ -46,7 +51,7 @@ impl Marks {
 
 #[cfg(test)]
 mod tests {
-    use ulb_layout::{Address, Port};
+    use ulb_layout::Address;
 
     use super::*;
 
@@ -67,9 +72,9 @@ mod tests {
     fn a_client_that_never_stops_sending_is_saved_once_a_period() {
         for client in 0..100 {
             let key = Key::association(1, Address::from_v4_word(client), Port::new(7));
-            let at = |tick| fingerprint(&key, Value::new(1, 1, tick, true), 1);
+            let at = |tick| fingerprint(&key, Value::new(1, 1, tick, true), 1, None);
             assert_eq!((1000..3560).step_by(4).filter(|tick| at(*tick) != at(tick + 4)).count(), 10);
-            assert_ne!(at(1000), fingerprint(&key, Value::new(1, 1, 1000, true), 2));
+            assert_ne!(at(1000), fingerprint(&key, Value::new(1, 1, 1000, true), 2, None));
         }
     }
 }

@@ -19,6 +19,7 @@ pub struct Maps {
     pub ranges: BTreeMap<Prefix, ()>,
     pub server_ids: BTreeMap<u64, BackendId>,
     pub homes: BTreeMap<GroupId, Box<HomeSet>>,
+    pub snat_pools: BTreeMap<GroupId, Box<ulb_layout::snat::SnatPool>>,
     pub vips: BTreeMap<Address, Vip>,
     pub indexes: Indexes,
     pub hand_off: HandOffSettings,
@@ -47,6 +48,7 @@ impl Maps {
             Write::Range(range, present) => set(&mut self.ranges, range, present),
             Write::ServerId(key, id) => set(&mut self.server_ids, key, id),
             Write::Homes(id, homes) => set(&mut self.homes, id, homes),
+            Write::SnatPool(id, pool) => set(&mut self.snat_pools, id, pool),
             Write::Vip(address, vip) => set(&mut self.vips, address, vip),
             Write::PortRange(ports, sender) => set(&mut self.indexes.port_ranges, ports, sender),
             Write::Features(features) => self.indexes.features = features,
@@ -78,6 +80,9 @@ impl Maps {
         }
         for (id, homes) in &self.homes {
             groups.entry(*id).or_default().homes = Some(homes.clone());
+        }
+        for (id, pool) in &self.snat_pools {
+            groups.entry(*id).or_default().snat = Some(pool.clone());
         }
         for key in self.pages.keys() {
             groups.entry(key.group).or_default().pages.insert(key.page);

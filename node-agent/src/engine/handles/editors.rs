@@ -8,9 +8,10 @@ use tokio::sync::broadcast;
 use ulb_core::portable::{Association, IdMap};
 use ulb_layout::TableUpdate;
 
-use crate::dataplane::Merger;
+use crate::dataplane::{Maps, Merger};
 use crate::engine::entry::TableEntry;
 use crate::engine::ids::CurrentIds;
+use crate::engine::snat;
 use crate::engine::sweep::Sweeper;
 
 /// How many forgotten associations are passed on to replication at a time.
@@ -20,12 +21,22 @@ const FORGOTTEN_BATCH: usize = 1 << 16;
 pub struct Importer {
     pub(in crate::engine) merger: Arc<Merger>,
     pub(in crate::engine) ids: CurrentIds,
+    pub(in crate::engine) maps: Arc<Maps>,
 }
 
 impl Importer {
     /// Ask again for each batch of work, because backends come and go.
     pub fn id_map(&self) -> Arc<IdMap> {
         self.ids.get()
+    }
+
+    /// The update that merges an association. Its SNAT mapping is written at once, and counts once that is done.
+    /// `None` if its balancer or backend is not programmed.
+    pub fn prepare(&self, ids: &IdMap, association: &Association) -> Result<Option<TableUpdate>> {
+        if association.snat.is_some() {
+            snat::adopt(self.maps.snat.tables().as_deref(), ids, association)?;
+        }
+        Ok(ids.to_entry(association).ok().map(|(key, value)| TableUpdate::new(key, value)))
     }
 
     /// Blocks while it replaces each update by what the table then holds.

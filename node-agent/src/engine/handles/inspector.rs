@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tokio::sync::watch;
+use ulb_core::portable::{Association, IdMap};
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{
     Address, Backend, BackendGroup, BackendId, ClosedPort, Endpoint, Frontend, FrontendId, GroupId, HomeSet,
@@ -15,11 +16,14 @@ use ulb_layout::{
 use super::counters::Counters;
 use crate::dataplane::Maps;
 use crate::engine::entry::TableEntry;
+use crate::engine::ids::CurrentIds;
 use crate::engine::snapshot::Snapshot;
+use crate::engine::snat;
 
 #[derive(Clone)]
 pub struct Inspector {
     pub(in crate::engine) maps: Arc<Maps>,
+    pub(in crate::engine) ids: CurrentIds,
     pub snapshot: watch::Receiver<Arc<Snapshot>>,
 }
 
@@ -35,12 +39,18 @@ impl Inspector {
 
     /// `client`'s port must be 0 where affinity is by address. The backend that the result names may be gone.
     pub fn association(&self, group: GroupId, client: SocketAddr) -> Result<Option<Value>> {
-        let (maps, address, port) = (&self.maps, Address::from(client.ip()), Port::new(client.port()));
-        if address.is_v4() {
-            maps.associations_v4.find(&Key::association(group, address, port), &maps.host.secret())
-        } else {
-            maps.associations_v6.find(&Key::association(group, address, port), &maps.host.secret())
-        }
+        self.maps.association(&Key::association(group, client.ip().into(), Port::new(client.port())))
+    }
+
+    /// An entry with its SNAT mapping. `None` if its group or backend is gone.
+    pub fn portable(&self, ids: &IdMap, key: &Key<3>, value: Value) -> Result<Option<Association>> {
+        let tables = ids.mapping_key(key, value).and_then(|_| self.maps.snat.tables());
+        snat::portable(tables.as_deref(), ids, key, value)
+    }
+
+    /// The address and port from which the entry's backend sees its client, under SNAT.
+    pub fn mapped(&self, entry: &TableEntry) -> Result<Option<SocketAddr>> {
+        Ok(self.portable(&self.ids.get(), &entry.key(), entry.value)?.and_then(|it| Some(it.snat?.mapped)))
     }
 
     /// Blocks while it walks both tables. An error from `visit` ends the walk.

@@ -31,6 +31,16 @@ impl Replica {
         self.importer.id_map()
     }
 
+    /// See [`Importer::prepare`].
+    pub fn prepare(&self, ids: &IdMap, association: &Association) -> Result<Option<TableUpdate>> {
+        self.importer.prepare(ids, association)
+    }
+
+    /// See [`Inspector::portable`].
+    pub fn portable(&self, ids: &IdMap, key: &Key<3>, value: Value) -> Result<Option<Association>> {
+        self.inspector.portable(ids, key, value)
+    }
+
     /// See [`Importer::merge`].
     pub fn merge(&self, updates: &mut [TableUpdate]) -> Result<()> {
         self.importer.merge(updates)

@@ -32,6 +32,7 @@ pub fn run(client: SocketAddr, to: SocketAddr, facts: &ClientFacts) -> DryRun<'_
         Verdict::Undecided => ulb_decide::place_new_client(&mut narrator, &facts.frontend, &mut packet),
         verdict => verdict,
     };
+    let verdict = if verdict == Verdict::Forward { narrator.map_client() } else { verdict };
     let backend = facts.backend(packet.backend).filter(|_| verdict == Verdict::Forward);
     narrator.why.extend(facts.split.iter().zip(backend).flat_map(|(split, it)| services(split, it)));
     let forwarded = backend.map(|backend| narrator.forward(backend, Port::new(to.port())));
@@ -68,6 +69,22 @@ impl Narrator<'_> {
         self.why.push(sentence.into());
     }
 
+    fn map_client(&mut self) -> Verdict {
+        let facts = self.facts;
+        match (facts.association.as_ref().and_then(|it| it.mapped), &facts.other_home) {
+            _ if !facts.frontend.has(FrontendFlags::SNAT) => {}
+            (Some(mapped), _) => self.say(format!("Under snat, the backend sees it as {mapped}.")),
+            (None, None) => {
+                self.say("Under snat it gets a free port, or is dropped as no_snat_port if none is left.")
+            }
+            (None, Some(home)) => {
+                self.say(format!("It has no SNAT port here, so its home {home} gets the packet."));
+                return Verdict::AskHome;
+            }
+        }
+        Verdict::Forward
+    }
+
     /// For a hand-off, it goes on to the DNAT that the backend's node does.
     fn forward<'b>(
         &mut self,
@@ -98,6 +115,9 @@ impl Narrator<'_> {
             ));
         }
         self.say(match path {
+            Path::Outside(_) if self.facts.frontend.has(FrontendFlags::SNAT) => {
+                "It is an outside server, which needs a route to the SNAT addresses only.".into()
+            }
             Path::Outside(_) => {
                 "It is an outside server, whose answers must come back through this host.".into()
             }

@@ -1,5 +1,7 @@
 //! What the maps hold for one client's packet, with the names that people know.
 
+use std::net::SocketAddr;
+
 use ulb_core::desired;
 use ulb_layout::{Backend, BackendId, Frontend, NodeRoute, Scheduler};
 
@@ -33,6 +35,8 @@ pub struct ClientAssociation {
     /// In seconds.
     pub idle: u32,
     pub established: bool,
+    /// Under SNAT.
+    pub mapped: Option<SocketAddr>,
 }
 
 pub struct LiveBackend {

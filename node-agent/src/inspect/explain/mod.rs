@@ -15,8 +15,8 @@ use ulb_core::picks;
 use ulb_core::plan::Family;
 use ulb_layout::table::Key;
 use ulb_layout::{
-    Address, BackendGroup, BackendId, Decision, Endpoint, Frontend, FrontendId, Location, OwnFlow, PageKey,
-    Port,
+    Address, BackendGroup, BackendId, Decision, Endpoint, Frontend, FrontendFlags, FrontendId, Location,
+    OwnFlow, PageKey, Port,
 };
 use ulb_verbs::answers::Explanation;
 use ulb_verbs::{Explain, Sender};
@@ -26,7 +26,7 @@ use super::agent::Agent;
 use super::subject::Subject;
 use super::verdict::packet_verdict;
 use super::{associations, closed_ports, status};
-use crate::engine::Inspector;
+use crate::engine::{Inspector, TableEntry};
 
 pub fn run(agent: &Agent, subject: &Subject, verb: &Explain) -> Result<Explanation> {
     match verb.client {
@@ -62,6 +62,7 @@ fn of_packet(
         to,
         outcome: packet_verdict(run.result, run.backend.map(|backend| backend.config.name.clone())),
         target: run.target,
+        snat: facts.association.as_ref().and_then(|it| it.mapped).filter(|_| run.target.is_some()),
         decided_by: run.decided_by.map(str::to_owned),
         server_id: facts.server_id.id(),
         home: facts.other_home.clone().filter(|_| run.result == Ok(Decision::PassedOn)),
@@ -82,12 +83,14 @@ fn frontend(
     subject: &Subject,
     at: SocketAddr,
 ) -> Result<Option<(FrontendId, Frontend)>> {
-    Ok(inspector.frontend_at(at)?.filter(|(_, frontend)| subject.groups().contains(&frontend.group)))
+    let serves_clients =
+        |it: &Frontend| subject.groups().contains(&it.group) && !it.has(FrontendFlags::SNAT_ADDRESS);
+    Ok(inspector.frontend_at(at)?.filter(|(_, frontend)| serves_clients(frontend)))
 }
 
 fn likely_destination(agent: &Agent, subject: &Subject, client: SocketAddr) -> Result<SocketAddr> {
     let (balancer, inspector) = (&subject.placed.balancer, &agent.inspector);
-    let vips = balancer.vips.iter().filter(|vip| Family::of(vip.address) == Family::of(client.ip()));
+    let vips = balancer.client_vips().filter(|vip| Family::of(vip.address) == Family::of(client.ip()));
     let vip = vips.min_by_key(|vip| !vip.ingress).zip(subject.placed.served_ports().next());
     let first = (vip.map(|(vip, port)| SocketAddr::new(vip.address, port.first)))
         .with_context(|| format!("the balancer has no address of the family of {}", client.ip()))?;
@@ -124,7 +127,8 @@ fn gather(
     let association = agent.inspector.association(frontend.group, keyed)?.map(|value| {
         let (backend, idle) =
             (live_backend(Some(value.backend()))?, inspector.tick().saturating_sub(value.tick()));
-        anyhow::Ok(ClientAssociation { backend, idle, established: value.established() })
+        let mapped = inspector.mapped(&TableEntry { group: frontend.group, client: keyed.into(), value })?;
+        anyhow::Ok(ClientAssociation { backend, idle, established: value.established(), mapped })
     });
     let group = inspector.group(frontend.group)?;
     let server_id = payload::server_id(verb, balancer.connection_id)?;

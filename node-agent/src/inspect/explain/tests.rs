@@ -36,7 +36,7 @@ fn pod(name: &str) -> LiveBackend {
 }
 
 fn associate(facts: &mut ClientFacts, backend: Option<LiveBackend>) {
-    facts.association = Some(ClientAssociation { backend, idle: 3, established: true });
+    facts.association = Some(ClientAssociation { backend, idle: 3, established: true, mapped: None });
 }
 
 fn shut_out(facts: &mut ClientFacts) {

@@ -1,6 +1,8 @@
 //! The balancers of a file that don't conflict with each other, and that a host has room for.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use ulb_core::desired::{Balancer, Config};
 use ulb_crds::{Frontends, limits};
@@ -42,15 +44,23 @@ impl Accepted {
             ));
         }
         for (i, ports) in balancer.ports.iter().enumerate() {
-            for vip in &balancer.vips {
-                if let Some((taken, holder)) = self.frontends.holder(vip.address, ports.first..=ports.last) {
-                    let problem = format!("{taken} is taken by {holder}: use another address or port");
-                    return Err((format!("spec.ports[{i}]"), problem));
-                }
-                self.frontends.insert(vip.address, ports.first..=ports.last, uid.clone());
+            for vip in balancer.client_vips() {
+                let claimed = self.claim(vip.address, ports.first..=ports.last, uid);
+                claimed.map_err(|problem| (format!("spec.ports[{i}]"), problem))?;
             }
         }
+        for &address in &balancer.snat {
+            self.claim(address, 1..=u16::MAX, uid).map_err(|problem| ("spec.snat".to_owned(), problem))?;
+        }
         self.balancers.insert(uid.clone(), balancer);
+        Ok(())
+    }
+
+    fn claim(&mut self, address: IpAddr, ports: RangeInclusive<u16>, uid: &str) -> Result<(), String> {
+        if let Some((taken, holder)) = self.frontends.holder(address, ports.clone()) {
+            return Err(format!("{taken} is taken by {holder}: use another address or port"));
+        }
+        self.frontends.insert(address, ports, uid.to_owned());
         Ok(())
     }
 
@@ -77,7 +87,12 @@ fn needs(balancer: &Balancer) -> [Need; 4] {
     let ids = |entries: u32| entries as usize - 1;
     [
         need("", "balancers", 1, limits::BALANCERS),
-        need("spec.ports", "pairs of address and port", vips.len() * ports.len(), ids(room.frontends)),
+        need(
+            "spec.ports",
+            "pairs of address and port",
+            balancer.client_vips().count() * ports.len() + balancer.snat.len(),
+            ids(room.frontends),
+        ),
         need("spec.backends", "backends", backends.len(), ids(room.backends)),
         need("spec.backends", "ports of servers", in_use.count() * ports.len(), room.senders as usize),
     ]

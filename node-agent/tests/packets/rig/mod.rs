@@ -10,7 +10,6 @@ mod unusual;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use aya::maps::{Array, MapData};
@@ -18,6 +17,7 @@ use ulb_agent::dataplane::{self, ChangesRing, Dataplane, Maps, Programs, Sizes};
 use ulb_core::desired::{Backend, Balancer, Cluster, Desired, Roles};
 use ulb_core::image::Write;
 use ulb_core::plan::{HandOffDevice, Planner};
+use ulb_core::portable::IdMap;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{BackendCounters, BackendId, GroupCounters, Host, Uplink, UplinkMode};
 
@@ -56,7 +56,7 @@ struct Loaded {
 
 static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(|| {
     let namespace = Namespace::make();
-    let dataplane = Dataplane::open(Path::new(PINS), &sizes(128)).expect("loading the programs");
+    let dataplane = Dataplane::open(&namespace.pins(), &sizes(128)).expect("loading the programs");
     let host = MapData::from_pin(format!("{PINS}/v{}/maps/HOST", ulb_layout::VERSION)).unwrap();
     Mutex::new(Loaded {
         namespace,
@@ -210,6 +210,10 @@ impl Rig<'_> {
         maps.reply_records.sweep(|_, _| dataplane::SweepAction::Remove, |_, _| {}).unwrap();
     }
 
+    pub fn id_map(&self) -> Arc<IdMap> {
+        Arc::new(IdMap::new(self.planner.groups().iter().map(|(id, image)| (*id, image.as_ref()))))
+    }
+
     pub fn forget_recent_senders(&self) {
         let slots = &self.maps().recent_senders;
         slots.used().unwrap().iter().for_each(|(slot, _)| slots.put(slot, &Default::default()).unwrap());
@@ -230,6 +234,7 @@ impl Rig<'_> {
         self.set_forwarding(true);
         self.program(&[]);
         self.empty_tables();
+        self.maps().snat.release_if_unused().unwrap();
         self.restart_planner();
         self.maps().write(&Write::ResetGroupCounters(0)).unwrap();
         self.forget_recent_senders();

@@ -2,6 +2,8 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use nix::mount::{MsFlags, mount};
@@ -13,7 +15,10 @@ use super::scene::{self, link_name};
 /// On a BPF file system that only the thread that made the namespace, and its children, can see.
 pub const PINS: &str = "/sys/fs/bpf/ulb";
 
-pub struct Namespace(File);
+pub struct Namespace {
+    network: File,
+    bpffs: File,
+}
 
 impl Namespace {
     /// Moves this thread into it.
@@ -30,12 +35,20 @@ impl Namespace {
             .expect("the packet tests need `ip`: install iproute2");
         ip.stdin.take().unwrap().write_all(commands(&scene::network()).join("\n").as_bytes()).unwrap();
         assert!(ip.wait().unwrap().success(), "`ip` could not build the test network");
-        Self(File::open("/proc/thread-self/ns/net").unwrap())
+        Self {
+            network: File::open("/proc/thread-self/ns/net").unwrap(),
+            bpffs: File::open("/sys/fs/bpf").unwrap(),
+        }
+    }
+
+    /// [`PINS`], by a path that every thread can follow.
+    pub fn pins(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/ulb", self.bpffs.as_raw_fd()).into()
     }
 
     /// Moves this thread into the network namespace.
     pub fn enter(&self) {
-        setns(&self.0, CloneFlags::CLONE_NEWNET).expect("entering the test's network namespace");
+        setns(&self.network, CloneFlags::CLONE_NEWNET).expect("entering the test's network namespace");
     }
 
     pub fn set_forwarding(&self, on: bool) {

@@ -24,6 +24,9 @@ pub struct Entry {
     pub idle_seconds: u32,
     #[serde(default)]
     pub established: bool,
+    /// The address and port from which the backend sees the client, under `snat`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snat: Option<SocketAddr>,
 }
 
 #[derive(Serialize, Deserialize)]

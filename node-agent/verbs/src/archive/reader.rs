@@ -111,6 +111,11 @@ fn checked(entry: Entry) -> Result<Entry> {
         vip.is_none_or(|vip| vip.is_ipv4() == client.is_ipv4()),
         "the client and the VIP differ in family"
     );
+    let snat = entry.snat.map(canonical);
+    ensure!(
+        snat.is_none_or(|snat| snat.is_ipv4() == client.is_ipv4()),
+        "the client and its SNAT address differ in family"
+    );
     ensure!(!entry.backend.is_empty(), "the backend is empty");
-    Ok(Entry { client, vip, ..entry })
+    Ok(Entry { client, vip, snat, ..entry })
 }

@@ -18,7 +18,8 @@ impl Row for Association {
     fn line(&self) -> String {
         let vip = self.vip.as_ref().map_or(&"-" as &dyn Display, |vip| vip);
         let (idle, established) = (text::age(self.idle_seconds), text::yes_or_no(self.established));
-        association_line([&self.client, vip, &idle, &established, &self.backend])
+        let seen_as = self.snat.map(|mapped| format!(", which sees {mapped}")).unwrap_or_default();
+        association_line([&self.client, vip, &idle, &established, &self.backend]) + &seen_as
     }
 }
 

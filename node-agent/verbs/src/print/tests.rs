@@ -78,8 +78,14 @@ fn a_row_is_written_before_the_answer_ends() {
     let verb = Verb::Associations(Associations { name: None, filter: Filter::default() });
     let mut printer = Printer::new(verb, Format::Text, ["node1"], Vec::new());
     let client = "10.0.0.1:53".parse().unwrap();
-    let row =
-        Association { client, backend: "echo-1".into(), vip: None, idle_seconds: 3725, established: true };
+    let row = Association {
+        client,
+        backend: "echo-1".into(),
+        vip: None,
+        idle_seconds: 3725,
+        established: true,
+        snat: None,
+    };
     printer.add("node1", Record::Association(row)).unwrap();
     printer.flush().unwrap();
     let printed = String::from_utf8_lossy(printer.out.get_ref());
@@ -91,7 +97,14 @@ fn a_row_is_written_before_the_answer_ends() {
 fn an_export_has_each_client_once_and_needs_a_node_that_has_them_all() {
     let verb = Verb::Export(Associations { name: None, filter: Filter::default() });
     let client = "10.0.0.1:53".parse().unwrap();
-    let entry = archive::Entry { client, backend: "a".into(), vip: None, idle_seconds: 0, established: true };
+    let entry = archive::Entry {
+        client,
+        backend: "a".into(),
+        vip: None,
+        idle_seconds: 0,
+        established: true,
+        snat: None,
+    };
     let mut out = Vec::new();
     assert!(Printer::new(verb.clone(), Format::Text, ["a"], &mut out).finish().is_err());
 

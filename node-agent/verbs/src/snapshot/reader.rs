@@ -27,6 +27,8 @@ pub struct SavedAssociation<'a> {
     pub vip: Option<SocketAddr>,
     pub tick: u32,
     pub established: bool,
+    /// See [`Record::snat`].
+    pub snat: Option<(SocketAddr, u32)>,
 }
 
 #[derive(Default)]
@@ -70,9 +72,9 @@ impl SnapshotFile {
     /// The latest first. Of a client's several, that one counts.
     pub fn associations(&self) -> impl Iterator<Item = SavedAssociation<'_>> {
         let records = self.records.iter().rev().flat_map(|frame| records(frame).map_while(Result::ok));
-        records.filter_map(|Record { client, backend, vip, tick, established }| {
+        records.filter_map(|Record { client, backend, vip, tick, established, snat }| {
             let (backend, vip) = (self.backends.get(&backend)?, self.vips.get(&vip).copied());
-            Some(SavedAssociation { client, backend, vip, tick, established })
+            Some(SavedAssociation { client, backend, vip, tick, established, snat })
         })
     }
 
@@ -101,6 +103,7 @@ impl SnapshotFile {
             vip: it.vip,
             idle_seconds: self.tick.saturating_sub(it.tick).saturating_sub(LAG),
             established: it.established,
+            snat: it.snat.map(|(mapped, _)| mapped),
         }))
     }
 }

@@ -17,7 +17,7 @@ fn backend(balancer: &str, identity: &str) -> Option<SavedBackend> {
 }
 
 fn record(client: &str, backend: u32, tick: u32) -> Record {
-    Record { client: client.parse().unwrap(), backend, vip: 1, tick, established: tick > 100 }
+    Record { client: client.parse().unwrap(), backend, vip: 1, tick, established: tick > 100, snat: None }
 }
 
 /// Two saves, and the length of the first.
@@ -57,12 +57,24 @@ fn a_later_save_replaces_a_clients_backend_and_ends_a_removed_backends_clients()
         vip: VIP.parse().ok(),
         idle_seconds,
         established,
+        snat: None,
     };
     let expected = [entry("192.0.2.1:1", "b", 2, true), entry("[2001:db8::2]:2", "a", 20, false)];
     assert_eq!(Vec::from_iter(file.entries(Some("default"), Some("coap")).unwrap()), expected);
     assert_eq!((backends_of(&file, "default/dns"), &file.damage), ("d".into(), &None));
     let refusal = file.entries(None, None).err().unwrap().to_string();
     assert!(refusal.ends_with("[default/coap, default/dns]"), "{refusal}");
+}
+
+#[test]
+fn a_record_keeps_its_snat_mapping_in_both_families() {
+    let mut bytes = Vec::new();
+    let records = [("192.0.2.1:1", "10.0.0.200:2000"), ("[2001:db8::2]:2", "[fd00::200]:65535")].map(
+        |(client, mapped)| Record { snat: Some((mapped.parse().unwrap(), 90)), ..record(client, 1, 100) },
+    );
+    records.iter().for_each(|record| record.put(&mut bytes));
+    let mut input = &bytes[..];
+    assert_eq!(([(); 2].map(|()| Record::take(&mut input).unwrap()), input.len()), (records, 0));
 }
 
 #[test]

@@ -33,9 +33,14 @@ impl<'a> Claims<'a> {
         addresses: &Addresses,
         ports: &[PortConfig],
         other_ports: &'a [(String, u16)],
+        snat: &Addresses,
     ) -> Result<(), Fault> {
         let udp = || {
-            addresses.all.iter().flat_map(|&address| ports.iter().map(move |port| (address, port.range())))
+            let vips = addresses
+                .all
+                .iter()
+                .flat_map(|&address| ports.iter().map(move |port| (address, port.range())));
+            vips.chain(snat.all.iter().map(|&address| (address, 1..=u16::MAX)))
         };
         let others = || {
             addresses.all.iter().flat_map(|&address| {
@@ -63,6 +68,7 @@ impl<'a> Claims<'a> {
             return Err(Fault::new(FaultReason::Conflict, message));
         }
         self.check_namespace(addresses)?;
+        self.check_namespace(snat)?;
         self.check_count()?;
 
         self.balancers += 1;
@@ -71,7 +77,7 @@ impl<'a> Claims<'a> {
             None => self.ports.insert(address, ports, intent),
         });
         self.other_ports.extend(others().map(|port| (port, &intent.id)));
-        for address in addresses.floating() {
+        for address in addresses.floating().chain(snat.floating()) {
             self.addresses.entry(address).or_insert_with(|| (&intent.id, addresses.namespace.clone()));
         }
         Ok(())

@@ -40,6 +40,12 @@ pub fn check(
     }
 }
 
+pub fn check_snat(settings: &Settings, is_tenant: bool, snat: &Addresses) -> Result<(), Fault> {
+    let Some(grant) = settings.grant(&snat.namespace, is_tenant) else { return Ok(()) };
+    let foreign = snat.all.iter().find(|address| !grant.has_address(**address));
+    foreign.map_or(Ok(()), |address| Err(refusal(address, &snat.namespace, &grant.addresses, "addresses")))
+}
+
 fn refusal(what: impl Display, namespace: &str, granted: &[IpNet], field: &str) -> Fault {
     let has = if granted.is_empty() { "none".into() } else { some_of(granted, ", ") };
     let message = format!(

@@ -1,5 +1,7 @@
 //! Keeps a balancer off the addresses and ports that the cluster itself uses.
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 use ulb_crds::FaultReason;
 use ulb_crds::config::PortConfig;
@@ -8,6 +10,7 @@ use crate::decide::allocate::Addresses;
 use crate::decide::fault::Fault;
 use crate::decide::reserved::ReservedRanges;
 use crate::settings::PortRange;
+use crate::world::World;
 
 pub fn check_addresses(reserved: &ReservedRanges, addresses: &Addresses) -> Result<(), Fault> {
     // A node's own address is exempt: it lies in a reserved range where pods share the nodes' subnet.
@@ -18,6 +21,18 @@ pub fn check_addresses(reserved: &ReservedRanges, addresses: &Addresses) -> Resu
         Some((address, (range, whose))) => Err(Fault::new(
             FaultReason::ReservedAddress,
             format!("{address} lies in {range}, which belongs to {whose}. Use an address outside it."),
+        )),
+        None => Ok(()),
+    }
+}
+
+/// SNAT takes all of an address's ports.
+pub fn check_snat(world: &World, addresses: &[IpAddr]) -> Result<(), Fault> {
+    let owner = |address| world.nodes.iter().find(|(_, node)| node.addresses.contains(address));
+    match addresses.iter().find_map(|address| Some((address, &owner(address)?.0.name))) {
+        Some((address, node)) => Err(Fault::new(
+            FaultReason::ReservedAddress,
+            format!("{address} is node {node}'s own address. Give snat an unused one."),
         )),
         None => Ok(()),
     }

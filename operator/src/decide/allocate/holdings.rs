@@ -103,7 +103,8 @@ impl InUse {
                 settings.grant(namespace, intent.is_tenant).is_none_or(|grant| grant.has_address(**address))
                     || pools.offering(**address, namespace).is_some()
             };
-            let running = previous.get(&*intent.uid).into_iter().flat_map(|config| &config.addresses);
+            let running = previous.get(&*intent.uid).into_iter();
+            let running = running.flat_map(|config| config.addresses.iter().chain(&config.snat_addresses));
             listed.iter().filter(may_list).for_each(|&address| add(address, id, Use::Listed));
             running.chain(&intent.recorded.addresses).for_each(|&address| add(address, id, Use::Served));
         }

@@ -122,8 +122,9 @@ impl<'a> NodeReports<'a> {
         let leader =
             reports.find(|it| it.announcing.contains(&config.vni) || it.conflicts.contains_key(&config.vni));
         let conflict = leader.and_then(|report| report.conflicts.get(&config.vni));
+        let is_its = |address| config.addresses.contains(address) || config.snat_addresses.contains(address);
         let Some(AddressConflict { address, mac, announced }) =
-            conflict.filter(|it| config.announce && config.addresses.contains(&it.address))
+            conflict.filter(|it| config.announce && is_its(&it.address))
         else {
             return [None, None];
         };

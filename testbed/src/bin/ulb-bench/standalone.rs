@@ -5,6 +5,8 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use serde_json::json;
+use ulb_testbed::cluster::manifests;
 use ulb_testbed::{DEADLINE, Host, Lab, Process};
 
 use crate::options::Options;
@@ -28,13 +30,28 @@ pub fn wire(lab: &Lab) -> Result<(Host, Host)> {
 
 /// Returns once it forwards on `eth0`.
 pub fn start_agent(options: &Options, host: &Host, more_flags: &str) -> Result<Process> {
+    let ([first, second], vip, port) = (SERVERS, VIP.ip(), VIP.port());
+    start_with(options, host, &format!("-vs {vip} -rs {first} {second} -p {port} {more_flags}"))
+}
+
+/// The same balancer, with SNAT.
+pub fn start_agent_with_snat(options: &Options, host: &Host) -> Result<Process> {
+    let fields = json!({
+        "ports": [{"port": VIP.port()}],
+        "algorithm": "RoundRobin",
+        "backends": {"static": SERVERS.map(|address| json!({"address": address}))},
+        "snat": {"addresses": ["10.0.0.200/30"]},
+    });
+    let file = host.lab().dir().join("snat.json");
+    std::fs::write(&file, manifests::balancer("bench", &[(*VIP.ip()).into()], fields).to_string())?;
+    start_with(options, host, &format!("-f {}", file.display()))
+}
+
+fn start_with(options: &Options, host: &Host, flags: &str) -> Result<Process> {
     let path = host.lab().dir().join(format!("notify-{}", host.pid()));
     let notices = UnixDatagram::bind(&path)?;
     notices.set_read_timeout(Some(DEADLINE))?;
-    let ([first, second], vip, port) = (SERVERS, VIP.ip(), VIP.port());
-    let flags = format!(
-        "eth0 --xdp-mode native -vs {vip} -rs {first} {second} -p {port} -ma {CAPACITY} {more_flags}"
-    );
+    let flags = format!("eth0 --xdp-mode native -ma {CAPACITY} {flags}");
     let mut command = Command::new(options.program("ulb-agent")?);
     let agent =
         host.spawn(command.arg("standalone").args(flags.split_whitespace()).env("NOTIFY_SOCKET", &path))?;

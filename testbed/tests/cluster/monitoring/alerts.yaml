@@ -156,6 +156,10 @@ tests:
       - {series: 'ulb_associations{balancer="roomy", node="n2"}', values: 50x20}
       - {series: 'ulb_association_limit{balancer="roomy", node="n1"}', values: 100x20}
       - {series: 'ulb_association_limit{balancer="roomy", node="n2"}', values: 100x20}
+      - {series: 'ulb_snat_ports{balancer="tight", node="n1"}', values: 81x20}
+      - {series: 'ulb_snat_ports{balancer="roomy", node="n1"}', values: 79x20}
+      - {series: 'ulb_snat_port_limit{balancer="tight", node="n1"}', values: 100x20}
+      - {series: 'ulb_snat_port_limit{balancer="roomy", node="n1"}', values: 100x20}
       - {series: 'ulb_announcing{balancer="split", node="n1"}', values: 1x20}
       - {series: 'ulb_announcing{balancer="split", node="n2"}', values: 1x20}
       - {series: 'ulb_announcing{balancer="moves", node="n1"}', values: 1x11 0x8}
@@ -172,6 +176,7 @@ tests:
         expr: count by (alertname, balancer, node) (ALERTS{alertstate="firing"})
         exp_samples:
           - {labels: '{alertname="UlbNearAssociationLimit", balancer="tight"}', value: 1}
+          - {labels: '{alertname="UlbSnatPortsRunningOut", balancer="tight"}', value: 1}
           - {labels: '{alertname="UlbSeveralAnnouncers", balancer="split"}', value: 1}
           - {labels: '{alertname="UlbPeersOutOfStep", node="lonely"}', value: 1}
 

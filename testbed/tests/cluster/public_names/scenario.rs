@@ -87,7 +87,9 @@ pub fn apply_working_balancers(tenant: &Tenant) -> Result<((EchoServer, [Outside
     });
     let mut per_packet = probed(json!([silent]));
     per_packet["affinity"] = json!({"by": "None"});
+    let snat = json!({"addresses": [format!("{}/32", tenant.more_vips()[0])]});
     tenant.apply(&[
+        balancer(tenant, "snat", json!({"backends": {"static": [alive]}, "snat": snat})),
         tenant.pool(&tenant.vips, json!({})),
         manifests::balancer(MAIN, &tenant.vips[..1], main),
         balancer(tenant, BY_ADDRESS, by_address),

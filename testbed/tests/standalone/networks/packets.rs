@@ -5,13 +5,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use ulb_testbed::paths::{
-    self, ANNOUNCED, Endpoint, FLOODS, FROM_RAW_FRAMES, FROM_SOCKETS, NEXT_HOPS, NoAffinityFlows, PORTS,
-    Path, WITH_PROXY_HEADER,
+    self, ANNOUNCED, Endpoint, FLOODS, FROM_KNOWN_CLIENTS_RAW_FRAMES, FROM_RAW_FRAMES, FROM_SOCKETS,
+    NEXT_HOPS, NoAffinityFlows, PORTS, Path, WITH_PROXY_HEADER,
 };
 use ulb_testbed::{Client, Clients, EchoServer, wait_for};
 
 use super::topology::{Topology, address};
 use crate::site::Site;
+
+const SNAT_ADDRESSES: [&str; 2] = ["10.0.0.200/31", "fd00::200/127"];
 
 in_variants!([v4_native, v6_offload]: fragments_follow_each_clients_association_and_leave_others_alone);
 
@@ -123,6 +125,39 @@ fn with_a_proxy_header_after_either_kind_of_gro() -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[test]
+fn under_snat_to_a_server_with_no_route_to_the_clients() -> Result<()> {
+    let topology = Topology::new()?;
+    topology.server.sh("ip route del default; ip -6 route del default")?;
+    let (snat, mut failures) = (json!({"addresses": SNAT_ADDRESSES}), Vec::new());
+    let without_offload = [FROM_SOCKETS, FROM_KNOWN_CLIENTS_RAW_FRAMES, NEXT_HOPS, ANNOUNCED];
+    for (xdp_mode, proxy_protocol) in [("native", false), ("off", false), ("generic", true)] {
+        topology.write_manifest(json!({"snat": snat, "proxyProtocol": proxy_protocol.then_some("V2")}))?;
+        let _agent = topology.start(&format!("eth0 --xdp-mode {xdp_mode}"))?;
+        for path in [false, true].into_iter().flat_map(|offload| topology.paths(offload)) {
+            let checks: &[_] = match (proxy_protocol, path.offload) {
+                (true, _) => &[WITH_PROXY_HEADER],
+                (false, true) => &[FROM_SOCKETS],
+                (false, false) => &without_offload,
+            };
+            let found = Path { snat: true, proxy_protocol, ..path }.failures(checks)?;
+            failures.extend(found.iter().map(|failure| format!("XDP {xdp_mode}: {failure}")));
+        }
+    }
+    paths::ensure_no_failures(&failures)
+}
+
+#[test]
+fn under_snat_in_jumbo_frames() -> Result<()> {
+    let mut topology = Topology::new()?;
+    topology.use_jumbo_frames()?;
+    topology.write_manifest(json!({"snat": {"addresses": SNAT_ADDRESSES}}))?;
+    let _agent = topology.start("eth0 --xdp-mode native")?;
+    topology.paths(false).into_iter().try_for_each(|path| {
+        paths::ensure_no_failures(&Path { snat: true, ..path }.failures(&[FROM_SOCKETS])?)
+    })
 }
 
 #[test]

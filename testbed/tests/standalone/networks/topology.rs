@@ -190,6 +190,7 @@ impl Topology {
             mtu: self.mtu,
             offload,
             proxy_protocol: false,
+            snat: false,
         })
     }
 

@@ -49,17 +49,11 @@ fn no_client_moves_through_a_lost_link_or_a_partition(site: &Site) -> Result<()>
     assert_eq!(pair.wait_for_leader(&BOTH)?, second);
     let crowd = crowd.check_undisturbed("the link's return")?;
 
-    let isolate = |state: &str| {
-        let mut ports = pair.members.iter().map(|member| member.port.name());
-        ports.try_for_each(|port| {
-            site.lan.host().sh(&format!("bridge link set dev {port} isolated {state}")).map(drop)
-        })
-    };
-    isolate("on")?;
+    pair.set_partitioned(true)?;
     wait_until("the standby to announce too", || Ok(pair.metric(first, "ulb_announcing")? == 1.0))?;
     pair.wait_for_leader(&[first])?;
     let (crowd, newcomers) = (crowd.check_undisturbed("a partition")?, Crowd::start(site, pair.vip())?);
-    isolate("off")?;
+    pair.set_partitioned(false)?;
     pair.wait_until_in_step()?;
     pair.wait_for_leader(&BOTH)?;
     crowd.check_undisturbed("its healing").and(newcomers.check_undisturbed("that")).map(drop)

@@ -4,6 +4,7 @@ mod failover;
 mod mistakes;
 mod routed;
 mod snapshots;
+mod snat;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -31,12 +32,13 @@ struct Member {
 struct Pair<'a> {
     site: &'a Site,
     members: [Member; 2],
+    max_associations: u32,
 }
 
 impl<'a> Pair<'a> {
     /// The hosts have their files and keys, but no agents yet. The VIP is the servers' gateway.
     fn new(site: &'a Site) -> Result<Self> {
-        let pair = Self { site, members: [boot(site, 0)?, boot(site, 1)?] };
+        let pair = Self { site, members: [boot(site, 0)?, boot(site, 1)?], max_associations: 4096 };
         for index in BOTH {
             pair.write(index, &[pair.balancer()])?;
             pair.write_key(index, KEY)?;
@@ -80,8 +82,9 @@ impl<'a> Pair<'a> {
         let peers = String::from_iter(
             NUMBERS[..2 - index].iter().map(|it| format!(" --peer {}", self.site.on_lan(*it))),
         );
+        let most = self.max_associations;
         format!(
-            "eth0 -f {index}.json --http-port 9478 --max-associations 4096 --state-dir {index} --not-serving-grace 0 --key-file {index}.key{peers}"
+            "eth0 -f {index}.json --http-port 9478 --max-associations {most} --state-dir {index} --not-serving-grace 0 --key-file {index}.key{peers}"
         )
     }
 
@@ -111,6 +114,15 @@ impl<'a> Pair<'a> {
     fn restore_power(&mut self, index: usize) -> Result<()> {
         self.members[index] = boot(self.site, index)?;
         self.start(&[index])
+    }
+
+    /// Both hosts still reach the clients and the servers.
+    fn set_partitioned(&self, is_cut: bool) -> Result<()> {
+        let state = if is_cut { "on" } else { "off" };
+        self.members.iter().try_for_each(|member| {
+            let port = member.port.name();
+            self.site.lan.host().sh(&format!("bridge link set dev {port} isolated {state}")).map(drop)
+        })
     }
 
     fn metric(&self, index: usize, name: &str) -> Result<f64> {

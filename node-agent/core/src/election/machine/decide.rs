@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Election;
+use super::ports::PortDraft;
 use super::routing::RouteDraft;
 use super::standing::Standing;
 use crate::desired::{Homes, Roles, Routable};
@@ -28,6 +29,7 @@ struct Draft<'a> {
     result: ElectionResult,
     roles: Roles,
     routes: RouteDraft,
+    ports: PortDraft,
     status: PeerStatus,
     caught_up: BTreeSet<BalancerHash>,
     first_claims: BTreeMap<BalancerHash, Instant>,
@@ -52,11 +54,13 @@ impl Election {
         }
         self.scopes.iter().for_each(|scope| self.decide_scope(scope, now, &mut draft));
 
-        let Draft { result: mut next, roles, mut status, .. } = draft;
+        let Draft { result: mut next, mut roles, mut status, .. } = draft;
+        (roles.port_shares, self.common_at) = (draft.ports.shares, draft.ports.common_at);
         self.former_ingress.start_graces(&draft.awaits_successor, now);
         self.admitted.clone_from(&roles.admitted);
         (self.caught_up, self.first_claims) = (draft.caught_up, draft.first_claims);
-        self.due = draft.next_claim.into_iter().chain(self.former_ingress.deadline()).min();
+        let deadlines = draft.next_claim.into_iter().chain(self.former_ingress.deadline());
+        self.due = deadlines.chain(self.common_at.values().copied()).min();
         for name in &draft.replaced {
             self.peers.get_mut(name).into_iter().for_each(PeerState::give_up);
         }
@@ -114,6 +118,7 @@ impl Election {
         if !scope.routed.is_empty() {
             self.decide_routes(scope, &standing, &view, (&own, &homes), &mut draft.routes);
         }
+        self.decide_ports(scope, &view, &own, now, &mut draft.ports);
         draft.roles.admitted.extend(&admitted);
         if own.claims_to_lead() {
             draft.roles.announced.extend(&admitted);

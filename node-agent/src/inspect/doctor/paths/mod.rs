@@ -40,7 +40,7 @@ pub struct BalancerFinding {
 pub fn evaluate(facts: &PathFacts) -> Vec<BalancerFinding> {
     let mut found = BTreeMap::<String, BalancerFinding>::new();
     for balancer in facts.desired.balancers.values() {
-        let of_vips = balancer.vips.iter().flat_map(|vip| {
+        let of_vips = balancer.client_vips().flat_map(|vip| {
             [
                 reply_route::check(balancer, vip, facts),
                 bare_rp_filter(balancer, vip, facts),

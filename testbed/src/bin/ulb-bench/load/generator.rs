@@ -18,9 +18,18 @@ pub const BATCH: u32 = 64;
 
 type Frame = [u8; LENGTH];
 
+enum Frames {
+    /// See [`frame_of`].
+    Template(Frame),
+    Listed(Vec<Frame>),
+}
+
+/// A source, and a destination.
+pub type Flow = (SocketAddrV4, SocketAddrV4);
+
 pub struct Generator {
     socket: OwnedFd,
-    template: Frame,
+    frames: Frames,
     pub(super) clients: u32,
     draws: AtomicU64,
 }
@@ -28,6 +37,18 @@ pub struct Generator {
 impl Generator {
     /// `from` and `to` are the ends of a veth.
     pub fn new(from: &Interface, to: &Interface, target: SocketAddrV4, clients: u32) -> Result<Self> {
+        let first = SocketAddrV4::new([100, 64, 0, 0].into(), 0);
+        Self::sending(from, Frames::Template(frame(mac(from)?, mac(to)?, (first, target))), clients)
+    }
+
+    /// Each flow counts as a client.
+    pub fn of_flows(from: &Interface, to: &Interface, flows: &[Flow]) -> Result<Self> {
+        let (own, other) = (mac(from)?, mac(to)?);
+        let frames = flows.iter().map(|flow| frame(own, other, *flow)).collect();
+        Self::sending(from, Frames::Listed(frames), flows.len().try_into()?)
+    }
+
+    fn sending(from: &Interface, frames: Frames, clients: u32) -> Result<Self> {
         let socket = from.host().enter(|| {
             let mut ours = getifaddrs()?.filter(|entry| entry.interface_name == from.name());
             let link =
@@ -36,7 +57,7 @@ impl Generator {
             bind(socket.as_raw_fd(), &link)?;
             Ok(socket)
         })?;
-        Ok(Self { socket, template: template(mac(from)?, mac(to)?, target), clients, draws: 0.into() })
+        Ok(Self { socket, frames, clients, draws: 0.into() })
     }
 
     /// Sends one packet from each client, at up to `rate` a second. Returns the rate that it reached.
@@ -58,7 +79,11 @@ impl Generator {
     /// Sends a packet from each client, and then lets the core's other threads forward them.
     pub(super) fn send_batch(&self, clients: impl Iterator<Item = u32>) -> Result<()> {
         for client in clients {
-            send(self.socket.as_raw_fd(), &frame_of(client, self.template), MsgFlags::empty())?;
+            let frame = match &self.frames {
+                Frames::Template(template) => frame_of(client, *template),
+                Frames::Listed(frames) => frames[client as usize],
+            };
+            send(self.socket.as_raw_fd(), &frame, MsgFlags::empty())?;
         }
         std::thread::yield_now();
         Ok(())
@@ -81,12 +106,12 @@ fn frame_of(client: u32, mut frame: Frame) -> Frame {
     frame
 }
 
-fn template(from: [u8; 6], to: [u8; 6], target: SocketAddrV4) -> Frame {
+fn frame(from: [u8; 6], to: [u8; 6], (source, target): Flow) -> Frame {
     const UDP: u8 = 17;
     let (ip_length, udp_length) = (LENGTH as u8 - 14, LENGTH as u8 - 34);
-    let addresses = [[100, 64, 0, 0], target.ip().octets()].concat();
+    let addresses = [source.ip().octets(), target.ip().octets()].concat();
     let ip = |sum: [u8; 2]| [&[0x45, 0, 0, ip_length, 0, 0, 0, 0, 64, UDP][..], &sum, &addresses].concat();
-    let udp = |sum| [[0, 0], target.port().to_be_bytes(), [0, udp_length], sum].concat();
+    let udp = |sum| [source.port().to_be_bytes(), target.port().to_be_bytes(), [0, udp_length], sum].concat();
     let udp_sum = checksum(&[&addresses[..], &[0, UDP, 0, udp_length], &udp([0; 2])].concat());
     let headers = [&to[..], &from, &[8, 0], &ip(checksum(&ip([0; 2]))), &udp(udp_sum)].concat();
     let mut frame = [0; LENGTH];
@@ -111,7 +136,7 @@ mod tests {
 
     #[test]
     fn every_client_has_its_own_source_and_right_checksums() {
-        let template = template([2; 6], [4; 6], crate::standalone::VIP);
+        let template = frame([2; 6], [4; 6], ("100.64.0.0:0".parse().unwrap(), crate::standalone::VIP));
         let frames = [0, 1, 0xffff, 0x1_0000, 0xf_ffff].map(|client| frame_of(client, template));
         let sources: std::collections::BTreeSet<_> =
             frames.iter().map(|it| (&it[26..30], &it[34..36])).collect();

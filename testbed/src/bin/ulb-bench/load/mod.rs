@@ -8,6 +8,6 @@ mod receiver;
 mod sink;
 
 pub use cost::{Comparison, Cost, Route, compare};
-pub use generator::Generator;
+pub use generator::{Flow, Generator};
 pub use receiver::Receiver;
 pub use sink::{Hook, Sink, SocketSink};

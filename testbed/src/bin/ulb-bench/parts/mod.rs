@@ -8,6 +8,7 @@ mod pair;
 mod peers;
 mod services;
 mod snapshots;
+mod snat;
 
 use std::fmt;
 

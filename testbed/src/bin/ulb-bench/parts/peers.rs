@@ -94,7 +94,7 @@ impl Rig {
     }
 }
 
-fn start_nftables(host: &Host) -> Result<()> {
+pub fn start_nftables(host: &Host) -> Result<()> {
     let ([first, second], vip, port) = (SERVERS, VIP.ip(), VIP.port());
     host.sh(&format!(
         "nft 'table ip bench {{

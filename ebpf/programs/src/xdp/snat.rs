@@ -1,0 +1,84 @@
+//! SNAT of a client's packet. Little of this is inlined in the entry function, so that it takes no registers from other
+//! balancers' packets.
+
+use ulb_decide::{PacketContext, Verdict, association_is_enough};
+use ulb_layout::snat::MappingKey;
+use ulb_layout::{Endpoint, Frontend, FrontendFlags, FrontendId, Location};
+
+use super::action::XdpAction;
+use super::context::ContextSlot;
+use super::frame::Frame;
+use super::{client, dnat, proxy_protocol};
+use crate::ip::{End, IpHeader};
+use crate::maps::{self, Entry, HostRef};
+use crate::snat;
+
+/// As [`client::fast_path`], for a client that has its mapping too. [`XdpAction::LeaveToTc`] sends the packet to the
+/// slow path first.
+#[inline(never)]
+pub fn fast_path<const F: usize>(frame: &Frame, host: HostRef, frontend: FrontendId) -> XdpAction {
+    forward_known::<F>(frame, host, frontend).unwrap_or(XdpAction::LeaveToTc)
+}
+
+#[inline(always)]
+fn forward_known<const F: usize>(frame: &Frame, host: HostRef, frontend: FrontendId) -> Option<XdpAction> {
+    let (headers @ (_, ip), frontend) = (frame.headers::<F>(0)?, Entry::at(&maps::FRONTENDS, frontend)?);
+    let plain = Frontend { flags: frontend.flags.difference(FrontendFlags::SNAT), ..Frontend::default() };
+    if !association_is_enough(&plain, ip.check_plain_udp(frame.linear_length_from(ip))) {
+        return None;
+    }
+    let backend = client::follow_association(host, ip, frontend)?;
+    let Location::Outside(hop) = backend.get().location() else { return None };
+    let client = frontend.association_key(ip.address(End::Source), ip.port(End::Source));
+    let mapping = snat::lookup(&MappingKey { client, server: backend.address })?;
+    let action = dnat::to_outside_server(frame, host, headers, frontend, backend, hop);
+    Some(finish(ip, action, &mapping.mapped()))
+}
+
+/// For a packet to which the slow path has given its backend.
+#[inline(always)]
+pub fn forward<const F: usize>(frame: &mut Frame, host: HostRef, mut slot: ContextSlot) -> XdpAction {
+    let Some(packet) = slot.get() else { return XdpAction::LeaveToTc };
+    let action = match map_client(packet) {
+        Verdict::Forward if has_proxy_header(packet) => {
+            proxy_protocol::forward::<F>(frame, host, packet.frontend, packet.backend)
+        }
+        Verdict::Forward => dnat_alone::<F>(frame, host, packet),
+        Verdict::Drop => return XdpAction::Drop,
+        _ => return XdpAction::LeaveToTc,
+    };
+    frame.headers::<F>(0).map_or(XdpAction::Drop, |(_, ip)| finish(ip, action, &packet.mapped))
+}
+
+/// Only outside servers have SNAT, and TC sees to any other backend.
+#[inline(never)]
+fn map_client(packet: &mut PacketContext) -> Verdict {
+    let is_outside =
+        maps::backend(packet.backend).is_some_and(|it| matches!(it.location(), Location::Outside(_)));
+    if is_outside { snat::map_client(packet) } else { Verdict::Pass }
+}
+
+#[inline(never)]
+fn has_proxy_header(packet: &PacketContext) -> bool {
+    maps::frontend(packet.frontend).is_some_and(|it| it.has(FrontendFlags::PROXY_PROTOCOL))
+}
+
+#[inline(never)]
+fn dnat_alone<const F: usize>(frame: &Frame, host: HostRef, packet: &PacketContext) -> XdpAction {
+    let (Some(headers), Some(frontend), Some(backend)) =
+        (frame.headers::<F>(0), maps::frontend(packet.frontend), maps::backend(packet.backend))
+    else {
+        return XdpAction::LeaveToTc;
+    };
+    let Location::Outside(hop) = backend.get().location() else { return XdpAction::LeaveToTc };
+    dnat::to_outside_server(frame, host, headers, frontend, backend, hop)
+}
+
+/// SNAT comes last, so that the PROXY header, the reply record and a trace all name the client.
+#[inline(always)]
+fn finish<const F: usize>(ip: IpHeader<F>, action: XdpAction, mapped: &Endpoint) -> XdpAction {
+    if matches!(action, XdpAction::Transmit | XdpAction::Redirect) {
+        ip.rewrite(End::Source, mapped.address, mapped.port(), 0);
+    }
+    action
+}
