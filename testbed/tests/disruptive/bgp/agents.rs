@@ -30,6 +30,7 @@ fn with_bfd_the_other_nodes_take_over_from_a_killed_agent_and_a_roll_loses_nothi
 }
 
 #[test]
+#[ignore = "slow: make test-slow"]
 fn without_bfd_routes_outlast_a_killed_agent_and_a_roll() -> Result<()> {
     behind(&[Daemon::Frr, Daemon::Bird], |tenant, edge| {
         edge.allow_graceful_restart()?;

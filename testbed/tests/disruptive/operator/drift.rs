@@ -15,17 +15,25 @@ use super::{
 
 /// Runs each kubectl command in turn, and waits for a field of the object at `path` to be as it was.
 fn expect_repaired(cluster: &Cluster, path: &str, field: &str, damages: &[String]) -> Result<()> {
-    let before = cluster.get(path)?[field].take();
+    let mut before = cluster.get(path)?[field].take();
+    // An earlier test's `kubectl rollout restart` leaves this, and a deleted DaemonSet returns without it.
+    forget_restart(&mut before);
     for damage in damages {
         let version = cluster.get(path)?["metadata"]["resourceVersion"].take();
         kubectl(cluster, damage)?;
         wait_for(&format!("the operator to undo `{damage}`"), || {
-            let now = cluster.get(path)?;
+            let mut now = cluster.get(path)?;
+            forget_restart(&mut now[field]);
             ensure!(now[field] == before && now["metadata"]["resourceVersion"] != version, "it is {now}");
             Ok(())
         })?;
     }
     Ok(())
+}
+
+fn forget_restart(spec: &mut Value) {
+    let annotations = spec.pointer_mut("/template/metadata/annotations").and_then(Value::as_object_mut);
+    annotations.map(|all| all.remove("kubectl.kubernetes.io/restartedAt"));
 }
 
 fn patch(object: &str, change: Value) -> String {
