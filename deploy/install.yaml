@@ -1423,12 +1423,29 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
               limits:
-                description: Limits this balancer's use of the association table.
+                description: Limits this balancer's use of the association table,
+                  and each source's packets.
                 nullable: true
                 properties:
+                  perClient:
+                    description: 'Limits for each source: an IPv4 address, or an IPv6
+                      /64. Each ingress node applies them by itself.'
+                    nullable: true
+                    properties:
+                      packetsPerSecond:
+                        description: Above this rate, a source's packets are dropped.
+                          One second's worth may come at once.
+                        format: int32
+                        maximum: 10000000
+                        minimum: 1
+                        type: integer
+                    required:
+                    - packetsPerSecond
+                    type: object
                   perNode:
                     description: Limits that apply on each node, to IPv4 and IPv6
                       separately.
+                    nullable: true
                     properties:
                       associations:
                         description: |-
@@ -1448,8 +1465,6 @@ spec:
                         nullable: true
                         type: integer
                     type: object
-                required:
-                - perNode
                 type: object
               ports:
                 description: The UDP ports to answer on. Other traffic goes to the
@@ -1628,11 +1643,11 @@ spec:
               rule: '!has(self.announce) || self.announce.mode == ''None'' || !has(self.addressesFrom)
                 || !has(self.addressesFrom.nodes)'
             - message: 'affinity.by None keeps no association, which idleTimeout,
-                holdFor, serverInitiated, limits and connectionId all need: remove
-                them, or set another by'
+                holdFor, serverInitiated, limits.perNode and connectionId all need:
+                remove them, or set another by'
               rule: '!has(self.affinity) || self.affinity.by != ''None'' || !(has(self.serverInitiated)
-                || has(self.limits) || has(self.connectionId) || has(self.affinity.idleTimeout)
-                || has(self.affinity.holdFor))'
+                || has(self.limits) && has(self.limits.perNode) || has(self.connectionId)
+                || has(self.affinity.idleTimeout) || has(self.affinity.holdFor))'
             - message: 'holdFor waits for a pod''s successor, and static backends
                 have none: remove it'
               rule: '!has(self.backends.static) || !has(self.affinity) || !has(self.affinity.holdFor)'

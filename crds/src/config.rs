@@ -20,8 +20,8 @@ use crate::endpoints::ServiceKey;
 use crate::health::HealthResults;
 use crate::pods::Pods;
 use crate::{
-    AffinityBy, Algorithm, Announce, AnnounceMode, ConnectionId, NodeLimits, ProbeProtocol, ProxyProtocol,
-    ReplyPath,
+    AffinityBy, Algorithm, Announce, AnnounceMode, ClientLimits, ConnectionId, NodeLimits, ProbeProtocol,
+    ProxyProtocol, ReplyPath,
 };
 
 /// The format of both kinds of config.
@@ -140,6 +140,8 @@ pub struct BalancerConfig {
     pub hold_for: Option<Duration>,
     #[serde(default)]
     pub limits: NodeLimits,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_limits: Option<ClientLimits>,
     #[serde(default)]
     pub reply_path: ReplyPath,
     /// The addresses from which servers see the clients. They are announced as `addresses` are.
@@ -198,6 +200,7 @@ impl BalancerConfig {
     /// What an agent must support to run this config.
     pub fn features(&self) -> impl Iterator<Item = Feature> {
         let used = [
+            (self.client_limits.is_some(), Feature::ClientLimits),
             (self.ports.is_empty(), Feature::NoPorts),
             (self.proxy_protocol.is_some(), Feature::ProxyProtocol),
             (self.routing.is_some(), Feature::Routing),
@@ -213,6 +216,8 @@ impl BalancerConfig {
 /// those that they support, and the operator holds a config back until all do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
 pub enum Feature {
+    #[strum(serialize = "clientLimits")]
+    ClientLimits,
     #[strum(serialize = "noPorts")]
     NoPorts,
     /// An earlier agent would announce a pool's address while MetalLB still does.

@@ -30,10 +30,10 @@ pub use reason::FaultReason;
 pub use resolve::BalancerIdentity;
 pub use spec::{
     AddressesFrom, Affinity, AffinityBy, Algorithm, Announce, AnnounceMode, BackendPort, Backends,
-    BgpOptions, Community, ConnectionId, Dtls, FromNodes, FromPool, HealthCheck, Limits, NodeAddressType,
-    NodeLimits, NodeSelector, NotACommunity, Operator, Payload, Port, ProbeProtocol, ProxyProtocol, QuicLb,
-    ReplyPath, Requirement, ServerInitiated, ServiceRef, Snat, StaticBackend, UdpBalancer, UdpBalancerSpec,
-    WeightedServiceRef,
+    BgpOptions, ClientLimits, Community, ConnectionId, Dtls, FromNodes, FromPool, HealthCheck, Limits,
+    NodeAddressType, NodeLimits, NodeSelector, NotACommunity, Operator, Payload, Port, ProbeProtocol,
+    ProxyProtocol, QuicLb, ReplyPath, Requirement, ServerInitiated, ServiceRef, Snat, StaticBackend,
+    UdpBalancer, UdpBalancerSpec, WeightedServiceRef,
 };
 pub use status::{BackendCounts, NodeCounts, Summary, UdpBalancerStatus, condition};
 pub use validate::{Invalid, is_unicast, validate, validate_bgp_peer};
@@ -77,6 +77,7 @@ pub mod limits {
     pub(crate) const RESTART_TIME: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_hours(1);
     pub(crate) const BFD_INTERVAL: RangeInclusive<Duration> =
         Duration::from_millis(50)..=Duration::from_secs(10);
+    pub(crate) const CLIENT_PACKETS_PER_SECOND: u32 = 10_000_000;
     pub(crate) const NEW_CLIENTS_PER_SECOND: u32 = 100_000_000;
     pub(crate) const IDLE_TIMEOUT: RangeInclusive<Duration> =
         Duration::from_secs(1)..=Duration::from_hours(8760);

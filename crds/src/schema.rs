@@ -49,8 +49,8 @@ pub fn spec_rules(schema: &mut Schema) {
             ),
             (
                 "!has(self.affinity) || self.affinity.by != 'None' || !(has(self.serverInitiated) || \
-                 has(self.limits) || has(self.connectionId) || has(self.affinity.idleTimeout) || \
-                 has(self.affinity.holdFor))",
+                 has(self.limits) && has(self.limits.perNode) || has(self.connectionId) || \
+                 has(self.affinity.idleTimeout) || has(self.affinity.holdFor))",
                 refusal::NO_AFFINITY,
             ),
             (

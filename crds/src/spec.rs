@@ -18,7 +18,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::announce::{Announce, AnnounceMode, BgpOptions, Community, NotACommunity};
-pub use self::associations::{Affinity, AffinityBy, Limits, NodeLimits, ServerInitiated};
+pub use self::associations::{Affinity, AffinityBy, ClientLimits, Limits, NodeLimits, ServerInitiated};
 pub use self::connection_id::{ConnectionId, Dtls, QuicLb};
 pub use self::health_check::{HealthCheck, Payload, ProbeProtocol};
 pub use self::selector::{NodeSelector, Operator, Requirement};
@@ -95,7 +95,7 @@ pub struct UdpBalancerSpec {
     /// to its own clients.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub server_initiated: Option<ServerInitiated>,
-    /// Limits this balancer's use of the association table.
+    /// Limits this balancer's use of the association table, and each source's packets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub limits: Option<Limits>,
     /// Where a pod's replies leave the cluster. With `Direct`, they leave from the pod's own node (direct

@@ -68,10 +68,10 @@ groups:
             Beyond that, new clients are dropped. Add snat.addresses, or set affinity.idleTimeout.
 
       - alert: UlbDroppingPackets
-        # Turning away strangers is what sourceRanges is for, and any public address gets scanned.
+        # Turning away strangers is what sourceRanges and limits.perClient are for, and any public address gets scanned.
         expr: >-
           sum by (namespace, balancer, reason)
-          (rate(ulb_dropped_packets_total{reason!~"source_range|unclaimed|no_snat_mapping"}[5m])) > 1
+          (rate(ulb_dropped_packets_total{reason!~"source_range|client_rate|unclaimed|no_snat_mapping"}[5m])) > 1
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -47,7 +47,19 @@ pub struct ServerInitiated {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Limits {
     /// Limits that apply on each node, to IPv4 and IPv6 separately.
-    pub per_node: NodeLimits,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub per_node: Option<NodeLimits>,
+    /// Limits for each source: an IPv4 address, or an IPv6 /64. Each ingress node applies them by itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub per_client: Option<ClientLimits>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct ClientLimits {
+    /// Above this rate, a source's packets are dropped. One second's worth may come at once.
+    #[schemars(with = "i32", range(min = 1, max = limits::CLIENT_PACKETS_PER_SECOND))]
+    pub packets_per_second: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

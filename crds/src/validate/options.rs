@@ -4,7 +4,9 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::Findings;
-use crate::{AffinityBy, ConnectionId, HealthCheck, ProbeProtocol, QuicLb, UdpBalancerSpec, limits, refusal};
+use crate::{
+    AffinityBy, ConnectionId, HealthCheck, Limits, ProbeProtocol, QuicLb, UdpBalancerSpec, limits, refusal,
+};
 
 impl Findings {
     pub(super) fn options(&mut self, spec: &UdpBalancerSpec) {
@@ -12,7 +14,11 @@ impl Findings {
         if let Some(first) = &spec.server_initiated {
             self.ranges(".serverInitiated.to", &first.to, limits::TARGET_RANGES, refusal::NO_TARGETS);
         }
-        let per_node = spec.limits.unwrap_or_default().per_node;
+        let Limits { per_node, per_client } = spec.limits.unwrap_or_default();
+        if let Some(rate) = per_client.map(|limits| limits.packets_per_second) {
+            self.within(".limits.perClient.packetsPerSecond", rate, 1..=limits::CLIENT_PACKETS_PER_SECOND);
+        }
+        let per_node = per_node.unwrap_or_default();
         if let Some(count) = per_node.associations {
             self.within(".limits.perNode.associations", count, 1..=limits::ASSOCIATIONS);
         }
@@ -34,7 +40,7 @@ impl Findings {
         }
         let needs_associations = affinity.idle_timeout.or(affinity.hold_for).is_some()
             || spec.server_initiated.is_some()
-            || spec.limits.is_some()
+            || spec.limits.is_some_and(|limits| limits.per_node.is_some())
             || spec.connection_id.is_some();
         if affinity.by == AffinityBy::None && needs_associations {
             self.add(".affinity.by", refusal::NO_AFFINITY);

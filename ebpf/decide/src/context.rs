@@ -12,6 +12,8 @@ pub struct PacketContext {
     pub payload: [u8; PEEK],
     pub payload_length: u32,
     pub flags: PacketFlags,
+    /// How many datagrams follow the first in a GSO packet. It is filled in only for a frontend with a client rate.
+    pub more_datagrams: u32,
 
     // The decision fills in the rest. An id is 0 until it is known.
     /// The node to hand the packet to. For [`Verdict::AskHome`], the client's home.

@@ -18,6 +18,9 @@ pub trait Datapath {
     /// Whether the host itself recently sent the other way along this flow.
     fn has_own_flow(&mut self, flow: &Flow) -> bool;
 
+    /// Whether the packet's source is within its rate. If so, it is charged for the packet.
+    fn admit_packet(&mut self, packet: &mut PacketContext) -> bool;
+
     /// The backend that has the server id in the packet's connection id.
     fn backend_by_connection_id(&mut self, packet: &PacketContext) -> Option<BackendId>;
 

@@ -22,11 +22,14 @@ pub fn steer(datapath: &mut impl Datapath, frontend: &Frontend, packet: &mut Pac
         if frontend.has(FrontendFlags::RESTRICTED)
             && !datapath.is_in_source_ranges(packet.flow.source.address)
         {
-            return if answers_own_flow(datapath, frontend, packet) {
-                pass(datapath, Reason::OwnFlow)
-            } else {
-                drop(datapath, packet, DropReason::SourceRange)
-            };
+            return refuse(datapath, frontend, packet, DropReason::SourceRange);
+        }
+        // XDP has charged a packet that it has seen, and an ICMP error is seldom the client's own.
+        if frontend.has(FrontendFlags::CLIENT_RATE)
+            && !packet.is(PacketFlags::SEEN_BY_XDP | PacketFlags::ICMP_ERROR)
+            && !datapath.admit_packet(packet)
+        {
+            return refuse(datapath, frontend, packet, DropReason::ClientRate);
         }
         if frontend.has(FrontendFlags::VIA_INGRESS) && !is_own {
             datapath.note_arrival();
@@ -147,6 +150,21 @@ fn place_packet(datapath: &mut impl Datapath, packet: &mut PacketContext) -> Ver
     packet.backend = backend;
     datapath.note_reason(Reason::Pick);
     Verdict::Forward
+}
+
+/// Drops the packet, unless it is for the host itself.
+#[inline(always)]
+fn refuse(
+    datapath: &mut impl Datapath,
+    frontend: &Frontend,
+    packet: &mut PacketContext,
+    reason: DropReason,
+) -> Verdict {
+    if answers_own_flow(datapath, frontend, packet) {
+        pass(datapath, Reason::OwnFlow)
+    } else {
+        drop(datapath, packet, reason)
+    }
 }
 
 #[inline(always)]

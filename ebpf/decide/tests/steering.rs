@@ -22,6 +22,7 @@ struct Node {
     association: Option<Value>,
     written: Vec<Value>,
     arrivals: u32,
+    charges: u32,
     dropped: Vec<DropReason>,
 }
 
@@ -35,6 +36,11 @@ impl Datapath for Node {
     }
 
     fn has_own_flow(&mut self, _: &Flow) -> bool {
+        self.agrees
+    }
+
+    fn admit_packet(&mut self, _: &mut PacketContext) -> bool {
+        self.charges += 1;
         self.agrees
     }
 
@@ -104,7 +110,14 @@ fn decide(frontend: FrontendFlags, flags: PacketFlags, agrees: bool, association
 fn every_case() -> Vec<Case> {
     let associations = [None, Some(Value::new(OWN, 1, 5, true)), Some(Value::new(OWN, FRONTEND, NOW, false))];
     let mut cases = Vec::new();
-    for frontend in (0..=FrontendFlags::all().bits()).map(FrontendFlags::from_bits_retain) {
+    // The decision reads none of these, so they come one at a time. Each further flag doubles the cases.
+    let unread = FrontendFlags::SERVER_INITIATED
+        | FrontendFlags::TAKEN_OVER
+        | FrontendFlags::PROXY_PROTOCOL
+        | FrontendFlags::SNAT
+        | FrontendFlags::SNAT_ADDRESS;
+    let frontends = (0..=FrontendFlags::all().bits()).map(FrontendFlags::from_bits_retain);
+    for frontend in frontends.filter(|flags| (*flags & unread).bits().count_ones() <= 1) {
         for packet in (0..=PacketFlags::all().bits()).map(PacketFlags::from_bits_retain) {
             for agrees in [false, true] {
                 cases.extend(associations.map(|association| decide(frontend, packet, agrees, association)));
@@ -128,7 +141,7 @@ fn the_fast_path_is_taken_only_where_the_full_decision_does_the_same() {
     for case in cases_where(is_fast) {
         assert_eq!((case.verdict, case.packet.backend), (Verdict::Forward, OWN), "{case}");
         assert_eq!(case.node.written, [refreshed(OWN, FRONTEND, NOW)], "{case}");
-        assert_eq!(case.node.arrivals, 0, "{case}");
+        assert_eq!((case.node.arrivals, case.node.charges), (0, 0), "{case}");
     }
 }
 
@@ -137,6 +150,13 @@ fn a_malformed_packet_reaches_no_backend_and_changes_no_association() {
     for case in cases_where(|case| case.packet.is(PacketFlags::MALFORMED)) {
         assert!(matches!(case.verdict, Verdict::Pass | Verdict::Drop), "{case}");
         assert_eq!(case.node.written, [], "{case}");
+    }
+}
+
+#[test]
+fn a_packet_that_another_node_or_xdp_has_seen_is_not_charged_again() {
+    for case in cases_where(|case| case.packet.is(PacketFlags::FROM_TUNNEL | PacketFlags::SEEN_BY_XDP)) {
+        assert_eq!(case.node.charges, 0, "{case}");
     }
 }
 

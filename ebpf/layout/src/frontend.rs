@@ -56,6 +56,8 @@ bitflags! {
         const SNAT = 1 << 9;
         /// The frontend is no VIP but such an address, with all its [`crate::snat::PORTS`]. Its packets are replies.
         const SNAT_ADDRESS = 1 << 10;
+        /// The group has a [`crate::client_rate`].
+        const CLIENT_RATE = 1 << 11;
     }
 }
 

@@ -11,6 +11,7 @@
 
 mod address;
 mod backend;
+pub mod client_rate;
 pub mod connection_id;
 mod frontend;
 mod group;

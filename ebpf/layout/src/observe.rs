@@ -40,7 +40,7 @@ pub struct GroupCounters {
     pub removed: u64,
     /// Where this CPU is in the group's lookup table, when each packet gets its own pick.
     pub turn: u64,
-    /// By [`DropReason`], with room for more.
+    /// By [`DropReason`].
     pub drops: [u64; 20],
 }
 
@@ -111,7 +111,15 @@ pub enum DropReason {
     /// A packet for a SNAT address, on a port that no client of its sender has.
     #[strum(serialize = "no_snat_mapping")]
     NoSnatMapping,
+    /// Past `limits.perClient`.
+    #[strum(serialize = "client_rate")]
+    ClientRate,
 }
+
+const _: () = assert!(
+    core::mem::offset_of!(GroupCounters, drops) + 8 * DropReason::ALL.len() <= size_of::<GroupCounters>(),
+    "each reason needs a counter"
+);
 
 impl DropReason {
     pub const ALL: &[Self] = Self::VARIANTS;

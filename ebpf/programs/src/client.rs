@@ -9,7 +9,7 @@ use ulb_layout::{
 use crate::home::{self, Arrival};
 use crate::maps::{self, Entry, HostRef};
 use crate::verifier::non_null;
-use crate::{association, named_by, observe, own_flow, pick};
+use crate::{association, client_rate, named_by, observe, own_flow, pick};
 
 /// Decides on a packet to the context's frontend.
 #[inline(always)]
@@ -64,6 +64,11 @@ impl Datapath for KernelDatapath {
     #[inline(always)]
     fn has_own_flow(&mut self, flow: &Flow) -> bool {
         own_flow::is_answer(self.host, flow, self.frontend.id)
+    }
+
+    #[inline(always)]
+    fn admit_packet(&mut self, packet: &mut PacketContext) -> bool {
+        client_rate::ulb_admit_packet(packet)
     }
 
     #[inline(always)]

@@ -17,6 +17,7 @@
 mod association;
 mod atomic;
 mod client;
+mod client_rate;
 mod ethernet;
 mod fib;
 mod frontend;

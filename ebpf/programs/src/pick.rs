@@ -3,9 +3,7 @@
 use ulb_layout::{BackendId, Endpoint, Frontend, GroupId, PageKey};
 
 use crate::maps::{self, counters};
-use crate::rate;
-
-const SECOND: u64 = 1_000_000_000;
+use crate::rate::{self, SECOND};
 
 #[inline(always)]
 pub fn for_client(frontend: &Frontend, client: &Endpoint) -> Option<BackendId> {

@@ -3,6 +3,8 @@
 use crate::atomic::Word;
 use crate::helpers::nanoseconds;
 
+pub const SECOND: u64 = 1_000_000_000;
+
 /// Admits one event each `interval` on average, in bursts of up to `burst / interval`. This is the generic
 /// cell rate algorithm: each event moves `clock` ahead of the real time by one interval.
 #[inline(always)]

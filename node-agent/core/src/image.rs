@@ -34,6 +34,8 @@ pub struct GroupImage {
     pub backends: BTreeMap<BackendId, Backend>,
     /// Source ranges, and `serverInitiated` targets.
     pub ranges: BTreeSet<Prefix>,
+    /// The nanoseconds between one source's packets, if those are limited.
+    pub client_interval: Option<u64>,
     pub server_ids: BTreeMap<u64, BackendId>,
     pub homes: Option<Box<HomeSet>>,
     pub snat: Option<Box<SnatPool>>,
@@ -61,6 +63,7 @@ pub enum Write {
     Route(Prefix, Option<Hop>),
     BackendGroup(GroupId, Option<BackendGroup>),
     Range(Prefix, Option<()>),
+    ClientRate(GroupId, Option<u64>),
     Homes(GroupId, Option<Box<HomeSet>>),
     SnatPool(GroupId, Option<Box<SnatPool>>),
     ServerId(u64, Option<BackendId>),
@@ -84,6 +87,7 @@ impl Write {
             Self::HandOff(_) | Self::Node(_, Some(_)) | Self::Route(_, Some(_)) => 0,
             Self::Backend(_, Some(_)) | Self::Range(_, Some(_)) | Self::Homes(_, Some(_)) => 1,
             Self::SnatPool(_, Some(_)) => 1,
+            Self::ClientRate(_, Some(_)) => 1,
             Self::Frontend(_, Some(_)) | Self::Features(_) => 2,
             // A backend can answer before it can be picked.
             Self::Target(_, Some(_)) | Self::Sender(_, Some(_)) => 3,
@@ -96,7 +100,7 @@ impl Write {
             Self::FrontendIndex(_, None) | Self::PortRange(_, None) => 8,
             Self::Target(_, None) | Self::Sender(_, None) => 8,
             Self::Frontend(_, None) => 9,
-            Self::BackendGroup(_, None) => 10,
+            Self::BackendGroup(_, None) | Self::ClientRate(_, None) => 10,
             Self::Page(_, None) | Self::Range(_, None) | Self::Homes(_, None) | Self::SnatPool(_, None) => 11,
             Self::Backend(_, None) => 12,
             Self::Node(_, None) | Self::Route(_, None) => 13,
@@ -166,6 +170,9 @@ impl GroupImage {
         writes.extend(changes(&self.frontends, &new.frontends).map(|(id, entry)| Write::Frontend(id, entry)));
         writes.extend(range_writes(&self.ranges, &new.ranges));
         writes.extend(changes(&self.server_ids, &new.server_ids).map(|(key, id)| Write::ServerId(key, id)));
+        if self.client_interval != new.client_interval {
+            writes.push(Write::ClientRate(id, new.client_interval));
+        }
         if self.homes != new.homes {
             writes.push(Write::Homes(id, new.homes.clone()));
         }

@@ -9,7 +9,7 @@ use aya::{Ebpf, EbpfLoader};
 use ulb_layout::table::Geometry;
 
 use super::sizes::Sizes;
-use super::{kernel, snat, without_btf};
+use super::{client_rates, kernel, snat, without_btf};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
 
@@ -79,8 +79,9 @@ pub(super) fn load(folder: &Path, sizes: &Sizes) -> Result<Programs> {
     }
     let adapted =
         (!kernel::has_btf()).then(|| without_btf::adapt(OBJECT, kernel::has_argument_tags())).transpose()?;
-    let object =
-        snat::pin_arrays(folder).and_then(|()| Ok(loader.load(adapted.as_deref().unwrap_or(OBJECT))?));
+    let object = snat::pin_arrays(folder)
+        .and_then(|()| client_rates::pin_array(folder))
+        .and_then(|()| Ok(loader.load(adapted.as_deref().unwrap_or(OBJECT))?));
     let mut object = object.context(
         "can't make the BPF maps: the agent needs root with CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON, \
          and memory for --max-associations",

@@ -14,6 +14,7 @@ use ulb_layout::{
     UntranslatedReply, Vip,
 };
 
+use super::client_rates::ClientRates;
 use super::counters::CounterMap;
 use super::host::HostEntry;
 use super::map::Map;
@@ -28,6 +29,7 @@ pub struct Maps {
     pub swept: SweptCounts,
     pub turns: Map<u32, u64>,
     admissions: Map<u32, u64>,
+    pub client_rates: ClientRates,
     pub picks: Map<PageKey, Page>,
     pub frontend_index: Map<Endpoint, FrontendId>,
     pub senders: Map<Endpoint, Sender>,
@@ -71,6 +73,7 @@ impl Maps {
             swept: SweptCounts::open(&Map::open(folder, "SWEPT")?)?,
             turns: Map::open(folder, "TURNS")?,
             admissions: Map::open(folder, "ADMISSIONS")?,
+            client_rates: ClientRates::open(folder)?,
             picks: Map::open(folder, "PICKS")?,
             frontend_index: Map::open(folder, "FRONTEND_INDEX")?,
             senders: Map::open(folder, "SENDERS")?,
@@ -132,6 +135,7 @@ impl Maps {
             Write::Range(range, present) => self.ranges.set(range, present.map(|()| &1)),
             Write::PortRange(ports, sender) => self.port_ranges.set(ports, sender.as_ref()),
             Write::ServerId(key, id) => self.server_ids.set(key, id.as_ref()),
+            Write::ClientRate(id, interval) => self.client_rates.set(*id, *interval),
             Write::Homes(id, homes) => self.homes.set(id, homes.as_deref()),
             Write::SnatPool(id, pool) => self.snat.set_pool(*id, pool.as_deref()),
             Write::Vip(address, vip) => self.vips.set(address, vip.as_ref()),
@@ -166,6 +170,9 @@ impl Maps {
         };
         self.ranges.keys()?.into_iter().for_each(|range| image.add_range(range));
         self.server_ids.entries()?.into_iter().for_each(|(key, backend)| image.add_server_id(key, backend));
+        for (group, interval) in self.client_rates.intervals()? {
+            image.groups.entry(group).or_default().client_interval = Some(interval);
+        }
         for (group, homes) in self.homes.entries()? {
             image.groups.entry(group).or_default().homes = Some(Box::new(homes));
         }

@@ -1,5 +1,6 @@
 //! The kernel's side of the agent: programs, maps and links, all pinned. It decides nothing.
 
+mod client_rates;
 mod counters;
 mod hook;
 mod host;

@@ -56,6 +56,15 @@ pub fn create_hash_map<K, V>(name: &str, length: u32) -> io::Result<OwnedFd> {
     create_map(attr)
 }
 
+/// An array that fits [`create_array_of_one_map`] whatever its length. Being mappable aligns it to cache lines.
+pub fn create_inner_array<V>(name: &str, length: u32) -> io::Result<OwnedFd> {
+    let mut attr =
+        map_attributes(bpf_map_type::BPF_MAP_TYPE_ARRAY, name, [size_of::<u32>(), size_of::<V>()], length);
+    attr.__bindgen_anon_1.map_flags =
+        aya_obj::generated::BPF_F_INNER_MAP | aya_obj::generated::BPF_F_MMAPABLE;
+    create_map(attr)
+}
+
 /// An array with room for one map like `model`, of any length.
 pub fn create_array_of_one_map(name: &str, model: BorrowedFd) -> io::Result<OwnedFd> {
     let mut attr = map_attributes(bpf_map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS, name, [size_of::<u32>(); 2], 1);

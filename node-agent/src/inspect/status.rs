@@ -53,6 +53,7 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
         idle_timeout_seconds: balancer.idle_timeout.map(|timeout| timeout.as_secs()),
         association_limit: balancer.limits.associations,
         new_clients_per_second_limit: balancer.limits.new_clients_per_second,
+        client_packets_per_second_limit: balancer.limits.client_packets_per_second,
         services: services.map(|it| ServiceWeight { name: it.name.clone(), weight: it.weight }).collect(),
         dropped_weight: balancer
             .split

@@ -70,6 +70,7 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         limits: Limits {
             associations: config.limits.associations,
             new_clients_per_second: config.limits.new_clients_per_second,
+            client_packets_per_second: config.client_limits.map(|limits| limits.packets_per_second),
         },
         reply_path: match config.reply_path {
             ulb_crds::ReplyPath::Direct => ReplyPath::Direct,

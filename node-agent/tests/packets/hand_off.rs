@@ -98,6 +98,16 @@ fn a_hand_off_brings_its_proxy_header_and_gets_no_second() {
 }
 
 #[test]
+fn a_hand_off_is_not_charged_to_its_client_again() {
+    over_each_family(|rig, _, sent| {
+        let encapsulated = encap(rig, &sent);
+        let (pod, arriving) = change_sides(rig, &encapsulated);
+        rig.program(&[crate::client_rate::limited(1, rig.family.balancer(std::slice::from_ref(&pod)))]);
+        (0..10).for_each(|_| assert_eq!(rig.send(&arriving), Fate::reaching(&pod, 0, &sent.after_a_hop())));
+    });
+}
+
+#[test]
 fn each_flow_has_its_own_outer_port() {
     over_each_family(|rig, _, sent| {
         let mut port = |number| encap(rig, &sent.with_source(rig.family.client(number))).from.port();

@@ -3,6 +3,7 @@
 mod rig;
 
 mod associations;
+mod client_rate;
 mod connection_ids;
 mod drops;
 mod fragments;

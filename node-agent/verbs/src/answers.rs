@@ -35,11 +35,13 @@ pub struct Settings {
     pub affinity: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_timeout_seconds: Option<u64>,
-    /// Both limits are for each node and family.
+    /// The limits are for each node and family.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub association_limit: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub new_clients_per_second_limit: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_packets_per_second_limit: Option<u32>,
     /// The Services between which new clients are split, if the balancer has such a list.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub services: Vec<ServiceWeight>,

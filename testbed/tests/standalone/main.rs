@@ -19,6 +19,7 @@ macro_rules! in_variants {
 
 mod announcing;
 mod bgp;
+mod client_rate;
 mod doctor;
 mod forwarding;
 mod large_files;

@@ -96,7 +96,7 @@ pub static TRACE: RingBuf = RingBuf::pinned(1 << 17, 0);
 pub static CHANGES: RingBuf = RingBuf::pinned(1, 0);
 
 /// Its key is a length, and then `N` bytes.
-type Trie<V, const N: usize = { size_of::<Prefix>() - 4 }> = LpmTrie<[u8; N], V>;
+pub type Trie<V, const N: usize = { size_of::<Prefix>() - 4 }> = LpmTrie<[u8; N], V>;
 
 /// `prefix` is a [`Prefix`] or a [`PortPrefix`].
 #[inline(always)]

@@ -90,6 +90,9 @@ pub fn for_frontend(skb: &Skb, ctx: &mut SkbContext, frontend: &Frontend) {
         snat::ulb_decide_for_snat_address(ctx);
         return;
     }
+    if frontend.has(FrontendFlags::CLIENT_RATE) {
+        ctx.packet.more_datagrams = skb.segments().saturating_sub(1);
+    }
     ulb_decide_for_client(skb, ctx);
     if frontend.has(FrontendFlags::SNAT) {
         snat::ulb_add_mapping(ctx);

@@ -206,6 +206,8 @@ pub struct HealthSettings {
 pub struct Limits {
     pub associations: Option<u32>,
     pub new_clients_per_second: Option<u32>,
+    /// For each IPv4 address, and each /64.
+    pub client_packets_per_second: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

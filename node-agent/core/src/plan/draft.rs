@@ -43,6 +43,8 @@ pub(super) struct Draft {
     /// See [`Balancer::awaits_backends`].
     pub awaits_backends: bool,
     pub source_ranges: Vec<IpNet>,
+    /// See [`GroupImage::client_interval`].
+    pub client_interval: Option<u64>,
     pub targets: Vec<IpNet>,
     pub homes: Option<Box<HomeSet>>,
     /// Its addresses are among `frontends`.
@@ -110,6 +112,8 @@ impl Draft {
             shares: shares::of(balancer, &desired),
             awaits_backends: balancer.awaits_backends,
             source_ranges: of_family(balancer.source_ranges.as_deref().unwrap_or_default()),
+            client_interval: (balancer.limits.client_packets_per_second)
+                .map(|rate| 1_000_000_000_u64.div_ceil(rate.max(1).into())),
             targets: of_family(&balancer.server_initiated),
             homes: homes.and_then(|(homes, cluster)| host::homes(homes, cluster)),
             snat: (!balancer.snat.is_empty()).then(|| snat_pool(balancer, old, context)),
@@ -202,6 +206,7 @@ fn frontend(
         flags: host::flags([
             (!vip.ingress, FrontendFlags::NOT_INGRESS),
             (balancer.source_ranges.is_some(), FrontendFlags::RESTRICTED),
+            (balancer.limits.client_packets_per_second.is_some(), FrontendFlags::CLIENT_RATE),
             (network.addresses.contains_key(&vip.address), FrontendFlags::HOST_ADDRESS),
             (!balancer.server_initiated.is_empty(), FrontendFlags::SERVER_INITIATED),
             (balancer.affinity == Affinity::None, FrontendFlags::PER_PACKET),

@@ -131,6 +131,7 @@ impl Groups {
         let mut new = GroupImage {
             group: ulb_layout::BackendGroup { picks: old.group.picks, ..draft.group },
             ranges: sources.chain(targets).collect(),
+            client_interval: draft.client_interval,
             homes: draft.homes,
             ..GroupImage::default()
         };

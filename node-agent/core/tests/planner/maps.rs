@@ -17,6 +17,7 @@ pub struct Maps {
     /// Each page, and the ids on it.
     pub pages: BTreeMap<PageKey, (Page, BTreeSet<BackendId>)>,
     pub ranges: BTreeMap<Prefix, ()>,
+    pub client_rates: BTreeMap<GroupId, u64>,
     pub server_ids: BTreeMap<u64, BackendId>,
     pub homes: BTreeMap<GroupId, Box<HomeSet>>,
     pub snat_pools: BTreeMap<GroupId, Box<ulb_layout::snat::SnatPool>>,
@@ -47,6 +48,7 @@ impl Maps {
             Write::BackendGroup(id, group) => set(&mut self.groups, id, group),
             Write::Range(range, present) => set(&mut self.ranges, range, present),
             Write::ServerId(key, id) => set(&mut self.server_ids, key, id),
+            Write::ClientRate(id, interval) => set(&mut self.client_rates, id, interval),
             Write::Homes(id, homes) => set(&mut self.homes, id, homes),
             Write::SnatPool(id, pool) => set(&mut self.snat_pools, id, pool),
             Write::Vip(address, vip) => set(&mut self.vips, address, vip),
@@ -77,6 +79,9 @@ impl Maps {
         }
         for (id, backend) in &self.backends {
             groups.entry(backend.group).or_default().backends.insert(*id, *backend);
+        }
+        for (id, interval) in &self.client_rates {
+            groups.entry(*id).or_default().client_interval = Some(*interval);
         }
         for (id, homes) in &self.homes {
             groups.entry(*id).or_default().homes = Some(homes.clone());

@@ -154,6 +154,16 @@ impl Datapath for Narrator<'_> {
         self.facts.has_own_flow
     }
 
+    fn admit_packet(&mut self, packet: &mut PacketContext) -> bool {
+        let source = if packet.flow.source.address.is_v4() { "address" } else { "/64" };
+        if let Some(rate) = self.facts.client_rate {
+            self.say(format!(
+                "Beyond {rate} packets a second from its {source}, it would be dropped as client_rate."
+            ));
+        }
+        true
+    }
+
     fn backend_by_connection_id(&mut self, _: &PacketContext) -> Option<BackendId> {
         let named = self.facts.named.as_ref();
         self.say(match (self.facts.server_id, named) {

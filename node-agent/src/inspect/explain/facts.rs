@@ -23,6 +23,8 @@ pub struct ClientFacts {
     /// Whether a new client would fall in a share that is dropped, while others are served.
     pub is_in_dropped_share: bool,
     pub split: Option<desired::Split>,
+    /// One source's packets a second.
+    pub client_rate: Option<u32>,
     /// New clients a second.
     pub rate_limit: Option<u32>,
     /// The balancer's limit on associations, if it has that many.

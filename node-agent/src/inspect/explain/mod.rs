@@ -147,6 +147,7 @@ fn gather(
         pick: live_backend(pick)?,
         is_in_dropped_share: pick == Some(picks::DROPPED),
         split: balancer.split.clone(),
+        client_rate: balancer.limits.client_packets_per_second,
         rate_limit: balancer.limits.new_clients_per_second,
         reached_limit: balancer.limits.associations.filter(|limit| held >= u64::from(*limit)),
     })

@@ -65,6 +65,7 @@ fn facts(change: impl FnOnce(&mut ClientFacts)) -> ClientFacts {
         named: None,
         other_home: None,
         scheduler: Scheduler::MAGLEV,
+        client_rate: None,
         rate_limit: None,
         reached_limit: None,
         pick: Some(pod("new")),

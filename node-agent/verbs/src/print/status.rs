@@ -114,6 +114,8 @@ fn affinity(settings: &Settings) -> String {
         settings.idle_timeout_seconds.map(|seconds| format!("until idle for {seconds} s")),
         settings.association_limit.map(|limit| format!("at most {limit} associations")),
         settings.new_clients_per_second_limit.map(|limit| format!("at most {limit} new clients a second")),
+        (settings.client_packets_per_second_limit)
+            .map(|limit| format!("at most {limit} packets a second from a source")),
     ];
     text::list(std::iter::once(format!("by {}", settings.affinity)).chain(bounds.into_iter().flatten()))
 }

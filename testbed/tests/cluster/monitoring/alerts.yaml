@@ -83,6 +83,7 @@ tests:
     input_series:
       - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="no_route"}', values: 0+120x20}
       - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="source_range"}', values: 0+9000x20}
+      - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="client_rate"}', values: 0+9000x20}
       - {series: 'ulb_dropped_packets_total{reason="unclaimed"}', values: 0+9000x20}
       - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="malformed"}', values: 0+30x20}
       - {series: 'ulb_dropped_packets_total{namespace="a", balancer="x", reason="no_backend"}', values: 0x12 9000x7}

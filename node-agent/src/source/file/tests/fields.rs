@@ -16,7 +16,7 @@ fn every_field_reaches_the_desired_state() {
   announce: {mode: None}
   affinity: {by: Address, idleTimeout: 1h30m}
   serverInitiated: {to: [100.64.0.0/10]}
-  limits: {perNode: {associations: 7, newClientsPerSecond: 9}}
+  limits: {perNode: {associations: 7, newClientsPerSecond: 9}, perClient: {packetsPerSecond: 5}}
   replyPath: ViaIngress
   proxyProtocol: V2
   connectionId: {quicLb: {configId: 2, serverIdLength: 3, nonceLength: 4}}
@@ -33,7 +33,10 @@ fn every_field_reaches_the_desired_state() {
         (Affinity::Address, Some(Duration::from_mins(90)))
     );
     assert_eq!(balancer.server_initiated, ["100.64.0.0/10".parse().unwrap()]);
-    assert_eq!(balancer.limits, Limits { associations: Some(7), new_clients_per_second: Some(9) });
+    assert_eq!(
+        balancer.limits,
+        Limits { associations: Some(7), new_clients_per_second: Some(9), client_packets_per_second: Some(5) }
+    );
     assert_eq!(balancer.reply_path, ReplyPath::ViaIngress);
     let protocol = connection_id::IdProtocol::QUIC_LB;
     let format = connection_id::IdFormat { protocol, length: 8, server_id_length: 3, config_id: 2 };
