@@ -303,8 +303,8 @@ spec:
                             rule: "!isIP(self) || ip(self).isGlobalUnicast()"
                         serverId:
                           description: |-
-                            The server's id in connection ids. Its IPv4 and IPv6 address may share one. Pods use the annotation
-                            `ulb.dev/server-id`, or else their StatefulSet ordinal.
+                            The server's id in connection ids, and for `portsPerBackend`. Its IPv4 and IPv6 address may share one. Pods
+                            use the annotation `ulb.dev/server-id`, or else their StatefulSet ordinal.
                           format: int64
                           maximum: 281474976710655.0
                           minimum: 0.0
@@ -595,6 +595,15 @@ spec:
                       maximum: 65535.0
                       minimum: 1.0
                       type: integer
+                    portsPerBackend:
+                      description: |-
+                        Divides the range into blocks of this many ports, and gives the backend with server id n the n-th, counted
+                        from 0. A packet to such a port goes to its owner, whoever sent it, and makes no association.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
                   required:
                   - port
                   type: object
@@ -603,6 +612,10 @@ spec:
                     rule: "!has(self.endPort) || self.endPort >= self.port"
                   - message: "a range keeps the port number: remove backendPort or endPort"
                     rule: "!has(self.endPort) || !has(self.backendPort)"
+                  - message: "portsPerBackend divides a range: set endPort above port, or remove it"
+                    rule: "!has(self.portsPerBackend) || has(self.endPort) && self.endPort > self.port"
+                  - message: "portsPerBackend is larger than the range: lower it, or raise endPort"
+                    rule: "!has(self.portsPerBackend) || !has(self.endPort) || self.endPort <= self.port || self.portsPerBackend <= self.endPort - self.port + 1"
                 maxItems: 64
                 minItems: 1
                 type: array
@@ -738,6 +751,12 @@ spec:
               rule: "!has(self.backends.static) || !has(self.connectionId) || !has(self.connectionId.dtls) || self.backends.static.all(s, !has(s.serverId) || s.serverId < [1, 256, 65536, 16777216, 4294967296, 1099511627776, 281474976710656][self.connectionId.dtls.serverIdLength])"
             - message: "a serverId does not fit in serverIdLength bytes: lower the one or raise the other"
               rule: "!has(self.backends.static) || !has(self.connectionId) || !has(self.connectionId.quicLb) || self.backends.static.all(s, !has(s.serverId) || s.serverId < [1, 256, 65536, 16777216, 4294967296, 1099511627776, 281474976710656][self.connectionId.quicLb.serverIdLength])"
+            - message: "snat needs an association for each sender, and portsPerBackend keeps none: remove one of them"
+              rule: "!has(self.snat) || !self.ports.exists(p, has(p.portsPerBackend))"
+            - message: "probes go to the first of ports, which under portsPerBackend only one backend has: set healthCheck.port, or list another port first"
+              rule: "!has(self.healthCheck) || has(self.healthCheck.port) || size(self.ports) == 0 || !has(self.ports[0].portsPerBackend)"
+            - message: "under portsPerBackend, each static backend needs a serverId below the number of blocks: number them from 0, or raise endPort"
+              rule: "!has(self.backends.static) || self.ports.all(p, !has(p.portsPerBackend) || !has(p.endPort) || self.backends.static.all(s, has(s.serverId) && s.serverId < 65536 && (s.serverId + 1) * p.portsPerBackend <= p.endPort - p.port + 1))"
           status:
             description: What the operator last saw. Only it writes here.
             nullable: true
@@ -784,6 +803,7 @@ spec:
                   `ConnectionIdsSpread` appears while all clients' connection ids name one backend.
                   `AddressesUnique` appears while another host answers for an announced address.
                   `AddressesAssigned` appears once a pool has given it an address, and `AddressesInPool` while no pool has that.
+                  `PortsAssigned` appears while a backend gets no block of a range with `portsPerBackend`.
                   `TcpServed` appears while nothing serves its Service's TCP port of the same number.
                   `PeersFound` appears while `announce.bgp.peers` names a `BgpPeer` that does not run.
                 items:

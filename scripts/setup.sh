@@ -62,7 +62,7 @@ apt_install() (
             etcd-server) systemctl --quiet disable etcd || true ;;
             nginx-light) systemctl --quiet disable nginx || true ;;
             bird2) systemctl --quiet disable bird || true ;;
-            containerd | frr | gobgpd | prometheus | redis-server) systemctl --quiet disable "$package" || true ;;
+            containerd | coturn | frr | gobgpd | prometheus | redis-server) systemctl --quiet disable "$package" || true ;;
             unbound) systemctl --quiet disable unbound unbound-resolvconf || true ;;
         esac
     done
@@ -200,7 +200,7 @@ group_monitoring() { system prometheus:prometheus prometheus:promtool; }
 # Debian's Mbed TLS is built without connection ids.
 group_protocols() {
     system dnsmasq-base:dnsmasq dnsperf:dnsperf libcoap3-bin:coap-server-notls stun-server:stund \
-        bind9-dnsutils:dig conntrack:conntrack unbound:unbound
+        bind9-dnsutils:dig conntrack:conntrack unbound:unbound coturn:turnserver
     conda mbedtls "mbedtls=$MBEDTLS"
 }
 

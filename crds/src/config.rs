@@ -197,11 +197,16 @@ impl BalancerConfig {
         }
     }
 
+    pub fn has_own_ports(&self) -> bool {
+        self.ports.iter().any(|port| port.ports_per_backend.is_some())
+    }
+
     /// What an agent must support to run this config.
     pub fn features(&self) -> impl Iterator<Item = Feature> {
         let used = [
             (self.client_limits.is_some(), Feature::ClientLimits),
             (self.ports.is_empty(), Feature::NoPorts),
+            (self.has_own_ports(), Feature::PortsPerBackend),
             (self.proxy_protocol.is_some(), Feature::ProxyProtocol),
             (self.routing.is_some(), Feature::Routing),
             (matches!(self.backends, BackendsConfig::Services { .. }), Feature::Services),
@@ -223,6 +228,8 @@ pub enum Feature {
     /// An earlier agent would announce a pool's address while MetalLB still does.
     #[strum(serialize = "pools")]
     Pools,
+    #[strum(serialize = "portsPerBackend")]
+    PortsPerBackend,
     #[strum(serialize = "proxyProtocol")]
     ProxyProtocol,
     #[strum(serialize = "routing")]
@@ -250,10 +257,17 @@ pub struct PortConfig {
     /// The last port of a range. It is above `port`, but in a draft a range may have just one port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end_port: Option<u16>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ports_per_backend: Option<u16>,
     pub target: PortTarget,
 }
 
 impl PortConfig {
+    /// How many backends can have their own ports in this range. `None` if it is not divided.
+    pub fn blocks(&self) -> Option<u64> {
+        (u64::from(self.end_port?.checked_sub(self.port)?) + 1).checked_div(self.ports_per_backend?.into())
+    }
+
     pub fn range(&self) -> RangeInclusive<u16> {
         self.port..=self.end_port.unwrap_or(self.port)
     }

@@ -33,6 +33,8 @@ pub enum FaultReason {
     NoPeers,
     #[strum(serialize = "NoPool")]
     NoPool,
+    #[strum(serialize = "NoServerId")]
+    NoServerId,
     #[strum(serialize = "NodeSilent")]
     NodeSilent,
     #[strum(serialize = "NotAccepted")]
@@ -71,6 +73,8 @@ pub enum FaultReason {
     SomeFailing,
     #[strum(serialize = "TcpNotServed")]
     TcpNotServed,
+    #[strum(serialize = "TooFewPorts")]
+    TooFewPorts,
     #[strum(serialize = "TooManyBalancers")]
     TooManyBalancers,
     #[strum(serialize = "TooManyPeers")]

@@ -7,6 +7,15 @@ pub const ANNOUNCED_NODES: &str = "each node already answers for its own address
 pub const ONE_ADDRESS_SOURCE: &str = "set exactly one of nodes, service and pool";
 pub const BACKWARD_RANGE: &str = "endPort is below port: swap them";
 pub const MAPPED_RANGE: &str = "a range keeps the port number: remove backendPort or endPort";
+pub const OWN_PORTS_NEED_A_RANGE: &str =
+    "portsPerBackend divides a range: set endPort above port, or remove it";
+pub const LARGE_BLOCK: &str = "portsPerBackend is larger than the range: lower it, or raise endPort";
+pub const OWN_PORTS_WITH_SNAT: &str =
+    "snat needs an association for each sender, and portsPerBackend keeps none: remove one of them";
+pub const PROBED_OWN_PORT: &str = "probes go to the first of ports, which under portsPerBackend only one backend \
+                                   has: set healthCheck.port, or list another port first";
+pub const SERVER_WITHOUT_BLOCK: &str = "under portsPerBackend, each static backend needs a serverId below the \
+                                        number of blocks: number them from 0, or raise endPort";
 pub const NO_SOURCES: &str = "an empty list would admit no one: remove the field to admit everyone";
 pub const NO_TARGETS: &str = "an empty list would allow nothing: list the clients, or remove serverInitiated";
 pub const NO_AFFINITY: &str = "affinity.by None keeps no association, which idleTimeout, holdFor, \

@@ -37,6 +37,7 @@ impl BalancerConfig {
         let ports = spec.ports.iter().map(|port| PortConfig {
             port: port.port,
             end_port: port.end_port,
+            ports_per_backend: port.ports_per_backend,
             target: match port.backend_port_or_default() {
                 BackendPort::Number(number) => PortTarget::Number(number),
                 BackendPort::Name(name) => PortTarget::SlicePort(name),

@@ -5,6 +5,7 @@
 
 mod bgp;
 mod options;
+mod own_ports;
 
 use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
@@ -77,6 +78,7 @@ pub fn spec_rules(schema: &mut Schema) {
             (&server_ids_fit("quicLb"), refusal::LONG_SERVER_ID),
         ],
     );
+    own_ports::spec_rules(schema);
 }
 
 fn server_ids_fit(protocol: &str) -> String {
@@ -96,6 +98,7 @@ pub fn port_rules(schema: &mut Schema) {
             ("!has(self.endPort) || !has(self.backendPort)", refusal::MAPPED_RANGE),
         ],
     );
+    own_ports::port_rules(schema);
 }
 
 pub fn addresses_from_rules(schema: &mut Schema) {

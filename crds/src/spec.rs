@@ -189,6 +189,11 @@ pub struct Port {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(transform = schema::port)]
     pub end_port: Option<u16>,
+    /// Divides the range into blocks of this many ports, and gives the backend with server id n the n-th, counted
+    /// from 0. A packet to such a port goes to its owner, whoever sent it, and makes no association.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = schema::port)]
+    pub ports_per_backend: Option<u16>,
     /// The Service's port, by name or number (not its `targetPort`), or the static backends' port. The
     /// default is `port`. Don't set it for a range.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -264,8 +269,8 @@ pub struct StaticBackend {
     #[serde(default = "default_weight")]
     #[schemars(with = "i32", range(min = 0, max = limits::WEIGHT))]
     pub weight: u16,
-    /// The server's id in connection ids. Its IPv4 and IPv6 address may share one. Pods use the annotation
-    /// `ulb.dev/server-id`, or else their StatefulSet ordinal.
+    /// The server's id in connection ids, and for `portsPerBackend`. Its IPv4 and IPv6 address may share one. Pods
+    /// use the annotation `ulb.dev/server-id`, or else their StatefulSet ordinal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i64>", range(min = 0, max = limits::SERVER_ID))]
     pub server_id: Option<u64>,

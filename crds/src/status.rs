@@ -17,6 +17,7 @@ pub struct UdpBalancerStatus {
     /// `ConnectionIdsSpread` appears while all clients' connection ids name one backend.
     /// `AddressesUnique` appears while another host answers for an announced address.
     /// `AddressesAssigned` appears once a pool has given it an address, and `AddressesInPool` while no pool has that.
+    /// `PortsAssigned` appears while a backend gets no block of a range with `portsPerBackend`.
     /// `TcpServed` appears while nothing serves its Service's TCP port of the same number.
     /// `PeersFound` appears while `announce.bgp.peers` names a `BgpPeer` that does not run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -103,6 +104,8 @@ pub mod condition {
     pub const NODES_FIT: &str = "NodesFit";
     /// Every `BgpPeer` that the balancer names runs. A balancer has this only while it is false.
     pub const PEERS_FOUND: &str = "PeersFound";
+    /// Every backend has its block of each range with `portsPerBackend`. A balancer has this only while it is false.
+    pub const PORTS_ASSIGNED: &str = "PortsAssigned";
     /// No pod's replies leave from another address than the VIP. A balancer has this only while it is false.
     pub const REPLIES_TRANSLATED: &str = "RepliesTranslated";
     /// Every Ready node that should run an agent has programmed this generation.
@@ -113,7 +116,7 @@ pub mod condition {
     /// it is false.
     pub const TCP_SERVED: &str = "TcpServed";
 
-    pub const ALL: [&str; 13] = [
+    pub const ALL: [&str; 14] = [
         ACCEPTED,
         ADDRESSES_ASSIGNED,
         ADDRESSES_IN_POOL,
@@ -123,6 +126,7 @@ pub mod condition {
         CONNECTION_IDS_SPREAD,
         NODES_FIT,
         PEERS_FOUND,
+        PORTS_ASSIGNED,
         PROGRAMMED,
         READY,
         REPLIES_TRANSLATED,

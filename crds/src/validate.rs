@@ -2,6 +2,7 @@
 
 mod bgp;
 mod options;
+mod own_ports;
 mod snat;
 
 use std::collections::HashSet;
@@ -33,6 +34,7 @@ pub fn validate(spec: &UdpBalancerSpec) -> Result<(), Vec<Invalid>> {
     let mut found = Findings::default();
     found.addresses(spec);
     found.ports(spec);
+    found.own_ports(spec);
     found.backends(spec);
     if let Some(ranges) = &spec.source_ranges {
         found.ranges(".sourceRanges", ranges, limits::SOURCE_RANGES, refusal::NO_SOURCES);

@@ -46,6 +46,8 @@ bitflags! {
         const REVOKED = 1 << 6;
         /// This node or one of its pods sent it to the VIP.
         const FROM_THIS_NODE = 1 << 7;
+        /// It is to or from one of a backend's own ports, which decides the second half of the decision.
+        const OWN_PORT = 1 << 15;
     }
 }
 

@@ -3,6 +3,7 @@
 use ulb_layout::table::Value;
 use ulb_layout::{BackendId, DropReason, Frontend, FrontendFlags, FrontendId};
 
+use crate::own_ports::is_hairpin;
 use crate::{Datapath, PacketContext, PacketFlags, Reason, Verdict};
 
 /// Decides on a packet to `frontend`, as far as an existing association settles it. The context must name
@@ -21,12 +22,14 @@ pub fn steer(datapath: &mut impl Datapath, frontend: &Frontend, packet: &mut Pac
         }
         if frontend.has(FrontendFlags::RESTRICTED)
             && !datapath.is_in_source_ranges(packet.flow.source.address)
+            && !is_hairpin(frontend, packet)
         {
             return refuse(datapath, frontend, packet, DropReason::SourceRange);
         }
         // XDP has charged a packet that it has seen, and an ICMP error is seldom the client's own.
         if frontend.has(FrontendFlags::CLIENT_RATE)
             && !packet.is(PacketFlags::SEEN_BY_XDP | PacketFlags::ICMP_ERROR)
+            && !is_hairpin(frontend, packet)
             && !datapath.admit_packet(packet)
         {
             return refuse(datapath, frontend, packet, DropReason::ClientRate);
@@ -40,6 +43,10 @@ pub fn steer(datapath: &mut impl Datapath, frontend: &Frontend, packet: &mut Pac
     }
     if packet.is(PacketFlags::TTL_EXCEEDED) {
         return Verdict::TtlExceeded;
+    }
+    if frontend.has(FrontendFlags::OWN_PORTS) {
+        packet.flags |= PacketFlags::OWN_PORT;
+        return Verdict::Undecided;
     }
 
     if frontend.has(FrontendFlags::CONNECTION_ID)
@@ -168,18 +175,22 @@ fn refuse(
 }
 
 #[inline(always)]
-fn answers_own_flow(datapath: &mut impl Datapath, frontend: &Frontend, packet: &PacketContext) -> bool {
+pub(crate) fn answers_own_flow(
+    datapath: &mut impl Datapath,
+    frontend: &Frontend,
+    packet: &PacketContext,
+) -> bool {
     frontend.has(FrontendFlags::HOST_ADDRESS) && datapath.has_own_flow(&packet.flow)
 }
 
 #[inline(always)]
-fn pass(datapath: &mut impl Datapath, reason: Reason) -> Verdict {
+pub(crate) fn pass(datapath: &mut impl Datapath, reason: Reason) -> Verdict {
     datapath.note_reason(reason);
     Verdict::Pass
 }
 
 #[inline(always)]
-fn drop(datapath: &mut impl Datapath, packet: &mut PacketContext, reason: DropReason) -> Verdict {
+pub(crate) fn drop(datapath: &mut impl Datapath, packet: &mut PacketContext, reason: DropReason) -> Verdict {
     datapath.count_drop(packet, reason);
     Verdict::Drop
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, TransparentWrapper, Zeroable};
 
-use crate::{Address, BackendId, Frontend, FrontendId, GroupId, Hop, Mac, Port};
+use crate::{Address, BackendId, Frontend, FrontendFlags, FrontendId, GroupId, Hop, Mac, Port};
 
 /// The most ports that a balancer has.
 pub const MAX_PORTS: usize = 64;
@@ -41,7 +41,7 @@ pub struct Backend {
     /// A digest of what its clients are tied to, the same on every node.
     pub identity: u64,
     node: Address,
-    /// By [`Frontend::port_slot`]. Read them by [`Self::port_for`].
+    /// By [`Frontend::port_slot`]. Read them by [`Self::port_for`]. For a range in blocks, the first port of its own.
     pub ports: [Port; MAX_PORTS],
 }
 
@@ -125,9 +125,30 @@ impl Backend {
     pub const fn port_for(&self, frontend: &Frontend, port: Port) -> Option<Port> {
         match self.ports[frontend.port_slot as usize % MAX_PORTS] {
             Port::NONE => None,
-            _ if frontend.is_range() => Some(port),
-            own => Some(own),
+            own if !frontend.is_range() => Some(own),
+            first
+                if frontend.has(FrontendFlags::OWN_PORTS)
+                    && port.number().wrapping_sub(first.number()) >= frontend.ports_per_backend() =>
+            {
+                None
+            }
+            _ => Some(port),
         }
+    }
+
+    /// Whether it has any port for the frontend.
+    #[inline(always)]
+    pub fn serves(&self, frontend: &Frontend) -> bool {
+        self.ports[frontend.port_slot as usize % MAX_PORTS] != Port::NONE
+    }
+
+    /// The first of the ports from which it answers for the frontend, and how many follow.
+    pub fn ports_for(&self, frontend: &Frontend) -> Option<(Port, u16)> {
+        if !frontend.has(FrontendFlags::OWN_PORTS) {
+            return Some((self.port_for(frontend, frontend.port)?, frontend.more_ports));
+        }
+        let first = self.ports[frontend.port_slot as usize % MAX_PORTS];
+        Some((self.port_for(frontend, first)?, frontend.ports_per_backend() - 1))
     }
 
     /// Whether this is a port from which it answers for the frontend.

@@ -14,6 +14,7 @@ pub struct Frontend {
     pub port: Port,
     pub group: GroupId,
     /// Applied to a client's port in its association's key: 0 ties all of an address's ports together.
+    /// Under [`FrontendFlags::OWN_PORTS`], which has no associations, it holds [`Self::ports_per_backend`] instead.
     pub client_port_mask: u16,
     pub flags: FrontendFlags,
     pub vni: u32,
@@ -58,6 +59,11 @@ bitflags! {
         const SNAT_ADDRESS = 1 << 10;
         /// The group has a [`crate::client_rate`].
         const CLIENT_RATE = 1 << 11;
+        /// The range is in blocks, and each belongs to the backend that has its number as the server id.
+        const OWN_PORTS = 1 << 14;
+        /// With [`Self::OWN_PORTS`]: the ingress node notes who wrote to each port. Outside servers' replies need that,
+        /// and it tells a peer's packets from the answers to the host's own flows.
+        const RECORDS_PEERS = 1 << 15;
     }
 }
 
@@ -76,6 +82,24 @@ impl Frontend {
     #[inline(always)]
     pub const fn covers(&self, port: Port) -> bool {
         port.number().wrapping_sub(self.port.number()) <= self.more_ports
+    }
+
+    /// Makes it a range with [`FrontendFlags::OWN_PORTS`].
+    #[must_use]
+    pub const fn with_ports_per_backend(self, ports: u16) -> Self {
+        Self { client_port_mask: ports, flags: self.flags.union(FrontendFlags::OWN_PORTS), ..self }
+    }
+
+    /// The size of a block, under [`FrontendFlags::OWN_PORTS`].
+    #[inline(always)]
+    pub const fn ports_per_backend(&self) -> u16 {
+        self.client_port_mask
+    }
+
+    /// The number of the block that has this port of the range, which is its owner's server id.
+    #[inline(always)]
+    pub const fn block_of(&self, port: Port) -> Option<u16> {
+        port.number().wrapping_sub(self.port.number()).checked_div(self.ports_per_backend())
     }
 
     /// The source port that reverse NAT gives a packet from a backend's `port`.

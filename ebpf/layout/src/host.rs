@@ -30,6 +30,7 @@ pub struct Host {
     /// By interface index, modulo the length.
     pub uplinks: [Uplink; UPLINK_SLOTS],
     /// The frontend last found at each [`hint_slot`]. Only a cache, which the programs fill and check.
+    /// It also holds the backend last found at each [`owner_hint_slot`].
     pub hints: [FrontendId; HINTS],
     /// By group: 1 while it is within its share of the table, which shields it from other groups' clients.
     pub shielded: [u8; GROUP_SLOTS],
@@ -67,6 +68,8 @@ bitflags! {
         const OWN_ADDRESS = 1 << 2;
         /// A backend runs on this host.
         const LOCAL_BACKENDS = 1 << 3;
+        /// A frontend gives each backend its own ports.
+        const OWN_PORTS = 1 << 8;
     }
 }
 
@@ -136,5 +139,12 @@ pub struct Trace {
 #[inline(always)]
 pub const fn hint_slot(vip: Address, port: Port) -> usize {
     let word = vip.v4_word() ^ port.0 as u32;
+    (word.wrapping_mul(0x61c8_8647) >> (32 - HINTS.ilog2())) as usize
+}
+
+/// Spreads a group's server ids evenly, so that they don't share slots.
+#[inline(always)]
+pub const fn owner_hint_slot(group: GroupId, server_id: u16) -> usize {
+    let word = (group as u32) << 16 | server_id as u32;
     (word.wrapping_mul(0x61c8_8647) >> (32 - HINTS.ilog2())) as usize
 }

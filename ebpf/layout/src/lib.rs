@@ -41,7 +41,7 @@ pub use hash::mix;
 pub use homes::{Arrivals, HomeFlags, HomeSet, MAX_HOMES, Vip, VipFlags};
 pub use host::{
     AGENTS_PRIORITY, Features, GROUP_SLOTS, HINTS, HandOffSettings, Host, LOOPBACK, Trace, UPLINK_SLOTS,
-    Uplink, UplinkMode, hint_slot,
+    Uplink, UplinkMode, hint_slot, owner_hint_slot,
 };
 pub use ids::{BackendId, FrontendId, GroupId};
 pub use next_hop::{Hop, Mac, MacPair, NodeRoute};

@@ -60,10 +60,10 @@ pub enum DropReason {
     /// No backend takes new clients.
     #[strum(serialize = "no_backend")]
     NoBackend,
-    /// The client's backend lacks the port that it asked for.
+    /// The client's backend lacks the port that it asked for, or no backend owns that port.
     #[strum(serialize = "no_backend_port")]
     NoBackendPort,
-    /// The client is in none of `sourceRanges`.
+    /// The client is in none of `sourceRanges`, or a packet to a backend's own port has the VIP as its forged source.
     #[strum(serialize = "source_range")]
     SourceRange,
     /// The lengths in the headers contradict the frame or each other, or IPv4's header checksum is wrong.
@@ -164,6 +164,9 @@ pub enum Decision {
     /// The backend's answer was an ICMP "port unreachable" error, which now leaves from the VIP.
     #[strum(serialize = "port_closed")]
     PortClosed,
+    /// Its port is one backend's own. What became of it follows in another event. The codes from 8 on are the drops'.
+    #[strum(serialize = "steered_by_port")]
+    SteeredByPort = 31,
 }
 
 impl Decision {

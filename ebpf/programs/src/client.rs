@@ -1,6 +1,6 @@
 //! Runs `ulb_decide` on a client's packet, and answers its questions from the maps.
 
-use ulb_decide::{Datapath, PacketContext, Verdict};
+use ulb_decide::{Datapath, PacketContext, PacketFlags, Verdict};
 use ulb_layout::table::Value;
 use ulb_layout::{
     Address, BackendId, Decision, DropReason, Endpoint, Flow, Frontend, Prefix, UpdateFlags, connection_id,
@@ -9,12 +9,13 @@ use ulb_layout::{
 use crate::home::{self, Arrival};
 use crate::maps::{self, Entry, HostRef};
 use crate::verifier::non_null;
-use crate::{association, client_rate, named_by, observe, own_flow, pick};
+use crate::{association, client_rate, named_by, observe, own_flow, own_ports, pick};
 
 /// Decides on a packet to the context's frontend.
 #[inline(always)]
 pub fn decide(packet: &mut PacketContext) -> Verdict {
     match ulb_steer(packet) {
+        Verdict::Undecided if packet.is(PacketFlags::OWN_PORT) => own_ports::ulb_steer_by_port(packet),
         Verdict::Undecided => ulb_place_new_client(packet),
         verdict => verdict,
     }
@@ -38,14 +39,14 @@ extern "C" fn ulb_place_new_client(packet: &mut PacketContext) -> Verdict {
     ulb_decide::place_new_client(&mut maps, &frontend, packet)
 }
 
-struct KernelDatapath {
-    host: HostRef,
-    frontend: Entry<Frontend>,
+pub struct KernelDatapath {
+    pub host: HostRef,
+    pub frontend: Entry<Frontend>,
 }
 
 impl KernelDatapath {
     #[inline(always)]
-    fn of(packet: &PacketContext) -> Option<Self> {
+    pub fn of(packet: &PacketContext) -> Option<Self> {
         Some(Self { host: HostRef::get()?, frontend: maps::frontend(packet.frontend)? })
     }
 }

@@ -170,8 +170,7 @@ pub extern "C" fn ulb_accept_hand_off(
     {
         Some(backend) => {
             packet.backend = backend.id;
-            let has_port = backend.port_for(&frontend, frontend.port).is_some();
-            if has_port { Acceptance::Accepted } else { Acceptance::UnknownPort }
+            if backend.serves(&frontend) { Acceptance::Accepted } else { Acceptance::UnknownPort }
         }
         // Nodes hear of a new pod at different moments, and without affinity any backend will do.
         None if purpose == Purpose::Deliver && can_pick_again(&frontend) => Acceptance::PickAgain,

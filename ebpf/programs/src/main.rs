@@ -31,6 +31,7 @@ mod named_by;
 mod observe;
 mod own_client;
 mod own_flow;
+mod own_ports;
 mod pick;
 mod rate;
 mod recent;

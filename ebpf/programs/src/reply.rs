@@ -12,7 +12,7 @@ use crate::reply_source::{
     answering_backend, ulb_frontend_just_used, ulb_leave_from_vip_of, ulb_may_outrun_copy,
 };
 use crate::verifier::non_null;
-use crate::{association, frontend, home, observe, reply_record};
+use crate::{association, frontend, home, observe, own_ports, reply_record};
 
 /// The hook that saw a packet, which limits the backends that can have sent it.
 #[repr(u8)]
@@ -33,6 +33,7 @@ pub enum Origin {
 #[inline(always)]
 pub fn decide(packet: &mut PacketContext, origin: Origin, ifindex: u32) -> Verdict {
     match ulb_decide_by_reply_record(packet, origin, ifindex) {
+        Verdict::Undecided if packet.is(PacketFlags::OWN_PORT) => own_ports::reply::decide(packet),
         Verdict::Undecided if packet.is(PacketFlags::REVOKED) => decide_after_revocation(packet),
         // The other rules have had their turn on the pod's interface.
         Verdict::Undecided if matches!(origin, Origin::Forwarded) && came_by_its_hook(packet, ifindex) => {
@@ -65,6 +66,10 @@ extern "C" fn ulb_decide_by_reply_record(
         return Verdict::Pass;
     };
     (packet.frontend, packet.backend) = (sender.frontend, backend.id);
+    if own_ports::reply::has_own_ports(host, sender.frontend) {
+        packet.flags |= PacketFlags::OWN_PORT;
+        return Verdict::Undecided;
+    }
 
     if backend.needs_reply_record() {
         let record = reply_record::lookup(&packet.flow);
@@ -239,7 +244,7 @@ fn may_have_outlived_its_association(host: HostRef, packet: &PacketContext, reco
 }
 
 #[inline(always)]
-fn may_speak_first(frontend: &Frontend, client: Address) -> bool {
+pub fn may_speak_first(frontend: &Frontend, client: Address) -> bool {
     frontend.has(FrontendFlags::SERVER_INITIATED)
         && maps::longest_match(&maps::RANGES, &Prefix::host(Prefix::targets_scope(frontend.group), client))
             .is_some()

@@ -155,7 +155,7 @@ fn mark_bypass(reply: &Flow, backend: BackendId, seen_at: u32) {
 
 /// Returns what the table held before, or [`BUSY`].
 #[inline(always)]
-fn write(reply: &Flow, value: Value) -> Value {
+pub fn write(reply: &Flow, value: Value) -> Value {
     let flags = UpdateFlags::REPLY_RECORD | UpdateFlags::SEEN;
     Value(ulb_merge(&mut TableUpdate::new(key(reply), value).with(flags)))
 }

@@ -95,7 +95,7 @@ impl Sweeper {
     /// still theirs. `chosen` sees each record as the association that it would belong to.
     pub fn revoke_reply_records(&self, chosen: impl Fn(&TableEntry) -> bool) -> Result<()> {
         let mut frontends = BTreeMap::from_iter(self.maps.frontends.used()?);
-        frontends.retain(|_, frontend| !frontend.has(FrontendFlags::PER_PACKET));
+        frontends.retain(|_, frontend| !frontend.has(FrontendFlags::PER_PACKET | FrontendFlags::OWN_PORTS));
         let decide = |key: &Key<3>, value: Value| {
             let (address, port) = key.client();
             let association = frontends.get(&value.frontend().into()).map(|frontend| TableEntry {

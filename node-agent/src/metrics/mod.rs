@@ -2,6 +2,7 @@
 //! outlives its balancer or backend. A scrape reads counters, and never the association table.
 
 mod exporter;
+mod own_ports;
 mod routes;
 mod series;
 mod totals;

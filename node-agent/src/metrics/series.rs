@@ -16,8 +16,8 @@ use ulb_core::plan;
 use ulb_core::programmed::Programmed;
 use ulb_layout::{BackendCounters, DropReason, GroupCounters, GroupId};
 
-use super::routes;
 use super::totals::Totals;
+use super::{own_ports, routes};
 use crate::channel::Latest;
 use crate::engine::snat::PortUsage;
 use crate::engine::{Counters, Engine, Snapshot};
@@ -70,6 +70,7 @@ pub fn registry(inputs: &MetricsInputs, totals: &Totals, per_backend: bool) -> R
     health(&mut registry, totals, per_backend);
     groups(&mut registry, inputs, totals)?;
     snat_ports(&mut registry, inputs, totals);
+    own_ports::blocks(&mut registry, totals);
     Ok(registry)
 }
 
@@ -255,10 +256,10 @@ pub(super) fn labels(balancer: &Balancer) -> Labels {
     vec![("namespace", balancer.namespace.clone()), ("balancer", balancer.name.clone())]
 }
 
-fn with(labels: &Labels, name: &'static str, value: &str) -> Labels {
+pub(super) fn with(labels: &Labels, name: &'static str, value: &str) -> Labels {
     labels.iter().cloned().chain([(name, value.to_owned())]).collect()
 }
 
-fn family_name(family: plan::Family) -> &'static str {
+pub(super) fn family_name(family: plan::Family) -> &'static str {
     if family == plan::Family::V4 { "ipv4" } else { "ipv6" }
 }

@@ -2,10 +2,12 @@
 
 use ulb_core::desired::{
     Affinity, Algorithm, Backend, BackendState, Balancer, HealthCheck, HealthSettings, Limits, Place,
-    PortRange, Probe, ReplyPath, Service, ServiceSet, Split, Vip,
+    PortBlocks, PortRange, Probe, ReplyPath, Service, ServiceSet, Split, Vip,
 };
 
-use ulb_crds::config::{BackendsConfig, BalancerConfig, HealthCheckConfig, PortTarget, WeightedService};
+use ulb_crds::config::{
+    BackendsConfig, BalancerConfig, HealthCheckConfig, PortConfig, PortTarget, WeightedService,
+};
 use ulb_crds::{ConnectionId, ProbeProtocol, limits};
 use ulb_layout::connection_id::{IdFormat, IdProtocol, MAX_SERVER_ID_LENGTH};
 
@@ -41,11 +43,8 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         vni: config.vni,
         vips: vips.collect(),
         snat: config.snat_addresses.clone(),
-        ports: config
-            .ports
-            .iter()
-            .map(|port| PortRange { first: port.port, last: *port.range().end() })
-            .collect(),
+        ports: config.ports.iter().map(port_range).collect(),
+        own_ports: config.ports.iter().filter_map(port_blocks).collect(),
         takes_over: config.takes_over.clone(),
         ingress_nodes: config.ingress_nodes.clone(),
         vip_owners: config.address_owners.values().cloned().collect(),
@@ -84,6 +83,14 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         split: split(config),
         awaits_backends: false,
     }
+}
+
+fn port_range(port: &PortConfig) -> PortRange {
+    PortRange { first: port.port, last: *port.range().end() }
+}
+
+fn port_blocks(port: &PortConfig) -> Option<PortBlocks> {
+    port.blocks().and(port.ports_per_backend).map(|size| PortBlocks { range: port_range(port), size })
 }
 
 fn static_backends(config: &BalancerConfig) -> Vec<Backend> {

@@ -12,6 +12,7 @@ mod headers;
 mod homes;
 mod limits;
 mod model;
+mod own_ports;
 mod paths;
 mod proxy_protocol;
 mod reply_sources;

@@ -13,6 +13,7 @@ mod gateway_class;
 mod health;
 mod nodes;
 mod obstacles;
+mod own_ports;
 mod patch;
 mod pool;
 mod routing;

@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use ulb_crds::condition::{BACKENDS_AVAILABLE, PROGRAMMED};
+use ulb_crds::condition::{ACCEPTED, BACKENDS_AVAILABLE, PORTS_ASSIGNED, PROGRAMMED};
 use ulb_crds::limits::NAMED_PODS;
 use ulb_crds::pods::{PodConfig, Pods};
 
@@ -106,6 +106,45 @@ fn a_server_id_that_is_shared_or_too_long_is_reported() {
     create(&mut scene, "twin", "r", json!({"ulb.dev/server-id": "255"}));
     list(&mut scene, &[("dns-255", "p"), ("dns-256", "q"), ("twin", "r")]);
     assert_eq!(warnings(&mut scene), ["ServerIdTooLong", "SharedServerId"]);
+}
+
+fn with_two_blocks() -> Value {
+    json!({"ports": [{"port": 53}, {"port": 50000, "endPort": 52500, "portsPerBackend": 1000}]})
+}
+
+#[test]
+fn a_condition_names_each_pod_that_gets_no_block_of_ports() {
+    let mut scene = scene(with_two_blocks());
+    create(&mut scene, "twin", "twin", json!({"ulb.dev/server-id": "1"}));
+    for name in ["dns-0", "dns-1", "dns-2", "other"] {
+        create(&mut scene, name, name, json!({}));
+    }
+    for (third, reason) in [("dns-2", "TooFewPorts"), ("other", "NoServerId"), ("twin", "SharedServerId")] {
+        list(&mut scene, &["dns-0", "dns-1", third].map(|name| (name, name)));
+        scene.assert_false("a/b", PORTS_ASSIGNED, reason, third);
+    }
+    list(&mut scene, &["dns-0", "dns-1", "not-yet-seen"].map(|name| (name, name)));
+    assert_eq!(scene.find_condition("a/b", PORTS_ASSIGNED), None);
+    assert_eq!(pods(&mut scene).named["dns-1"].server_id, Some(1));
+    create(&mut scene, "not-yet-seen", "not-yet-seen", json!({}));
+    scene.assert_false("a/b", PORTS_ASSIGNED, "NoServerId", "not-yet-seen");
+}
+
+#[test]
+fn a_balancer_with_own_ports_waits_for_every_agent_to_have_them() {
+    let mut scene = scene(json!({}));
+    scene.program();
+    scene.report("node2", |report| assert!(report.features.remove("portsPerBackend")));
+    scene.apply(
+        "a/new",
+        with(
+            spec("203.0.113.2", 53),
+            with(with_two_blocks(), json!({"backends": {"service": {"name": "dns"}}})),
+        ),
+    );
+    scene.assert_false("a/new", ACCEPTED, "AgentsTooOld", "node2");
+    scene.program();
+    scene.assert_true("a/new", ACCEPTED);
 }
 
 #[test]

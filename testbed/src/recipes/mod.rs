@@ -8,6 +8,7 @@ mod environment;
 pub mod health;
 pub mod quic;
 pub mod range;
+pub mod turn;
 pub mod weights;
 
 use std::collections::BTreeSet;
@@ -66,6 +67,18 @@ pub fn wait_for_server_ids(control: &dyn Control, balancer: &str) -> Result<()> 
         for status in control.status_by_node(balancer)? {
             let backends = status["backends"].as_array().context("there are no backends")?;
             ensure!(backends.iter().all(|backend| backend["serverId"].is_u64()), "{status}");
+        }
+        Ok(())
+    })
+}
+
+/// Waits until this many blocks of each family's ports have an owner, on every node.
+pub fn wait_for_port_owners(tenant: &Tenant, balancer: &str, count: usize) -> Result<()> {
+    let own = format!("namespace={:?},balancer={balancer:?}", tenant.namespace);
+    wait_for(&format!("{count} blocks of ports to have an owner"), || {
+        for node in &tenant.cluster.nodes {
+            let owned = node.metric("ulb_port_blocks", &[&own, r#"state="owned""#])?;
+            ensure!(owned == 2.0 * count as f64, "on {}, {owned} of both families have", node.name());
         }
         Ok(())
     })

@@ -9,13 +9,13 @@ use anyhow::{Context, Result, ensure};
 use super::Environment;
 use crate::{Client, DEADLINE, EchoServer, Host};
 
-/// As in `deploy/examples/rtp.yaml`. An echo backend has the first.
+/// As in `deploy/examples/games.yaml`. An echo backend has the first.
 pub const PORTS: RangeInclusive<u16> = 10000..=19999;
 pub const JUST_OUTSIDE: [u16; 2] = [*PORTS.start() - 1, *PORTS.end() + 1];
 
 pub fn with_outside_servers(environment: &Environment) -> Result<()> {
     let _servers = environment.start(|host, _| EchoServer::start(host, host.name(), *PORTS.start()))?;
-    environment.control.apply(&environment.balancer("rtp.yaml", "rtp")?)?;
+    environment.control.apply(&environment.balancer("games.yaml", "games")?)?;
     check(&environment.client, environment.sources[0], environment.vip, |name| {
         let server = environment.servers.iter().find(|server| server.host.name() == name);
         server.context("no such server")?.host.enter(open_ports)

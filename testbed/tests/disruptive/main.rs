@@ -13,6 +13,7 @@ mod node_faults;
 mod operator;
 mod other_networks;
 mod outages;
+mod own_ports;
 mod path_mtu;
 mod pod_networks;
 mod pods;

@@ -30,6 +30,7 @@ mod manifests;
 mod many_cpus;
 mod metrics;
 mod networks;
+mod own_ports;
 mod pair;
 mod recipes;
 mod reloads;

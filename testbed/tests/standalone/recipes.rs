@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use ulb_testbed::recipes::health::{self, HealthView};
-use ulb_testbed::recipes::{Control, Environment, Server, dns, dtls, quic, range, weights};
+use ulb_testbed::recipes::{Control, Environment, Server, dns, dtls, quic, range, turn, weights};
 use ulb_testbed::{Clients, EchoServer, Host, Process, wait_until};
 
 use crate::site::{Site, Variant, served_by};
@@ -37,6 +37,7 @@ on_a_single_host! {
     a_quic_transfer_follows_its_client: quic::with_outside_servers, [v6_native, v4_offload];
     one_senders_queries_spread: dns::with_outside_servers, [v4_native, v6_offload];
     a_range_has_10000_ports: range::with_outside_servers, [v4_native];
+    coturn_relays_to_one_peer_and_between_servers: turn::with_outside_servers, [v4_native, v6_offload];
     shares_follow_the_weights: weights::with_outside_servers, [v6_native];
     a_stopped_coap_server_gets_no_clients: health::with_coap_servers, [v6_native];
     a_stopped_dns_server_gets_no_clients: health::with_dns_servers, [v4_generic];
@@ -171,7 +172,7 @@ fn the_ports_just_outside_a_range_are_the_hosts() -> Result<()> {
         ports.iter().map(|port| EchoServer::start(host, name, *port)).collect::<Result<Vec<_>>>()
     };
     let _servers = (serve(&site.balancer, "h")?, serve(&site.servers[0].host, "a")?);
-    let mut balancer = ulb_testbed::recipes::balancer("rtp.yaml", "rtp")?;
+    let mut balancer = ulb_testbed::recipes::balancer("games.yaml", "games")?;
     let (vip, server): (IpAddr, _) = (site.vip().ip(), site.servers[0].address);
     balancer["spec"]["addresses"] = json!([vip]);
     balancer["spec"]["backends"] = json!({"static": [{"address": server}]});

@@ -6,8 +6,8 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use ulb_layout::table::Secret;
 use ulb_layout::{
-    Address, Features, FrontendId, GROUP_SLOTS, GroupId, HandOffSettings, Host, MacPair, Port, TraceMask,
-    Uplink, hint_slot,
+    Address, BackendId, Features, FrontendId, GROUP_SLOTS, GroupId, HandOffSettings, Host, MacPair, Port,
+    TraceMask, Uplink, hint_slot, owner_hint_slot,
 };
 
 use crate::atomic::Word;
@@ -115,6 +115,18 @@ impl HostRef {
     pub fn set_hint(self, vip: Address, port: Port, id: FrontendId) {
         // SAFETY: the map's value outlives the program, and any id is a valid hint.
         unsafe { (&raw mut (*self.0).hints[hint_slot(vip, port)]).write_volatile(id) }
+    }
+
+    #[inline(always)]
+    pub fn owner_hint(self, group: GroupId, server_id: u16) -> BackendId {
+        // SAFETY: the map's value outlives the program.
+        unsafe { (&raw const (*self.0).hints[owner_hint_slot(group, server_id)]).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set_owner_hint(self, group: GroupId, server_id: u16, id: BackendId) {
+        // SAFETY: the map's value outlives the program, and any id is a valid hint.
+        unsafe { (&raw mut (*self.0).hints[owner_hint_slot(group, server_id)]).write_volatile(id) }
     }
 
     /// Whether a packet for this neighbour should go by the kernel, which then checks that the MAC

@@ -18,7 +18,7 @@ pub const BUSY: Value = Value::CLAIMED;
 /// A table whose keys have `W` words.
 pub struct Table<const W: usize, const ASSOCIATIONS: bool>;
 pub type Associations<const F: usize> = Table<F, true>;
-type ReplyRecords = Table<3, false>;
+pub type ReplyRecords = Table<3, false>;
 
 #[repr(u8)]
 #[derive(Clone, Copy, PartialEq)]

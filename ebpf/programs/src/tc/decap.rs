@@ -14,7 +14,7 @@ use super::skb::Skb;
 use crate::hand_off::{Acceptance, TunnelHeader, ulb_accept_hand_off};
 use crate::maps::{self, HostRef};
 use crate::own_client::ulb_is_own_client;
-use crate::{observe, reply};
+use crate::{observe, own_ports, reply};
 
 #[inline(always)]
 pub fn decide(skb: &Skb, host: HostRef, ctx: &mut SkbContext) {
@@ -22,7 +22,7 @@ pub fn decide(skb: &Skb, host: HostRef, ctx: &mut SkbContext) {
     match read_tunnel_header(skb, host, ctx) {
         Err(reason) => _ = observe::drop(&mut ctx.packet, reason),
         Ok(mut header) if ctx.kind == Kind::LaterFragment => decide_on_later_fragment(skb, ctx, &mut header),
-        Ok(mut header) => decide_by_purpose(skb, ctx, &mut header),
+        Ok(mut header) => decide_by_purpose(skb, host, ctx, &mut header),
     }
 }
 
@@ -66,7 +66,7 @@ fn decide_on_later_fragment(skb: &Skb, ctx: &mut SkbContext, header: &mut Tunnel
 }
 
 #[inline(always)]
-fn decide_by_purpose(skb: &Skb, ctx: &mut SkbContext, header: &mut TunnelHeader) {
+fn decide_by_purpose(skb: &Skb, host: HostRef, ctx: &mut SkbContext, header: &mut TunnelHeader) {
     let is_too_late = skb.replay() == Some(Replay::Drop);
     let purpose = match ulb_accept_hand_off(header, &mut ctx.packet, &mut ctx.forwarding.node) {
         Acceptance::Dropped => return,
@@ -91,13 +91,20 @@ fn decide_by_purpose(skb: &Skb, ctx: &mut SkbContext, header: &mut TunnelHeader)
         None => return,
     }
     if ctx.forwarding.operation == Operation::ToBackend {
-        ctx.forwarding.is_own = ulb_is_own_client(&mut ctx.packet.flow.source);
+        ctx.forwarding.is_own = ulb_is_own_client(&mut ctx.packet.flow.source) || is_hairpin(host, ctx);
         ctx.forwarding.has_proxy_header = header.purpose() == Some(Purpose::Deliver);
     }
     // Each fragment of a delivery names the backend itself, so the first seldom needs tracking.
     if ctx.headers.is_fragment() && (purpose != Some(Purpose::Deliver) || ctx.forwarding.is_own) {
         fragments::ulb_track_first(skb, ctx);
     }
+}
+
+/// No ingress node hands off a packet to a backend's own port whose source is the VIP, unless a backend sent it.
+#[inline(always)]
+fn is_hairpin(host: HostRef, ctx: &SkbContext) -> bool {
+    own_ports::reply::has_own_ports(host, ctx.packet.frontend)
+        && ctx.datagram.source == ctx.datagram.destination
 }
 
 #[inline(always)]

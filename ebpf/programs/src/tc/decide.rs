@@ -13,12 +13,14 @@ use crate::ip::UDP;
 use crate::maps::{self, HostRef};
 use crate::reply::{self, Origin};
 use crate::verifier::{Done, non_null};
-use crate::{client, frontend, home, observe, reply_record, reply_source};
+use crate::{client, frontend, home, observe, own_ports, reply_record, reply_source};
 
 #[inline(always)]
 pub fn from_uplink(skb: &Skb, host: HostRef, ctx: &mut SkbContext) {
     let vip = ctx.packet.flow.destination;
-    if let Some(frontend) = frontend::lookup(host, vip.address, vip.port()) {
+    if let Some(frontend) = frontend::lookup(host, vip.address, vip.port())
+        && !own_ports::reply::is_from_outside_server(frontend, &mut ctx.packet)
+    {
         let has_xdp = host.uplink(skb.ifindex()).is_some_and(|uplink| uplink.mode != UplinkMode::NO_XDP);
         let suits_xdp = with_ip_header!(ctx.headers, |ip| ip.is_plain_udp() && !ip.checksum_may_be_partial());
         let is_turned = ctx.mark == Mark::TURNED;
@@ -136,6 +138,8 @@ pub extern "C" fn ulb_choose_reply_path(ctx: &mut SkbContext, verdict: Verdict, 
         let client = &ctx.packet.flow.destination;
         if own_clients::is_reply_to_itself(&frontend, &ctx.packet.flow) {
             path = Operation::ToItself;
+        } else if own_ports::reply::is_hairpin(&frontend, client) {
+            path = Operation::Hairpin;
         } else if let Some(node) = own_clients::reply_node(&frontend, client)
             .or_else(|| home::reply_node(frontend, client, was_relayed))
         {

@@ -1,6 +1,7 @@
 //! Carrying out a forwarding, with the kernel's help: it resolves neighbours, segments GSO packets, and
 //! encapsulates and fragments hand-offs.
 
+mod hairpin;
 mod proxy_protocol;
 mod snat;
 mod this_host;
@@ -98,6 +99,7 @@ impl Forwarder<'_> {
             // A later fragment whose first has not come in, or was not ulb's after all.
             Operation::TurnRound => return Ok(TcAction::Drop),
             Operation::ToClient | Operation::ToItself => return self.send_to_client(),
+            Operation::Hairpin => return self.hairpin(),
             Operation::AnswerPing => return Ok(ping::ulb_answer_ping(self.skb, self.ctx)),
             Operation::Release => return self.release(),
             // An error that was handed off is a copy already, for a backend that this node doesn't know.

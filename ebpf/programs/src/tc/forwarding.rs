@@ -53,4 +53,6 @@ pub enum Operation {
     TurnRound,
     /// A pod answers its own packet, which had the VIP as its source. Undo that too.
     ToItself,
+    /// Reverse NAT, and turn the packet round, since it is for another of the backends' own ports.
+    Hairpin,
 }

@@ -9,10 +9,10 @@ use super::frame::Frame;
 use crate::ip::{End, IpHeader};
 use crate::maps::{self, Entry, HostRef};
 use crate::table::Associations;
-use crate::{client, observe};
+use crate::{client, observe, own_ports};
 
-/// The common case: a well-formed packet whose association lies in its first bucket. `None` sends the
-/// packet to [`slow_path`], so this never decides against one.
+/// The common case: a well-formed packet whose association lies in its first bucket, or whose port has an owner.
+/// `None` sends the packet to [`slow_path`], so this never decides against one.
 #[inline(always)]
 pub fn fast_path<const F: usize>(
     frame: &Frame,
@@ -20,8 +20,9 @@ pub fn fast_path<const F: usize>(
     ip: IpHeader<F>,
     frontend: Entry<Frontend>,
 ) -> Option<Entry<Backend>> {
-    if !association_is_enough(&frontend, ip.check_plain_udp(frame.linear_length_from(ip))) {
-        return None;
+    let flags = ip.check_plain_udp(frame.linear_length_from(ip));
+    if !association_is_enough(&frontend, flags) {
+        return super::own_ports::fast_path(host, ip, frontend, flags);
     }
     follow_association(host, ip, frontend)
 }
@@ -66,6 +67,9 @@ fn decide<const F: usize>(frame: &Frame, frontend: FrontendId, packet: &mut Pack
         return Verdict::Pass;
     };
     frame.describe(ip, 0, packet);
+    if own_ports::reply::is_from_outside_server(frontend, packet) {
+        return Verdict::Pass;
+    }
     packet.frontend = frontend.id;
     if frontend.has(FrontendFlags::CONNECTION_ID) {
         frame.peek_at_payload(ip, packet);

@@ -6,6 +6,7 @@ mod context;
 mod dnat;
 mod frame;
 mod hand_off;
+mod own_ports;
 mod proxy_protocol;
 mod reply;
 mod snat;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use ulb_layout::connection_id::IdFormat;
 
+use super::own_ports::PortBlocks;
 use super::routing::Routing;
 use super::split::{ServiceSet, Split};
 use crate::family::Family;
@@ -29,6 +30,8 @@ pub struct Balancer {
     pub snat: BTreeSet<IpAddr>,
     /// Without any, the VIPs are only announced.
     pub ports: Vec<PortRange>,
+    /// Those of `ports` of which each backend has a block to itself.
+    pub own_ports: Vec<PortBlocks>,
     /// The UID of a balancer that may list the same addresses and ports. This one then serves them, and clients keep
     /// their backends when a port passes between the two.
     pub takes_over: Option<String>,
@@ -260,7 +263,7 @@ pub struct Backend {
     pub weight: u16,
     /// The Services that list it. They matter only under a [`Balancer::split`].
     pub services: ServiceSet,
-    /// The backend's number in connection ids. If backends share one, the one in the best state gets it.
+    /// The backend's number in connection ids, and that of its block of ports. If backends share one, the one in the best state gets it.
     pub server_id: Option<u64>,
 }
 

@@ -7,6 +7,7 @@
 mod balancer;
 mod cluster;
 mod join;
+mod own_ports;
 mod pair;
 mod routing;
 mod split;
@@ -18,6 +19,7 @@ pub use self::balancer::{
 };
 pub use self::cluster::{Cluster, HandOffKeys};
 pub use self::join::Desired;
+pub use self::own_ports::{BlockUsage, PortBlocks};
 pub use self::pair::paired;
 pub use self::routing::{BfdTimers, BgpPeer, Password, PathAttributes, PeerAddress, Routable, Routing};
 pub use self::split::{Service, ServiceSet, Split};

@@ -6,12 +6,11 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use ulb_layout::connection_id::MAX_SERVER_ID_LENGTH;
 use ulb_layout::snat::SnatPool;
 use ulb_layout::{Backend, BackendGroup, Frontend, FrontendFlags, HomeSet, MAX_PORTS, Port, Scheduler};
 
 use super::take_over::TakeOvers;
-use super::{host, pod_link, shares};
+use super::{host, own_ports, pod_link, shares};
 use crate::desired::{
     self, Affinity, Algorithm, BackendState, Balancer, Cluster, Place, PortRange, ReplyPath, Roles,
 };
@@ -56,7 +55,7 @@ pub(super) struct DraftBackend {
     pub index: usize,
     pub entry: Backend,
     pub weight: u16,
-    /// Set only if connection ids with this server id lead to this backend.
+    /// Set only if this server id names this backend.
     pub server_id: Option<u64>,
 }
 
@@ -74,7 +73,8 @@ impl Draft {
             balancer.vips.iter().filter(of_family).filter(|vip| balancer.snat.contains(&vip.address));
         let frontends: Vec<_> = (balancer.client_vips().filter(of_family))
             .flat_map(|vip| balancer.ports.iter().zip(&slots).map(move |(ports, slot)| (vip, *ports, *slot)))
-            .map(|(vip, ports, slot)| frontend(balancer, vip, ports, slot, context.network))
+            .map(|(vip, ports, slot)| (ports, frontend(balancer, vip, ports, slot, context.network)))
+            .map(|(ports, frontend)| own_ports::frontend(balancer, ports, frontend))
             .filter_map(|frontend| context.take_overs.apply(balancer, frontend))
             .chain(snat_addresses.map(|vip| snat_address(balancer, vip)))
             .collect();
@@ -154,19 +154,12 @@ fn backends(balancer: &Balancer, family: Family, slots: &[u8], context: &DraftCo
         balancer.backends.iter().enumerate().filter(|(_, backend)| Family::of(backend.address) == family);
     let backends: Vec<_> = of_family.filter(|(_, backend)| seen.insert(&backend.identity)).collect();
 
-    let mut named = BTreeMap::new();
-    for (index, backend) in backends.iter().filter(|_| balancer.connection_id.is_some()) {
-        let id = backend.server_id.filter(|id| id >> (8 * MAX_SERVER_ID_LENGTH) == 0);
-        if let Some(id) = id.filter(|_| backend.state != BackendState::Absent) {
-            let claim = (backend.state, *index);
-            named.entry(id).and_modify(|best| *best = claim.min(*best)).or_insert(claim);
-        }
-    }
-    let draft = |(index, backend): (usize, &desired::Backend)| DraftBackend {
-        index,
-        entry: backend_entry(balancer, backend, slots, context),
-        weight: backend.weight,
-        server_id: backend.server_id.filter(|id| named.get(id).is_some_and(|(_, best)| *best == index)),
+    let named = balancer.server_ids(family);
+    let draft = |(index, backend): (usize, &desired::Backend)| {
+        let server_id = backend.server_id.filter(|id| named.get(id) == Some(&index));
+        let entry = backend_entry(balancer, backend, slots, context);
+        let entry = own_ports::with_blocks(entry, balancer, slots, server_id);
+        DraftBackend { index, entry, weight: backend.weight, server_id }
     };
     backends.into_iter().map(draft).collect()
 }

@@ -254,8 +254,10 @@ fn renumbered(old: &GroupImage, new: &GroupImage) -> Vec<(BackendId, BackendId)>
 /// which ends all associations.
 fn known(image: &GroupImage, draft: &Draft) -> (BTreeMap<Endpoint, u16>, BTreeMap<u64, BackendId>) {
     let affinity = |frontend: &Frontend| (frontend.client_port_mask, frontend.has(FrontendFlags::PER_PACKET));
-    let wanted = draft.frontends.first().map(affinity);
-    let is_unchanged = wanted.is_none_or(|new| image.frontends.values().all(|old| affinity(old) == new));
+    let has_affinity = |frontend: &&Frontend| !frontend.has(FrontendFlags::OWN_PORTS);
+    let wanted = draft.frontends.iter().find(has_affinity).map(affinity);
+    let is_unchanged = wanted
+        .is_none_or(|new| image.frontends.values().filter(has_affinity).all(|old| affinity(old) == new));
     let backends = image.backends.iter().filter(|_| is_unchanged);
     (
         image.frontends.iter().map(|(id, frontend)| (frontend_key(frontend), *id)).collect(),

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ulb_layout::{
-    BackendId, Endpoint, Features, Frontend, FrontendFlags, GroupId, Location, Port, PortOwner, PortPrefix,
-    Sender, hand_off,
+    BackendId, Endpoint, Features, FrontendFlags, GroupId, Location, Port, PortOwner, PortPrefix, Sender,
+    hand_off,
 };
 
 use super::aliases::{self, Aliases};
@@ -21,11 +21,11 @@ struct Claims {
 }
 
 impl Claims {
-    /// The backend answers for `served` from `source`, or for a range, from the same range at that address.
-    fn add(&mut self, source: Endpoint, served: &Frontend, sender: Sender) {
-        if served.is_range() {
+    /// The backend answers from `source`, and from `more_ports` after it.
+    fn add(&mut self, source: Endpoint, more_ports: u16, sender: Sender) {
+        if more_ports != 0 {
             let key = |(port, length)| PortPrefix::new(PortOwner::BACKEND, source.address, port, length);
-            self.ranges.extend(blocks(served).map(|block| (key(block), sender)));
+            self.ranges.extend(blocks(source.port(), more_ports).map(|block| (key(block), sender)));
         } else {
             self.ports.push((source, sender));
         }
@@ -46,9 +46,13 @@ pub(super) fn of(
         for (&frontend, entry) in &group.frontends {
             frontends.push((Endpoint::new(entry.address, entry.port), frontend));
             let key = |(port, length)| PortPrefix::new(PortOwner::FRONTEND, entry.address, port, length);
-            claims.ranges.extend(blocks(entry).map(|block| (key(block), Sender { backend: 0, frontend })));
+            let ranges = blocks(entry.port, entry.more_ports);
+            claims.ranges.extend(ranges.map(|block| (key(block), Sender { backend: 0, frontend })));
             if entry.has(FrontendFlags::HOST_ADDRESS) {
                 features |= Features::OWN_ADDRESS;
+            }
+            if entry.has(FrontendFlags::OWN_PORTS) {
+                features |= Features::OWN_PORTS;
             }
         }
         for (&backend, entry) in &group.backends {
@@ -63,12 +67,12 @@ pub(super) fn of(
             own.ports.push((Endpoint::new(entry.address, Port::NONE), Sender::default()));
             // Backwards, because the last of equal keys wins, and that should be the first VIP.
             for (&frontend, served) in group.vip_frontends().rev() {
-                let Some(port) = entry.port_for(served, served.port) else { continue };
+                let Some((port, more_ports)) = entry.ports_for(served) else { continue };
                 let sender = Sender { backend, frontend };
                 let own = if entry.is_absent() { &mut yielding } else { &mut claims };
-                own.add(Endpoint::new(entry.address, port), served, sender);
+                own.add(Endpoint::new(entry.address, port), more_ports, sender);
                 for alias in aliases.of(entry.address) {
-                    yielding.add(Endpoint::new(alias, port), served, sender);
+                    yielding.add(Endpoint::new(alias, port), more_ports, sender);
                 }
             }
         }
@@ -119,9 +123,9 @@ fn keeping_incumbents<K: Ord + Copy>(
 }
 
 /// A range of several ports as prefixes: the first port and the length of each.
-fn blocks(frontend: &Frontend) -> impl Iterator<Item = (Port, u32)> {
-    let mut next = u32::from(frontend.port.number());
-    let end = if frontend.more_ports == 0 { next } else { next + u32::from(frontend.more_ports) + 1 };
+fn blocks(first: Port, more_ports: u16) -> impl Iterator<Item = (Port, u32)> {
+    let mut next = u32::from(first.number());
+    let end = if more_ports == 0 { next } else { next + u32::from(more_ports) + 1 };
     std::iter::from_fn(move || {
         let bits = (end - next).checked_ilog2()?.min(next.trailing_zeros());
         let block = (Port::new(next as u16), u16::BITS - bits);
@@ -137,11 +141,10 @@ mod tests {
     #[test]
     fn a_ranges_blocks_hold_each_of_its_ports_once_and_no_other() {
         for (first, last) in [(1, 65535), (10000, 20000), (255, 256), (32768, 65535), (4, 7)] {
-            let frontend =
-                Frontend { port: Port::new(first), more_ports: last - first, ..Frontend::default() };
+            let prefixes = || blocks(Port::new(first), last - first);
             let ports =
                 |(port, length): (Port, u32)| port.number()..=port.number() | (0xffff_u32 >> length) as u16;
-            assert!(blocks(&frontend).flat_map(ports).eq(first..=last) && blocks(&frontend).count() <= 30);
+            assert!(prefixes().flat_map(ports).eq(first..=last) && prefixes().count() <= 30);
         }
     }
 }

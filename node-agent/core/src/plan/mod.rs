@@ -9,6 +9,7 @@ mod host_planner;
 mod ids;
 mod indexes;
 mod output;
+mod own_ports;
 mod placer;
 mod planner;
 mod pod_link;

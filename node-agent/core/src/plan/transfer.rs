@@ -129,6 +129,7 @@ fn moves(before: &Images, after: &Images) -> Vec<Move> {
     for (&id, &new) in after.values().flat_map(|group| &group.frontends) {
         let gave_way = |(_, old): &&(FrontendId, Frontend)| {
             old.group != new.group
+                && !(old.flags | new.flags).contains(FrontendFlags::OWN_PORTS)
                 && (is_takers(old) || is_takers(&new))
                 && (old.covers(new.port) || new.covers(old.port))
         };

@@ -74,7 +74,7 @@ fn knows_target(inspector: &Inspector, header: &HeldHeader) -> Result<bool> {
     let frontend = inspector.frontend_at(header.vip.into())?.filter(|(_, it)| it.vni == header.vni);
     let Some((_, frontend)) = frontend else { return Ok(false) };
     let backends = [backend_at(target)?, backend_at(hand_off::second_target(target, frontend.group))?];
-    let fits = |it: &Backend| it.group == frontend.group && it.port_for(&frontend, frontend.port).is_some();
+    let fits = |it: &Backend| it.group == frontend.group && it.serves(&frontend);
     Ok(!purpose.needs_backend() || backends.iter().flatten().any(fits))
 }
 

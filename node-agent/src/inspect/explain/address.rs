@@ -33,6 +33,9 @@ pub fn run(agent: &Agent, subject: &Subject, verb: &Explain, address: IpAddr) ->
     let mut explanation = super::of_packet(agent, subject, verb, SocketAddr::new(address, port), to)?;
     let balancer = &subject.placed.balancer;
     let preface = match (balancer.affinity, balancer.algorithm) {
+        _ if balancer.own_ports.iter().any(|it| it.range.contains(explanation.to.port())) => {
+            "This holds for every port."
+        }
         (Affinity::Address, _) => "Affinity is by Address, so this holds for every port.",
         (Affinity::None, _) => "This holds for every port.",
         (_, Algorithm::Maglev) => "This is for a new port. Another port may hash to another backend.",

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use ulb_core::desired::{BackendState, Place, Service, Split};
-use ulb_decide::{Datapath, PacketContext, Path, Reason, Verdict};
+use ulb_decide::{Datapath, PacketContext, PacketFlags, Path, PortOwners, Reason, Verdict};
 use ulb_layout::table::Value;
 use ulb_layout::{
     Address, BackendId, Decision, DropReason, Endpoint, Flow, FrontendFlags, Port, Scheduler, proxy_protocol,
@@ -29,6 +29,9 @@ pub fn run(client: SocketAddr, to: SocketAddr, facts: &ClientFacts) -> DryRun<'_
     let mut narrator =
         Narrator { facts, why: Vec::new(), has_association: false, decided_by: None, dropped: None };
     let verdict = match ulb_decide::steer(&mut narrator, &facts.frontend, &mut packet) {
+        Verdict::Undecided if packet.is(PacketFlags::OWN_PORT) => {
+            ulb_decide::steer_by_port(&mut narrator, &facts.frontend, &mut packet)
+        }
         Verdict::Undecided => ulb_decide::place_new_client(&mut narrator, &facts.frontend, &mut packet),
         verdict => verdict,
     };
@@ -140,6 +143,31 @@ impl Narrator<'_> {
     }
 }
 
+impl PortOwners for Narrator<'_> {
+    fn port_owner(&mut self, packet: &mut PacketContext) -> Option<BackendId> {
+        let (frontend, port) = (&self.facts.frontend, packet.flow.destination.port());
+        let block = frontend.block_of(port)?;
+        let owner = self.facts.port_owner.as_ref().filter(|it| it.entry.port_for(frontend, port).is_some());
+        let is_whole = u32::from(block + 1) * u32::from(frontend.ports_per_backend())
+            <= u32::from(frontend.more_ports) + 1;
+        self.say(match owner.map(|it| &it.config.name) {
+            Some(name) => {
+                format!("The port belongs to the server id {block}, which is {name}, whoever sends to it.")
+            }
+            None if is_whole => {
+                format!("The port belongs to the server id {block}, which no backend has now.")
+            }
+            None => "The port lies past the range's last whole block, so it is nobody's.".into(),
+        });
+        self.decided_by = owner.map(|_| "port");
+        owner.map(|owner| owner.id)
+    }
+
+    fn record_peer(&mut self, _: &mut PacketContext) -> bool {
+        true
+    }
+}
+
 impl Datapath for Narrator<'_> {
     /// No step that a dry run shows depends on the time.
     fn now(&self) -> u32 {
@@ -238,9 +266,12 @@ impl Datapath for Narrator<'_> {
 
     fn note_arrival(&mut self) {}
 
-    fn count_drop(&mut self, _: &mut PacketContext, reason: DropReason) {
+    fn count_drop(&mut self, packet: &mut PacketContext, reason: DropReason) {
         self.dropped = Some(reason);
         match reason {
+            DropReason::SourceRange if packet.is(PacketFlags::OWN_PORT) => {
+                self.say("From the network, a packet that has the VIP as its source is forged.");
+            }
             DropReason::SourceRange => self.say("The client is in none of the balancer's sourceRanges."),
             DropReason::NoBackend if self.facts.is_in_dropped_share => self.say(
                 "The client falls in the share of an invalid reference, or of a Service with no usable backend.",

@@ -14,6 +14,8 @@ pub struct ClientFacts {
     pub server_id: ServerId,
     /// The backend that has that server id.
     pub named: Option<LiveBackend>,
+    /// The backend whose own port the packet is for.
+    pub port_owner: Option<LiveBackend>,
     pub association: Option<ClientAssociation>,
     /// The name of the client's home, unless that is this node.
     pub other_home: Option<String>,
@@ -55,7 +57,7 @@ impl ClientFacts {
     }
 
     pub fn backend(&self, id: BackendId) -> Option<&LiveBackend> {
-        [self.associated(), self.named.as_ref(), self.pick.as_ref()]
+        [self.associated(), self.named.as_ref(), self.pick.as_ref(), self.port_owner.as_ref()]
             .into_iter()
             .flatten()
             .find(|it| it.id == id)

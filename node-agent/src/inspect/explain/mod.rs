@@ -135,12 +135,15 @@ fn gather(
     let named = server_id.id().map(|id| inspector.backend_with_server_id(frontend.group, id));
     let held = inspector.counters().associations(frontend.group)?;
     let pick = pick(inspector, &group, frontend, keyed)?;
+    let block = frontend.block_of(Port::new(to.port())).filter(|_| frontend.has(FrontendFlags::OWN_PORTS));
+    let owner = block.map(|id| inspector.backend_with_server_id(frontend.group, id.into()));
     Ok(ClientFacts {
         frontend: *frontend,
         is_in_source_ranges: inspector.is_in_source_ranges(frontend.group, client.address)?,
         has_own_flow: inspector.is_open(&OwnFlow::new(id, Port::new(to.port()), &client))?,
         server_id,
         named: live_backend(named.transpose()?.flatten())?,
+        port_owner: live_backend(owner.transpose()?.flatten())?,
         association: association.transpose()?,
         other_home: other_home(agent, frontend, keyed)?,
         scheduler: group.scheduler,

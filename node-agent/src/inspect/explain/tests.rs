@@ -63,6 +63,7 @@ fn facts(change: impl FnOnce(&mut ClientFacts)) -> ClientFacts {
         association: None,
         server_id: ServerId::NotGiven,
         named: None,
+        port_owner: None,
         other_home: None,
         scheduler: Scheduler::MAGLEV,
         client_rate: None,

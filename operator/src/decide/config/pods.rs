@@ -134,7 +134,8 @@ impl PodResolver<'_> {
             None => found.weight = PodConfig::default().weight,
         }
         let id_length = config.connection_id.server_id_length();
-        match metadata.server_id.as_ref().filter(|_| config.hold_for.is_some() || id_length.is_some()) {
+        let uses_server_ids = config.hold_for.is_some() || id_length.is_some() || config.has_own_ports();
+        match metadata.server_id.as_ref().filter(|_| uses_server_ids) {
             Some(Err(text)) => {
                 faults.push(bad_annotation(pod, SERVER_ID_ANNOTATION, text, limits::SERVER_ID))
             }

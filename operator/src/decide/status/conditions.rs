@@ -43,6 +43,7 @@ impl Conditions<'_> {
             (condition::ADDRESSES_UNIQUE, &status.rival),
             (condition::PEERS_FOUND, &status.missing_peers),
             (condition::CONNECTION_IDS_SPREAD, &status.id_skew),
+            (condition::PORTS_ASSIGNED, &status.unassigned_ports),
             (condition::TCP_SERVED, &status.unserved_tcp),
         ];
         let faults = while_false

@@ -9,6 +9,7 @@ use super::backends;
 use super::health::{self, HealthSummary};
 use super::nodes::NodeReports;
 use super::obstacles::obstacles;
+use super::own_ports;
 use super::routing::{RoutingStatus, routing};
 use super::sessions::Sessions;
 use crate::agents::nodes::AgentNodes;
@@ -43,6 +44,8 @@ pub struct BalancerStatus<'a> {
     pub health: Option<HealthSummary>,
     /// The backend that all connection ids name.
     pub id_skew: Option<Fault>,
+    /// The backends that get no ports of their own.
+    pub unassigned_ports: Option<Fault>,
     /// Another host that answers for an announced address.
     pub rival: Option<Fault>,
     /// The `BgpPeer`s that it names in vain.
@@ -138,6 +141,7 @@ fn of_running<'a>(
         unready,
         health,
         id_skew: reports.id_skew(config),
+        unassigned_ports: own_ports::unassigned(world, config),
         rival,
         missing_peers,
         node_obstacles: obstacles(config, world, agents, reports),

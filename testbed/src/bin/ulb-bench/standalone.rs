@@ -5,7 +5,7 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 use ulb_testbed::cluster::manifests;
 use ulb_testbed::{DEADLINE, Host, Lab, Process};
 
@@ -42,7 +42,12 @@ pub fn start_agent_with_snat(options: &Options, host: &Host) -> Result<Process> 
         "backends": {"static": SERVERS.map(|address| json!({"address": address}))},
         "snat": {"addresses": ["10.0.0.200/30"]},
     });
-    let file = host.lab().dir().join("snat.json");
+    start_agent_with_spec(options, host, fields)
+}
+
+/// A balancer on the VIP's address, with these fields in its spec.
+pub fn start_agent_with_spec(options: &Options, host: &Host, fields: Value) -> Result<Process> {
+    let file = host.lab().dir().join("balancer.json");
     std::fs::write(&file, manifests::balancer("bench", &[(*VIP.ip()).into()], fields).to_string())?;
     start_with(options, host, &format!("-f {}", file.display()))
 }

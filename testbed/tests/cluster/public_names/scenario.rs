@@ -13,6 +13,7 @@ pub const MAIN: &str = "main";
 pub const BY_ADDRESS: &str = "by-address";
 pub const PER_PACKET: &str = "per-packet";
 pub const PROBED: &str = "probed";
+pub const OWN_PORTS: &str = "own-ports";
 
 fn balancer(tenant: &Tenant, name: &str, fields: Value) -> Value {
     manifests::balancer(name, &tenant.more_vips()[..1], fields)
@@ -88,7 +89,12 @@ pub fn apply_working_balancers(tenant: &Tenant) -> Result<((EchoServer, [Outside
     let mut per_packet = probed(json!([silent]));
     per_packet["affinity"] = json!({"by": "None"});
     let snat = json!({"addresses": [format!("{}/32", tenant.more_vips()[0])]});
+    let own_ports = json!({
+        "ports": [{"port": 7000, "endPort": 7009, "portsPerBackend": 5}],
+        "backends": {"static": [{"address": hosts[0].addresses[0], "serverId": 0}]},
+    });
     tenant.apply(&[
+        balancer(tenant, OWN_PORTS, own_ports),
         balancer(tenant, "snat", json!({"backends": {"static": [alive]}, "snat": snat})),
         tenant.pool(&tenant.vips, json!({})),
         manifests::balancer(MAIN, &tenant.vips[..1], main),
@@ -97,6 +103,7 @@ pub fn apply_working_balancers(tenant: &Tenant) -> Result<((EchoServer, [Outside
         balancer(tenant, PROBED, probed(json!([alive, silent]))),
     ])?;
     tenant.wait_until_ready(MAIN)?;
+    tenant.wait_until_ready(OWN_PORTS)?;
 
     // Only the association is wanted, so nothing waits for an answer.
     let socket = tenant.client.udp_socket((tenant.client.addresses[0], 0).into())?;

@@ -82,7 +82,7 @@ fn one_senders_queries_spread_tcp_works_too_and_a_rolling_update_loses_none() ->
 #[test]
 fn a_range_has_10000_ports() -> Result<()> {
     shared(|tenant| {
-        let (pods, vips) = deploy(tenant, "rtp", 2)?;
+        let (pods, vips) = deploy(tenant, "games", 2)?;
         range::check(&tenant.client, tenant.client.addresses[0], vips[0], |name| {
             let pod = pods.iter().find(|pod| pod.name == name).context("no such pod")?;
             tenant.cluster.node_of(pod)?.enter_pod(pod, range::open_ports)

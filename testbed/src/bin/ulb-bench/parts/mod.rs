@@ -4,6 +4,7 @@ mod failover;
 mod growth;
 mod ladder;
 mod limit;
+mod own_ports;
 mod pair;
 mod peers;
 mod services;

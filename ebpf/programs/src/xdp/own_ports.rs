@@ -1,0 +1,47 @@
+//! The fast path of a packet to a backend's own port.
+
+use ulb_decide::{PacketFlags, owner_is_enough};
+use ulb_layout::table::{Key, Value};
+use ulb_layout::{Backend, BackendId, Decision, Frontend, FrontendFlags};
+
+use crate::ip::{End, IpHeader};
+use crate::maps::{Entry, HostRef};
+use crate::own_ports::verified_owner;
+use crate::table::ReplyRecords;
+
+/// `None` sends the packet to the slow path, which fills the caches that this one reads.
+#[inline(always)]
+pub fn fast_path<const F: usize>(
+    host: HostRef,
+    ip: IpHeader<F>,
+    frontend: Entry<Frontend>,
+    flags: PacketFlags,
+) -> Option<Entry<Backend>> {
+    if !owner_is_enough(&frontend, flags) || host.trace_mask().wants(Decision::SteeredByPort.code()) {
+        return None;
+    }
+    let port = ip.port(End::Destination);
+    let owner = if frontend.has(FrontendFlags::RECORDS_PEERS) {
+        recorded_owner(host, ip, frontend)?
+    } else if ip.address(End::Source) != ip.address(End::Destination) {
+        host.owner_hint(frontend.group, frontend.block_of(port)?)
+    } else {
+        return None;
+    };
+    verified_owner(&frontend, port, owner)
+}
+
+/// Finds and refreshes a peer record that lies in its first bucket.
+#[inline(always)]
+fn recorded_owner<const F: usize>(
+    host: HostRef,
+    ip: IpHeader<F>,
+    frontend: Entry<Frontend>,
+) -> Option<BackendId> {
+    let (vip, peer) = (ip.address(End::Destination), ip.address(End::Source));
+    let key = Key::reply_record(vip, ip.port(End::Destination), peer, ip.port(End::Source));
+    let (slot, old) = ReplyRecords::find_in_first_bucket(host, &key)?;
+    let new = Value::new(old.backend(), frontend.id, host.tick(), true);
+    // A record of another frontend is a bypass, or is stale.
+    (new == old || old.frontend() == frontend.id && slot.update(old, new)).then_some(old.backend())
+}

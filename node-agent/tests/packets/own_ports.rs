@@ -1,0 +1,259 @@
+//! A range in blocks, of which each backend owns one.
+
+use std::net::SocketAddr;
+
+use ulb_core::desired::{Affinity, Backend, BackendState, Balancer, PortBlocks, PortRange};
+use ulb_layout::DropReason;
+
+use crate::proxy_protocol::proxied;
+use crate::rig::scene::{self, HAND_OFF_PORT, PORT};
+use crate::rig::test_run::Verdict;
+use crate::rig::{Datagram, ETHERNET, Family, Fate, Mode, Rig, in_each_mode, with_xdp};
+
+/// Three whole blocks, and five ports more.
+const BLOCKS: PortBlocks = PortBlocks { range: PortRange { first: 50000, last: 50034 }, size: 10 };
+
+/// The backends get the server ids from 0.
+fn numbered<const N: usize>(backends: [Backend; N]) -> [Backend; N] {
+    let mut ids = 0..;
+    backends.map(|backend| Backend { server_id: ids.next(), ..backend })
+}
+
+fn balancer(family: Family, backends: &[Backend]) -> Balancer {
+    Balancer { ports: vec![PORT.into(), BLOCKS.range], own_ports: vec![BLOCKS], ..family.balancer(backends) }
+}
+
+fn vip(family: Family, port: u16) -> SocketAddr {
+    (family.vip(0).ip(), port).into()
+}
+
+fn reaching(backend: &Backend, sent: &Datagram) -> Fate {
+    Fate::reaching(&Backend { ports: vec![Some(sent.to.port())], ..backend.clone() }, 0, sent)
+}
+
+/// The second packet finds the caches filled.
+#[track_caller]
+fn assert_reaches(rig: &Rig, port: u16, backend: &Backend) {
+    let sent = Datagram::new(rig.family.client(1), vip(rig.family, port));
+    assert_eq!([rig.send(&sent), rig.send(&sent)], [0, 1].map(|_| reaching(backend, &sent)));
+}
+
+#[track_caller]
+fn assert_unowned(rig: &Rig, port: u16) {
+    let sent = Datagram::new(rig.family.client(1), vip(rig.family, port));
+    assert_eq!(rig.send(&sent), Fate::Dropped(DropReason::NoBackendPort));
+}
+
+/// Whether the backend's packet leaves from that port of the VIP. If not, it must be left alone.
+#[track_caller]
+fn is_translated(rig: &Rig, backend: &Backend, port: u16, to: SocketAddr) -> bool {
+    let sent = Datagram::new((backend.address, port).into(), to);
+    let fate = rig.answer(backend, &sent);
+    assert!(
+        [Fate::leaving_from(vip(rig.family, port), &sent), Fate::Passed(sent)].contains(&fate),
+        "{fate:?}"
+    );
+    matches!(fate, Fate::Sent(_))
+}
+
+#[test]
+fn one_peer_reaches_each_owner_whatever_its_association() {
+    in_each_mode(|rig, family| {
+        let (pod, remote) = (family.local_pod(0), family.remote_pod(0));
+        for backends in [[pod.clone(), remote.clone(), family.server(0)], [remote, family.local_pod(1), pod]]
+        {
+            let backends = numbered(backends);
+            rig.program(&[balancer(family, &backends)]);
+            rig.empty_tables();
+            for has_association in [false, true] {
+                for (backend, first) in backends.iter().zip([50000, 50010, 50020]) {
+                    assert_reaches(rig, first, backend);
+                    assert_reaches(rig, first + 9, backend);
+                }
+                assert_unowned(rig, 50030);
+                assert_eq!(rig.associations().len(), usize::from(has_association));
+                rig.send(&Datagram::new(family.client(1), family.vip(0)));
+            }
+            let outside = Datagram::new(family.client(1), vip(family, 50035));
+            assert_eq!(rig.send(&outside), Fate::Passed(outside));
+        }
+    });
+}
+
+#[test]
+fn an_owner_answers_those_who_wrote_to_that_port_and_those_it_may_speak_first_to() {
+    in_each_mode(|rig, family| {
+        let backends = numbered([family.local_pod(0), family.server(0)]);
+        let [writer, target, stranger] = [1, 2, 3].map(|number| family.client(number));
+        let server_initiated = vec![target.ip().into(), family.other_node().into()];
+        rig.program(&[Balancer { server_initiated, ..balancer(family, &backends) }]);
+        for (backend, port, foreign) in [(&backends[0], 50003, 50013), (&backends[1], 50013, 50003)] {
+            assert!(!is_translated(rig, backend, port, writer));
+            assert_reaches(rig, port, backend);
+            assert!(is_translated(rig, backend, port, writer) && is_translated(rig, backend, port, target));
+            assert!(!is_translated(rig, backend, port, stranger));
+            assert!(!is_translated(rig, backend, port, (family.other_node(), 9).into()));
+            assert!(!is_translated(rig, backend, port + 1, writer));
+            assert!(
+                !is_translated(rig, backend, foreign, writer)
+                    && !is_translated(rig, backend, foreign, target)
+            );
+        }
+        assert_eq!(rig.associations(), []);
+    });
+}
+
+#[test]
+fn a_block_follows_its_server_id_and_is_nobodys_meanwhile() {
+    in_each_mode(|rig, family| {
+        for other in [family.local_pod(0), family.server(0)] {
+            let [other, old] = numbered([other, family.local_pod(1)]);
+            let new = Backend { server_id: old.server_id, ..family.remote_pod(0) };
+            let with_state = |state| Backend { state, ..old.clone() };
+            let steps = [
+                (vec![old.clone()], Some(&old)),
+                (vec![with_state(BackendState::Draining)], Some(&old)),
+                (vec![with_state(BackendState::Draining), new.clone()], Some(&new)),
+                (vec![with_state(BackendState::Absent)], None),
+                (vec![Backend { server_id: None, ..old.clone() }], None),
+                (vec![Backend { server_id: Some(3), ..old.clone() }], None),
+                (vec![], None),
+                (vec![new.clone()], Some(&new)),
+            ];
+            for (backends, owner) in steps {
+                rig.program(&[balancer(family, &[backends, vec![other.clone()]].concat())]);
+                owner.map_or_else(|| assert_unowned(rig, 50010), |owner| assert_reaches(rig, 50010, owner));
+                assert_unowned(rig, 50030);
+                assert_reaches(rig, 50009, &other);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_hand_off_reaches_no_pod_that_does_not_own_the_port() {
+    with_xdp(|rig, family| {
+        let [remote] = numbered([family.remote_pod(0)]);
+        rig.program(&[balancer(family, std::slice::from_ref(&remote))]);
+        let sent = Datagram::new(family.client(1), vip(family, 50005));
+        let outer = Datagram::parse(&rig.arrive(&sent.frame()).frame);
+        let arriving = outer.with_source(outer.to).with_destination((outer.from.ip(), HAND_OFF_PORT).into());
+        let pod = Backend { identity: remote.identity, ..family.local_pod(0) };
+        for (server_id, fate) in [
+            (Some(0), reaching(&pod, &sent.after_a_hop())),
+            (Some(1), Fate::Dropped(DropReason::NoBackendPort)),
+            // TC holds it until this node learns the pod's id.
+            (None, Fate::Passed(arriving.clone())),
+        ] {
+            rig.program(&[balancer(family, &[Backend { server_id, ..pod.clone() }])]);
+            assert_eq!(rig.send(&arriving), fate);
+        }
+    });
+}
+
+#[test]
+fn a_packet_between_own_ports_gets_the_vip_as_its_source_and_a_forged_one_is_dropped() {
+    in_each_mode(|rig, family| {
+        for sender in [family.local_pod(0), family.server(0)] {
+            let backends = numbered([sender, family.remote_pod(0)]);
+            for source_ranges in [None, Some(vec![family.client(1).ip().into()])] {
+                rig.program(&[Balancer { source_ranges, ..balancer(family, &backends) }]);
+                for port in [50001, 50011] {
+                    assert_reaches(rig, port, &backends[usize::from(port == 50011)]);
+                    let sent = Datagram::new((backends[0].address, 50000).into(), vip(family, port));
+                    let turned = sent.with_source(vip(family, 50000));
+                    let result = rig.come_from(&backends[0], &sent.frame()[ETHERNET..]);
+                    assert_eq!(
+                        (result.verdict, Datagram::parse(&result.frame)),
+                        (Verdict::Redirect, turned.clone())
+                    );
+                    assert_eq!(rig.send(&turned), Fate::Dropped(DropReason::SourceRange));
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_reply_leaves_from_the_vip_that_the_peer_wrote_to() {
+    in_each_mode(|rig, family| {
+        let backends = numbered([family.local_pod(0), family.server(0)]);
+        let vips = [0, 1].map(|number| family.vip(number).ip());
+        rig.program(&[Balancer { vips: vips.map(scene::vip).into(), ..balancer(family, &backends) }]);
+        for (backend, port) in backends.iter().zip([50000, 50010]) {
+            for vip in [vips, vips].concat().into_iter().map(|vip| SocketAddr::new(vip, port)) {
+                rig.send(&Datagram::new(family.client(1), vip));
+                let answer = Datagram::new((backend.address, port).into(), family.client(1));
+                assert_eq!(rig.answer(backend, &answer), Fate::leaving_from(vip, &answer));
+            }
+        }
+    });
+}
+
+#[test]
+fn the_hosts_own_flow_from_a_port_in_the_range_gets_its_answers() {
+    in_each_mode(|rig, family| {
+        let backends = numbered([family.remote_pod(0)]);
+        rig.program(&[Balancer {
+            vips: vec![scene::vip(family.this_node())],
+            ..balancer(family, &backends)
+        }]);
+        let own = SocketAddr::new(family.this_node(), 50000);
+        let (from_peer, answer) =
+            (Datagram::new(family.client(1), own), Datagram::new(family.client(2), own));
+        assert_eq!(rig.send(&from_peer), reaching(&backends[0], &from_peer));
+        rig.leave(&Datagram::new(own, answer.from));
+        assert_eq!(rig.send(&answer), Fate::Passed(answer));
+        assert_eq!(rig.arrive(&from_peer.frame()).by_xdp, rig.mode == Mode::Xdp);
+    });
+}
+
+#[test]
+fn source_ranges_and_the_proxy_header_apply_and_an_icmp_error_reaches_the_owner() {
+    in_each_mode(|rig, family| {
+        let backends = numbered([family.server(0), family.server(1)]);
+        let source_ranges = Some(vec![family.client(1).ip().into()]);
+        let plain = Balancer { affinity: Affinity::None, source_ranges, ..balancer(family, &backends) };
+        rig.program(std::slice::from_ref(&plain));
+        let sent = Datagram::new(family.client(1), vip(family, 50010));
+        assert_eq!(rig.send(&sent.with_source(family.client(2))), Fate::Dropped(DropReason::SourceRange));
+
+        let lost = Datagram::new(sent.to, sent.from);
+        let error = crate::rig::frame_on(scene::UPLINK, &lost.port_unreachable(sent.from.ip(), 64));
+        let original = lost.with_source((backends[1].address, 50010).into());
+        assert_eq!(rig.arrive(&error).raw_fate(), Fate::Sent(original.port_unreachable(sent.from.ip(), 63)));
+
+        rig.program(&[Balancer { proxy_protocol: true, ..plain }]);
+        assert_eq!(
+            [rig.send(&sent), rig.send(&sent)],
+            [0, 1].map(|_| reaching(&backends[1], &proxied(&sent)))
+        );
+    });
+}
+
+#[test]
+fn a_peer_is_held_to_the_limit_on_each_client() {
+    in_each_mode(|rig, family| {
+        let mut limited = balancer(family, &numbered([family.local_pod(0)]));
+        limited.limits.client_packets_per_second = Some(1);
+        rig.program(&[limited]);
+        let sent = Datagram::new(family.client(1), vip(family, 50000));
+        assert!((0..1000).any(|_| rig.send(&sent) == Fate::Dropped(DropReason::ClientRate)));
+    });
+}
+
+#[test]
+fn dividing_a_range_and_restarting_the_agent_move_no_client() {
+    with_xdp(|rig, family| {
+        let backends = numbered([family.server(0), family.server(1)]);
+        let divided = balancer(family, &backends);
+        rig.program(&[Balancer { own_ports: Vec::new(), ..divided.clone() }]);
+        let before = [1, 2].map(|number| rig.backend_of(family.client(number)));
+        for _ in 0..2 {
+            rig.program(std::slice::from_ref(&divided));
+            assert_eq!([2, 1].map(|number| rig.backend_of(family.client(number))), [before[1], before[0]]);
+            assert_reaches(rig, 50010, &backends[1]);
+            rig.restart_planner();
+        }
+    });
+}
