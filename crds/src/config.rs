@@ -21,7 +21,7 @@ use crate::health::HealthResults;
 use crate::pods::Pods;
 use crate::{
     AffinityBy, Algorithm, Announce, AnnounceMode, ClientLimits, ConnectionId, NodeLimits, ProbeProtocol,
-    ProxyProtocol, ReplyPath,
+    ProxyProtocol, Rebalance, ReplyPath,
 };
 
 /// The format of both kinds of config.
@@ -138,6 +138,8 @@ pub struct BalancerConfig {
     /// How long a lost pod's clients wait for a pod with the same server id. It is never zero.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hold_for: Option<Duration>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rebalance: Option<Rebalance>,
     #[serde(default)]
     pub limits: NodeLimits,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -205,9 +207,11 @@ impl BalancerConfig {
     pub fn features(&self) -> impl Iterator<Item = Feature> {
         let used = [
             (self.client_limits.is_some(), Feature::ClientLimits),
+            (self.algorithm == Algorithm::LeastAssociations, Feature::LeastAssociations),
             (self.ports.is_empty(), Feature::NoPorts),
             (self.has_own_ports(), Feature::PortsPerBackend),
             (self.proxy_protocol.is_some(), Feature::ProxyProtocol),
+            (self.rebalance.is_some(), Feature::Rebalance),
             (self.routing.is_some(), Feature::Routing),
             (matches!(self.backends, BackendsConfig::Services { .. }), Feature::Services),
             (!self.snat_addresses.is_empty(), Feature::Snat),
@@ -223,6 +227,8 @@ impl BalancerConfig {
 pub enum Feature {
     #[strum(serialize = "clientLimits")]
     ClientLimits,
+    #[strum(serialize = "leastAssociations")]
+    LeastAssociations,
     #[strum(serialize = "noPorts")]
     NoPorts,
     /// An earlier agent would announce a pool's address while MetalLB still does.
@@ -232,6 +238,8 @@ pub enum Feature {
     PortsPerBackend,
     #[strum(serialize = "proxyProtocol")]
     ProxyProtocol,
+    #[strum(serialize = "rebalance")]
+    Rebalance,
     #[strum(serialize = "routing")]
     Routing,
     #[strum(serialize = "services")]

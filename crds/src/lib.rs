@@ -32,8 +32,8 @@ pub use spec::{
     AddressesFrom, Affinity, AffinityBy, Algorithm, Announce, AnnounceMode, BackendPort, Backends,
     BgpOptions, ClientLimits, Community, ConnectionId, Dtls, FromNodes, FromPool, HealthCheck, Limits,
     NodeAddressType, NodeLimits, NodeSelector, NotACommunity, Operator, Payload, Port, ProbeProtocol,
-    ProxyProtocol, QuicLb, ReplyPath, Requirement, ServerInitiated, ServiceRef, Snat, StaticBackend,
-    UdpBalancer, UdpBalancerSpec, WeightedServiceRef,
+    ProxyProtocol, QuicLb, Rebalance, ReplyPath, Requirement, ServerInitiated, ServiceRef, Snat,
+    StaticBackend, UdpBalancer, UdpBalancerSpec, WeightedServiceRef,
 };
 pub use status::{BackendCounts, NodeCounts, Summary, UdpBalancerStatus, condition};
 pub use validate::{Invalid, is_unicast, validate, validate_bgp_peer};
@@ -63,6 +63,7 @@ pub mod limits {
     pub const SERVER_ID_LENGTH: u8 = 6;
     pub const SERVER_ID: u64 = (1 << (8 * SERVER_ID_LENGTH)) - 1;
     pub const ASSOCIATIONS: u32 = 1 << 25;
+    pub const MOVES_PER_SECOND: u32 = 10_000;
     pub const BGP_PEERS: usize = 64;
     pub const COMMUNITIES: usize = 32;
     /// The sessions in a `BgpPeer`'s status.

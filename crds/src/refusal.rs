@@ -20,6 +20,8 @@ pub const NO_SOURCES: &str = "an empty list would admit no one: remove the field
 pub const NO_TARGETS: &str = "an empty list would allow nothing: list the clients, or remove serverInitiated";
 pub const NO_AFFINITY: &str = "affinity.by None keeps no association, which idleTimeout, holdFor, \
                                serverInitiated, limits.perNode and connectionId all need: remove them, or set another by";
+pub const NOTHING_TO_LEVEL: &str = "affinity.by None keeps no association, which LeastAssociations and rebalance need. \
+                                    It spreads packets evenly by itself: remove them, or set another by";
 pub const NO_SNAT_ADDRESSES: &str = "snat needs an address: list one, or remove snat";
 pub const WIDE_SNAT_RANGE: &str = "a range may have at most 16 addresses: lengthen the prefix to /28 or /124";
 pub const SNAT_NOT_UNICAST: &str = "must be a range of unicast addresses";

@@ -71,6 +71,7 @@ impl BalancerConfig {
             server_initiated: spec.server_initiated.iter().flat_map(|given| &given.to).copied().collect(),
             idle_timeout: spec.affinity.idle_timeout.map(Duration::from),
             hold_for: spec.affinity.hold_for.map(Duration::from).filter(|time| !time.is_zero()),
+            rebalance: spec.affinity.rebalance,
             limits: spec.limits.and_then(|limits| limits.per_node).unwrap_or_default(),
             client_limits: spec.limits.and_then(|limits| limits.per_client),
             reply_path: spec.reply_path,

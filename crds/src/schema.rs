@@ -55,6 +55,11 @@ pub fn spec_rules(schema: &mut Schema) {
                 refusal::NO_AFFINITY,
             ),
             (
+                "!has(self.affinity) || self.affinity.by != 'None' || \
+                 self.algorithm != 'LeastAssociations' && !has(self.affinity.rebalance)",
+                refusal::NOTHING_TO_LEVEL,
+            ),
+            (
                 "!has(self.backends.static) || !has(self.affinity) || !has(self.affinity.holdFor)",
                 refusal::HELD_SERVERS,
             ),

@@ -18,7 +18,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::announce::{Announce, AnnounceMode, BgpOptions, Community, NotACommunity};
-pub use self::associations::{Affinity, AffinityBy, ClientLimits, Limits, NodeLimits, ServerInitiated};
+pub use self::associations::{
+    Affinity, AffinityBy, ClientLimits, Limits, NodeLimits, Rebalance, ServerInitiated,
+};
 pub use self::connection_id::{ConnectionId, Dtls, QuicLb};
 pub use self::health_check::{HealthCheck, Payload, ProbeProtocol};
 pub use self::selector::{NodeSelector, Operator, Requirement};
@@ -72,7 +74,8 @@ pub struct UdpBalancerSpec {
     /// The servers that get the packets. Set exactly one field.
     pub backends: Backends,
     /// Picks a backend for a new client. `Maglev` hashes the client, so that every node picks alike.
-    /// `RoundRobin` takes the backends in turn. With `affinity.by: None`, packets always go in turn.
+    /// `RoundRobin` takes the backends in turn. `LeastAssociations` takes the one with the fewest associations for
+    /// its weight. With `affinity.by: None`, packets always go in turn.
     #[serde(default)]
     pub algorithm: Algorithm,
     /// How clients stay on their backends.
@@ -291,6 +294,7 @@ pub enum Algorithm {
     #[default]
     Maglev,
     RoundRobin,
+    LeastAssociations,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -57,6 +57,17 @@ groups:
             It has {{ $value | humanizePercentage }} of its limits.perNode.associations in {{ $labels.family }}.
             Beyond that, its longest idle clients may lose their backend.
 
+      - alert: UlbBackendsSkewed
+        expr: max by (namespace, balancer, family) (ulb_association_skew) > 1.5
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: One backend keeps far more than its share of the clients.
+          description: >-
+            It has {{ $value | humanize }} times its share of the {{ $labels.family }} associations.
+            If clients can stand a move, run `kubectl ulb rebalance -n {{ $labels.namespace }} {{ $labels.balancer }}`,
+            or set affinity.rebalance. If not, set algorithm: LeastAssociations.
+
       - alert: UlbSnatPortsRunningOut
         expr: max by (namespace, balancer, family) (ulb_snat_ports / ulb_snat_port_limit) > 0.8
         for: 2m

@@ -167,15 +167,32 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a duration from 1s to 8760h, in the units h, m, s and ms
                       rule: duration(self) >= duration('1s') && duration(self) <= duration('8760h')
+                  rebalance:
+                    description: |-
+                      Moves clients, the longest idle first, whenever a backend is over 10% off its share of the associations. A
+                      move ends a client's session, so this is for clients that don't mind. If unset, nobody is moved.
+                    nullable: true
+                    properties:
+                      clientsPerSecond:
+                        description: The most clients to move in a second, over all nodes and both families.
+                        format: int32
+                        maximum: 10000.0
+                        minimum: 1.0
+                        type: integer
+                    required:
+                    - clientsPerSecond
+                    type: object
                 type: object
               algorithm:
                 default: Maglev
                 description: |-
                   Picks a backend for a new client. `Maglev` hashes the client, so that every node picks alike.
-                  `RoundRobin` takes the backends in turn. With `affinity.by: None`, packets always go in turn.
+                  `RoundRobin` takes the backends in turn. `LeastAssociations` takes the one with the fewest associations for
+                  its weight. With `affinity.by: None`, packets always go in turn.
                 enum:
                 - Maglev
                 - RoundRobin
+                - LeastAssociations
                 type: string
               announce:
                 description: |-
@@ -737,6 +754,8 @@ spec:
               rule: "!has(self.announce) || self.announce.mode == 'None' || !has(self.addressesFrom) || !has(self.addressesFrom.nodes)"
             - message: "affinity.by None keeps no association, which idleTimeout, holdFor, serverInitiated, limits.perNode and connectionId all need: remove them, or set another by"
               rule: "!has(self.affinity) || self.affinity.by != 'None' || !(has(self.serverInitiated) || has(self.limits) && has(self.limits.perNode) || has(self.connectionId) || has(self.affinity.idleTimeout) || has(self.affinity.holdFor))"
+            - message: "affinity.by None keeps no association, which LeastAssociations and rebalance need. It spreads packets evenly by itself: remove them, or set another by"
+              rule: "!has(self.affinity) || self.affinity.by != 'None' || self.algorithm != 'LeastAssociations' && !has(self.affinity.rebalance)"
             - message: "holdFor waits for a pod's successor, and static backends have none: remove it"
               rule: "!has(self.backends.static) || !has(self.affinity) || !has(self.affinity.holdFor)"
             - message: "snat needs addresses and static backends: list both, or remove snat"

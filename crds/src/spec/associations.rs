@@ -24,6 +24,18 @@ pub struct Affinity {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(transform = schema::hold_for)]
     pub hold_for: Option<Duration>,
+    /// Moves clients, the longest idle first, whenever a backend is over 10% off its share of the associations. A
+    /// move ends a client's session, so this is for clients that don't mind. If unset, nobody is moved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rebalance: Option<Rebalance>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Rebalance {
+    /// The most clients to move in a second, over all nodes and both families.
+    #[schemars(with = "i32", range(min = 1, max = limits::MOVES_PER_SECOND))]
+    pub clients_per_second: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::Findings;
 use crate::{
-    AffinityBy, ConnectionId, HealthCheck, Limits, ProbeProtocol, QuicLb, UdpBalancerSpec, limits, refusal,
+    AffinityBy, Algorithm, ConnectionId, HealthCheck, Limits, ProbeProtocol, QuicLb, UdpBalancerSpec, limits,
+    refusal,
 };
 
 impl Findings {
@@ -44,6 +45,13 @@ impl Findings {
             || spec.connection_id.is_some();
         if affinity.by == AffinityBy::None && needs_associations {
             self.add(".affinity.by", refusal::NO_AFFINITY);
+        }
+        if let Some(rate) = affinity.rebalance.map(|rebalance| rebalance.clients_per_second) {
+            self.within(".affinity.rebalance.clientsPerSecond", rate, 1..=limits::MOVES_PER_SECOND);
+        }
+        let levels = spec.algorithm == Algorithm::LeastAssociations || affinity.rebalance.is_some();
+        if affinity.by == AffinityBy::None && levels {
+            self.add(".affinity.by", refusal::NOTHING_TO_LEVEL);
         }
     }
 

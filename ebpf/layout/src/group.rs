@@ -24,12 +24,24 @@ pub struct BackendGroup {
 
 /// How a new client's place in the lookup table is chosen.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 pub struct Scheduler(u32);
 
 impl Scheduler {
     pub const MAGLEV: Self = Self(0);
     pub const ROUND_ROBIN: Self = Self(1);
+    const LEAST: u32 = 2;
+
+    /// Picks by the group's [`crate::loads`], or as round robin does while there are none. `digest` is of the
+    /// backends that take new clients.
+    pub const fn least_associations(digest: u32) -> Self {
+        Self(digest << 2 | Self::LEAST)
+    }
+
+    #[inline(always)]
+    pub const fn is_least_associations(self) -> bool {
+        self.0 & 3 == Self::LEAST
+    }
 }
 
 impl BackendGroup {

@@ -25,6 +25,7 @@ mod hand_off;
 mod helpers;
 mod home;
 mod ip;
+mod loads;
 mod maps;
 mod merge;
 mod named_by;

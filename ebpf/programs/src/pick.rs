@@ -2,14 +2,21 @@
 
 use ulb_layout::{BackendId, Endpoint, Frontend, GroupId, PageKey};
 
+use crate::loads::ulb_pick_least;
 use crate::maps::{self, counters};
 use crate::rate::{self, SECOND};
 
 #[inline(always)]
 pub fn for_client(frontend: &Frontend, client: &Endpoint) -> Option<BackendId> {
     let (id, port) = (frontend.group, frontend.client_port(client.port()));
+    let group = maps::GROUPS.get(id.into())?;
+    if group.scheduler.is_least_associations()
+        && let Some(least) = maps::backend_of(id, ulb_pick_least(id))
+    {
+        return Some(least.id);
+    }
     let take_turn = || Some(maps::word(&maps::TURNS, id)?.add(1));
-    at(id, maps::GROUPS.get(id.into())?.pick_index(client.address, port, take_turn)?)
+    at(id, group.pick_index(client.address, port, take_turn)?)
 }
 
 /// Each CPU goes through the table by itself, so that no cache line is shared.

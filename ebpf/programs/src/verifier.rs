@@ -60,3 +60,9 @@ pub fn sign(mut number: i64) -> i64 {
     unsafe { core::arch::asm!("{0} s>>= 63", inout(reg) number, options(nostack, nomem, pure)) };
     number
 }
+
+/// With no branch, so that the verifier has one path to check and not two for each call.
+#[inline(always)]
+pub fn minimum(a: i64, b: i64) -> i64 {
+    a + ((b - a) & sign(b - a))
+}

@@ -20,6 +20,7 @@ pub mod health;
 pub mod hooks;
 pub mod id_skew;
 pub mod image;
+pub mod level;
 pub mod network;
 pub mod peer;
 pub mod picks;

@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use ulb_core::image::{HostImage, Image, Indexes, Write};
 use ulb_core::plan::Capacity;
 use ulb_layout::connection_id::NamedBy;
+use ulb_layout::loads::{LoadKey, Loads};
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{
     Address, BackendCounters, BackendId, BackendShard, ClosedPort, Endpoint, FrontendId, GroupCounters,
@@ -31,6 +32,7 @@ pub struct Maps {
     admissions: Map<u32, u64>,
     pub client_rates: ClientRates,
     pub picks: Map<PageKey, Page>,
+    pub loads: Map<LoadKey, Loads>,
     pub frontend_index: Map<Endpoint, FrontendId>,
     pub senders: Map<Endpoint, Sender>,
     pub targets: Map<u64, BackendId>,
@@ -75,6 +77,7 @@ impl Maps {
             admissions: Map::open(folder, "ADMISSIONS")?,
             client_rates: ClientRates::open(folder)?,
             picks: Map::open(folder, "PICKS")?,
+            loads: Map::open(folder, "LOADS")?,
             frontend_index: Map::open(folder, "FRONTEND_INDEX")?,
             senders: Map::open(folder, "SENDERS")?,
             targets: Map::open(folder, "TARGETS")?,

@@ -5,6 +5,7 @@ mod entry;
 mod handles;
 mod held;
 mod ids;
+mod level;
 mod migration;
 mod precedence;
 mod reconcile;
@@ -25,6 +26,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::{broadcast, watch};
+use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 use ulb_core::desired::Desired;
 use ulb_core::network::Network;
@@ -36,6 +38,8 @@ pub use self::entry::TableEntry;
 pub use self::handles::{
     Changes, Counters, Forgetter, Importer, Inspector, PinnedRoles, Replica, Subscription, Tracer,
 };
+use self::level::{Ledger, Surveyor};
+pub use self::level::{Moved, Rebalancer};
 use self::reconcile::{Fill, Reconciler};
 pub use self::settings::EngineSettings;
 pub use self::snapshot::Snapshot;
@@ -51,6 +55,9 @@ pub struct Engine {
     network: watch::Receiver<Arc<Network>>,
     tracer: Tracer,
     forgotten: broadcast::Sender<Arc<[Association]>>,
+    moved: broadcast::Sender<Arc<[Moved]>>,
+    ledger: Ledger,
+    skews: watch::Sender<BTreeMap<GroupId, f64>>,
 }
 
 impl Engine {
@@ -71,7 +78,8 @@ impl Engine {
         let forgotten = broadcast::Sender::new(1024);
         let held = settings.hand_off_port.map(|_| dataplane.held_ring()).transpose()?;
         let reconciler = Reconciler::new(settings, dataplane, netlink).await?;
-        let engine = Self { reconciler, network, tracer, forgotten };
+        let (moved, (ledger, skews)) = (broadcast::Sender::new(256), Default::default());
+        let engine = Self { reconciler, network, tracer, forgotten, moved, ledger, skews };
         held.map_or(Ok(()), |ring| held::start(ring, engine.inspector()))?;
         Ok(engine)
     }
@@ -138,7 +146,22 @@ impl Engine {
 
     pub fn replica(&self) -> Replica {
         let Forgetter { sweeper, forgotten, .. } = self.forgetter();
-        Replica { inspector: self.inspector(), importer: self.importer(), sweeper, forgotten }
+        Replica {
+            inspector: self.inspector(),
+            importer: self.importer(),
+            sweeper,
+            forgotten,
+            moved: self.moved.clone(),
+        }
+    }
+
+    pub fn rebalancer(&self) -> Rebalancer {
+        Rebalancer::new(self.replica(), self.ledger.clone())
+    }
+
+    /// By group, as of the last count. See [`ulb_core::level::FairShares::skew`].
+    pub fn skews(&self) -> watch::Receiver<BTreeMap<GroupId, f64>> {
+        self.skews.subscribe()
     }
 
     pub fn pinned_roles(&self) -> PinnedRoles {
@@ -154,6 +177,8 @@ impl Engine {
         let mut seconds = tokio::time::interval(Duration::from_secs(1));
         seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         desired.mark_changed();
+        let mut surveyor = JoinSet::new();
+        surveyor.spawn(Surveyor::new(self.rebalancer(), self.skews.clone()).run());
         loop {
             let due = tokio::select! {
                 changed = desired.changed() => match changed {
@@ -161,6 +186,7 @@ impl Engine {
                     Err(_) => return Ok(()),
                 },
                 changed = self.network.changed() => changed.map(|()| true)?,
+                Some(ended) = surveyor.join_next() => match ended?? {},
                 due = self.reconciler.swept() => due,
                 _ = seconds.tick() => {
                     self.tracer.refill();

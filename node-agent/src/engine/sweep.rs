@@ -17,6 +17,8 @@ pub struct Sweeper {
     pub maps: Arc<Maps>,
     /// Counts the times that associations were removed on request, made here or at a peer.
     pub forgettings: AtomicU64,
+    /// Counts the times that associations got another backend, by a move or from a peer.
+    pub replacements: AtomicU64,
     sweeping: Mutex<()>,
 }
 
@@ -66,7 +68,12 @@ fn remove_if(should_remove: bool) -> SweepAction {
 
 impl Sweeper {
     pub fn new(maps: Arc<Maps>) -> Self {
-        Self { maps, forgettings: AtomicU64::new(0), sweeping: Mutex::default() }
+        Self {
+            maps,
+            forgettings: AtomicU64::new(0),
+            replacements: AtomicU64::new(0),
+            sweeping: Mutex::default(),
+        }
     }
 
     pub fn remove_dead(&self, dead: &DeadIds) -> Result<()> {

@@ -9,8 +9,8 @@ use ulb_verbs::wire::{Record, Request};
 use super::agent::Agent;
 use super::reply::Reply;
 use super::subject::{Subject, full_name};
-use super::{associations, doctor, explain, routes, status, trace, transfer};
-use crate::engine::{Engine, Forgetter, Importer, Tracer};
+use super::{associations, doctor, explain, rebalance, routes, status, trace, transfer};
+use crate::engine::{Engine, Forgetter, Importer, Rebalancer, Tracer};
 
 #[derive(Clone)]
 pub struct Verbs {
@@ -18,21 +18,29 @@ pub struct Verbs {
     tracer: Tracer,
     importer: Importer,
     forgetter: Forgetter,
+    rebalancer: Rebalancer,
 }
 
 impl Verbs {
     pub fn new(engine: &Engine, agent: Agent) -> Self {
-        Self { agent, tracer: engine.tracer(), importer: engine.importer(), forgetter: engine.forgetter() }
+        Self {
+            agent,
+            tracer: engine.tracer(),
+            importer: engine.importer(),
+            forgetter: engine.forgetter(),
+            rebalancer: engine.rebalancer(),
+        }
     }
 
     /// Blocks. The calling thread must have entered the runtime.
     pub(super) fn answer(&self, request: &Request, upload: impl BufRead, reply: &mut Reply) -> Result<()> {
-        let Self { agent, tracer, importer, forgetter } = self;
+        let Self { agent, tracer, importer, forgetter, rebalancer } = self;
         let subject = || Subject::find(agent, request).and_then(|subject| with_ports(agent, subject));
         match &request.verb {
             Verb::Status(_) => reply.send(&Record::Status(status::of(agent, request)?.into())),
             Verb::Associations(verb) => associations::list(agent, &subject()?, &verb.filter, reply),
             Verb::Forget(verb) => associations::forget(forgetter, &subject()?, &verb.filter, reply),
+            Verb::Rebalance(verb) => rebalance::run(rebalancer, &subject()?, verb, reply),
             Verb::Export(verb) => transfer::export(agent, &subject()?, &verb.filter, reply),
             Verb::Import(_) => transfer::import(agent, importer, &subject()?, upload, reply),
             Verb::Explain(verb) => reply.send(&Record::Explanation(explain::run(agent, &subject()?, verb)?)),

@@ -10,6 +10,7 @@ mod doctor;
 mod explain;
 mod id_skew;
 mod obstacles;
+mod rebalance;
 mod reply;
 mod roles;
 mod routes;

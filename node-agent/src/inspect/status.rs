@@ -51,6 +51,7 @@ pub fn of(agent: &Agent, request: &Request) -> Result<NodeStatus> {
     status.settings = Settings {
         affinity: balancer.affinity.to_string(),
         idle_timeout_seconds: balancer.idle_timeout.map(|timeout| timeout.as_secs()),
+        rebalance_clients_per_second: balancer.rebalance_rate,
         association_limit: balancer.limits.associations,
         new_clients_per_second_limit: balancer.limits.new_clients_per_second,
         client_packets_per_second_limit: balancer.limits.client_packets_per_second,

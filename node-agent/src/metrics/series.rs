@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::Result;
 use prometheus_client::metrics::counter::Counter;
@@ -20,7 +21,7 @@ use super::totals::Totals;
 use super::{own_ports, routes};
 use crate::channel::Latest;
 use crate::engine::snat::PortUsage;
-use crate::engine::{Counters, Engine, Snapshot};
+use crate::engine::{Counters, Engine, Rebalancer, Snapshot};
 use crate::heap;
 
 /// What a scrape reads.
@@ -31,6 +32,8 @@ pub struct MetricsInputs {
     desired: Latest<Desired>,
     routes: watch::Receiver<Arc<RouteStatus>>,
     port_usage: watch::Receiver<BTreeMap<GroupId, PortUsage>>,
+    skews: watch::Receiver<BTreeMap<GroupId, f64>>,
+    rebalancer: Rebalancer,
 }
 
 impl MetricsInputs {
@@ -42,6 +45,8 @@ impl MetricsInputs {
             desired,
             routes,
             port_usage: engine.port_usage(),
+            skews: engine.skews(),
+            rebalancer: engine.rebalancer(),
         }
     }
 
@@ -71,6 +76,7 @@ pub fn registry(inputs: &MetricsInputs, totals: &Totals, per_backend: bool) -> R
     groups(&mut registry, inputs, totals)?;
     snat_ports(&mut registry, inputs, totals);
     own_ports::blocks(&mut registry, totals);
+    level(&mut registry, inputs, totals);
     Ok(registry)
 }
 
@@ -242,6 +248,22 @@ fn snat_ports(registry: &mut Registry, inputs: &MetricsInputs, totals: &Totals) 
             let labels = with(&labels(&placed.balancer), "family", family_name(group.family));
             used.get_or_create(&labels).set(usage.used.into());
             limits.get_or_create(&labels).set(usage.limit.into());
+        }
+    }
+}
+
+fn level(registry: &mut Registry, inputs: &MetricsInputs, totals: &Totals) {
+    let skews: Family<Labels, Gauge<f64, AtomicU64>> =
+        add(registry, "association_skew", "The fullest backend's associations, as a multiple of its share");
+    let moved: CounterFamily =
+        add(registry, "associations_moved", "Clients that were moved to level the backends");
+    let measured = inputs.skews.borrow().clone();
+    for placed in totals.balancers().map(|entry| &entry.placed).filter(|it| it.makes_associations()) {
+        let balancer = labels(&placed.balancer);
+        moved.get_or_create(&balancer).inc_by(inputs.rebalancer.moved(&placed.balancer.uid));
+        for group in &placed.groups {
+            let labels = with(&balancer, "family", family_name(group.family));
+            skews.get_or_create(&labels).set(measured.get(&group.id).copied().unwrap_or(1.0));
         }
     }
 }

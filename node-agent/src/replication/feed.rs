@@ -67,6 +67,18 @@ pub async fn read_removals(store: &Arc<Store>) -> Result<()> {
     }
 }
 
+/// Queues the clients that this node has moved for the followers.
+pub async fn read_moves(store: &Arc<Store>) -> Result<()> {
+    let mut moves = store.replica.moved();
+    loop {
+        match moves.recv().await {
+            Ok(moved) => store.blocking(move |store| store.broadcast_moves(&moved)).await?,
+            Err(RecvError::Lagged(_)) => store.broadcast(FeedItem::Overrun),
+            Err(closed) => bail!(closed),
+        }
+    }
+}
+
 pub async fn serve(
     store: &Arc<Store>,
     programmed: Latest<Programmed>,

@@ -56,6 +56,7 @@ impl Replication {
         tokio::try_join!(
             feed::read_changes(&self.store, changes),
             feed::read_removals(&self.store),
+            feed::read_moves(&self.store),
             feed::watch_transfers(&self.store),
             follower::retry(&self.store),
             revocations::run(&self.store, connector.clone()),

@@ -18,7 +18,7 @@ use super::metrics::ReplicationMetrics;
 use super::revocations::Revocations;
 use super::table::KernelTable;
 use crate::clock::{tick, unix_milliseconds};
-use crate::engine::Replica;
+use crate::engine::{Moved, Replica};
 
 /// In batches. A follower that falls further behind must catch up again.
 const QUEUE: usize = 256;
@@ -111,6 +111,21 @@ impl Store {
             self.broadcast_entries(&removals);
             self.revoke(&removals);
         }
+    }
+
+    /// A peer's report may have undone a move before its tombstone was made, so this node merges the entries too.
+    pub fn broadcast_moves(&self, moves: &[Moved]) -> Result<()> {
+        moves.chunks(MAX_BATCH / 2).try_for_each(|batch| {
+            let (groups, now) = (self.groups(), tick());
+            self.merge(|replicator, table| {
+                let pairs =
+                    batch.iter().map(|(old, backend)| replicator.move_client(*old, *backend, now, &groups));
+                let entries: Vec<_> = pairs.flatten().collect();
+                self.broadcast_entries(&entries);
+                let effects = replicator.receive(&entries, (table, &groups, now))?;
+                Ok(MergeEffects { ended: entries.into_iter().filter(|it| it.removed).collect(), ..effects })
+            })
+        })
     }
 
     pub fn receive(&self, entries: Vec<Entry>, protocol: Protocol) -> Result<()> {

@@ -62,6 +62,8 @@ impl ReplicaTable for KernelTable<'_> {
         self.replica.merge(&mut [TableUpdate { previous: old.backend(), ..TableUpdate::new(key, value) }])?;
         if new.is_none() {
             self.replica.note_forgotten();
+        } else {
+            self.replica.note_replaced();
         }
         Ok(())
     }

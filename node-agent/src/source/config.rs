@@ -15,6 +15,7 @@ const _: () = assert!(
     limits::SERVER_ID_LENGTH == MAX_SERVER_ID_LENGTH
         && limits::ASSOCIATIONS == ulb_layout::MAX_ASSOCIATIONS
         && limits::SNAT_RANGES << limits::SNAT_HOST_BITS == ulb_layout::snat::MAX_ADDRESSES
+        && limits::MOVES_PER_SECOND as i64 == *ulb_verbs::Rebalance::RATES.end()
         && limits::PORTS == ulb_layout::MAX_PORTS
         && limits::SERVICES == ServiceSet::CAPACITY
 );
@@ -56,6 +57,7 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         algorithm: match config.algorithm {
             ulb_crds::Algorithm::Maglev => Algorithm::Maglev,
             ulb_crds::Algorithm::RoundRobin => Algorithm::RoundRobin,
+            ulb_crds::Algorithm::LeastAssociations => Algorithm::LeastAssociations,
         },
         affinity: match config.affinity_by {
             ulb_crds::AffinityBy::AddressAndPort => Affinity::AddressAndPort,
@@ -66,6 +68,7 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
         source_ranges: config.source_ranges.clone(),
         server_initiated: config.server_initiated.clone(),
         idle_timeout: config.idle_timeout,
+        rebalance_rate: config.rebalance.map(|rebalance| rebalance.clients_per_second),
         limits: Limits {
             associations: config.limits.associations,
             new_clients_per_second: config.limits.new_clients_per_second,

@@ -11,6 +11,7 @@ mod hand_off;
 mod headers;
 mod homes;
 mod limits;
+mod loads;
 mod model;
 mod own_ports;
 mod paths;

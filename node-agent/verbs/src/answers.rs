@@ -1,6 +1,7 @@
 //! What agents answer. It is also what `-o json` prints, so fields are only ever added, and states
 //! and decisions are text, which an older client can still show.
 
+mod rebalance;
 mod routes;
 
 use std::collections::BTreeMap;
@@ -8,6 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::rebalance::{LevelledBackend, Rebalanced};
 pub use self::routes::{BgpSession, MissingRoute, NodeRoutes};
 
 /// One node's view of a balancer.
@@ -35,6 +37,8 @@ pub struct Settings {
     pub affinity: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_timeout_seconds: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rebalance_clients_per_second: Option<u32>,
     /// The limits are for each node and family.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub association_limit: Option<u32>,

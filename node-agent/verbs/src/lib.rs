@@ -25,7 +25,7 @@ pub use hex::Hex;
 pub use name::{BalancerName, Kind};
 pub use print::{BalancerList, Format, Listed, Printer};
 pub use sender::Sender;
-pub use verb::{Associations, Explain, Forget, Import, Status, Trace, Verb};
+pub use verb::{Associations, Explain, Forget, Import, Rebalance, Status, Trace, Verb};
 
 /// Turns a broken pipe into success, because a reader such as `head` may stop early.
 pub fn ignoring_closed_output(result: anyhow::Result<()>) -> anyhow::Result<()> {

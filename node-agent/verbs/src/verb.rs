@@ -2,6 +2,7 @@
 //! would forget too much.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Subcommand, value_parser};
@@ -28,6 +29,9 @@ pub enum Verb {
     /// Drop associations, so that their clients get a new pick.
     #[serde(rename = "forget")]
     Forget(Forget),
+    /// Move clients, the longest idle first, until each backend has its share. A move ends the client's session.
+    #[serde(rename = "rebalance")]
+    Rebalance(Rebalance),
     /// Print associations as a file for `import`.
     #[serde(rename = "export")]
     Export(Associations),
@@ -51,6 +55,7 @@ impl Verb {
             | Self::Trace(Trace { name, .. })
             | Self::Export(Associations { name, .. })
             | Self::Import(Import { name, .. })
+            | Self::Rebalance(Rebalance { name, .. })
             | Self::Forget(Forget { name, .. }) => name.as_deref(),
             Self::Doctor | Self::Bgp => None,
         }
@@ -64,6 +69,7 @@ impl Verb {
             Self::Explain(explain) => &mut explain.name,
             Self::Trace(trace) => &mut trace.name,
             Self::Import(import) => &mut import.name,
+            Self::Rebalance(rebalance) => &mut rebalance.name,
             Self::Forget(forget) => &mut forget.name,
             Self::Doctor | Self::Bgp => return None,
         }
@@ -163,6 +169,25 @@ pub struct Import {
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     #[serde(skip)]
     pub filename: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Rebalance {
+    #[arg(help = NAME)]
+    pub name: Option<String>,
+    /// Count the moves, and make none.
+    #[arg(long)]
+    pub dry_run: bool,
+    /// How fast to move them. [default: the balancer's affinity.rebalance, or else 100]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(Self::RATES))]
+    pub clients_per_second: Option<u32>,
+}
+
+impl Rebalance {
+    pub const USUAL_RATE: u32 = 100;
+    pub const RATES: RangeInclusive<i64> = 1..=10_000;
 }
 
 pub(crate) fn endpoint(text: &str) -> Result<SocketAddr, &'static str> {

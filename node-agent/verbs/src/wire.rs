@@ -5,7 +5,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::Verb;
-use crate::answers::{Association, Event, Explanation, Finding, Forgotten, Imported, NodeRoutes, NodeStatus};
+use crate::answers::{
+    Association, Event, Explanation, Finding, Forgotten, Imported, NodeRoutes, NodeStatus, Rebalanced,
+};
 use crate::archive::Entry;
 
 /// An agent answers in the version that it is asked in, or refuses.
@@ -60,6 +62,11 @@ pub enum Record {
     Event(Event),
     #[serde(rename = "forgotten")]
     Forgotten(Forgotten),
+    /// From here on, clients are moved by this plan.
+    #[serde(rename = "rebalancing")]
+    Rebalancing(Rebalanced),
+    #[serde(rename = "rebalanced")]
+    Rebalanced(Rebalanced),
     /// This node has every association, and so takes part in an export or an import.
     #[serde(rename = "hasAll")]
     HasAll,

@@ -176,3 +176,17 @@ fn a_balancer_runs_without_the_proxy_protocol_until_every_agent_has_it() {
     scene.program();
     assert_eq!(scene.config("a/b").unwrap().proxy_protocol, Some(ProxyProtocol::V2));
 }
+
+#[test]
+fn each_way_of_levelling_load_waits_until_every_agent_has_it() {
+    for (feature, fields) in [
+        ("clientLimits", json!({"limits": {"perClient": {"packetsPerSecond": 1}}})),
+        ("leastAssociations", json!({"algorithm": "LeastAssociations"})),
+        ("rebalance", json!({"affinity": {"rebalance": {"clientsPerSecond": 1}}})),
+    ] {
+        let mut scene = scene();
+        scene.report("node2", |report| assert!(report.features.remove(feature)));
+        scene.apply("a/b", with(spec("203.0.113.1", 53), fields));
+        scene.assert_false("a/b", ACCEPTED, "AgentsTooOld", "node2");
+    }
+}

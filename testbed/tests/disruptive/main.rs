@@ -9,6 +9,7 @@ mod crashes;
 mod failover;
 mod large_cluster;
 mod leftovers;
+mod level;
 mod node_faults;
 mod operator;
 mod other_networks;

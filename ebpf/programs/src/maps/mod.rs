@@ -53,7 +53,7 @@ pub static FRONTENDS: Array<Frontend> = Array::pinned(1, BPF_F_MMAPABLE);
 pub static BACKENDS: Array<Backend> = Array::pinned(1, BPF_F_MMAPABLE);
 #[map(name = "POOLS")]
 pub static GROUPS: Array<BackendGroup> = Array::pinned(1, BPF_F_MMAPABLE);
-/// By group: how many clients round robin has placed.
+/// By group: how many clients have been placed by turn or by load.
 #[map]
 pub static TURNS: Array<u64> = Array::pinned(1, 0);
 /// By group: the clock of its limit on new clients.

@@ -8,7 +8,7 @@ use ulb_layout::{GroupId, TableUpdate, UpdateFlags};
 use self::slot::{BucketRef, SlotRef};
 use crate::atomic::Word;
 use crate::maps::{self, HostRef, counters};
-use crate::verifier::{non_null, sign};
+use crate::verifier::{minimum, non_null, sign};
 
 /// A lock is held for some dozen nanoseconds, unless a hypervisor takes its CPU away.
 const LOCK_TRIES: u32 = 64;
@@ -208,12 +208,6 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
         let foreign = sign(-i64::from(group ^ newcomer));
         (shielded & foreign) << 32 | shielded << 30 | i64::from(value.worth())
     }
-}
-
-/// With no branch, so that the verifier has one path to check and not 2^16.
-#[inline(always)]
-fn minimum(a: i64, b: i64) -> i64 {
-    a + ((b - a) & sign(b - a))
 }
 
 #[inline(never)]

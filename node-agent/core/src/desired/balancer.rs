@@ -59,6 +59,8 @@ pub struct Balancer {
     pub server_initiated: Vec<IpNet>,
     /// How long a silent client keeps its association. `None` is until the room is needed.
     pub idle_timeout: Option<Duration>,
+    /// How many clients a second may be moved, unasked, to level the backends.
+    pub rebalance_rate: Option<u32>,
     pub limits: Limits,
     pub reply_path: ReplyPath,
     /// Whether each datagram to a backend starts with a PROXY header.
@@ -232,6 +234,7 @@ pub enum Algorithm {
     #[default]
     Maglev,
     RoundRobin,
+    LeastAssociations,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]

@@ -102,7 +102,8 @@ impl Draft {
                 picks: 0,
                 scheduler: match algorithm {
                     Algorithm::Maglev => Scheduler::MAGLEV,
-                    Algorithm::RoundRobin => Scheduler::ROUND_ROBIN,
+                    // LeastAssociations gets its own once the backends have their ids.
+                    Algorithm::RoundRobin | Algorithm::LeastAssociations => Scheduler::ROUND_ROBIN,
                 },
                 admission_interval: rate.map_or(0, |rate| 1_000_000_000_u32.div_ceil(rate.max(1))),
                 connection_id: balancer.connection_id.unwrap_or_default(),

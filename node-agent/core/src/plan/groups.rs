@@ -17,6 +17,7 @@ use super::output::{PlacedBackend, PlacedGroup};
 use crate::desired::{Algorithm, Balancer};
 use crate::family::Family;
 use crate::image::{GroupImage, Write};
+use crate::level::loads;
 use crate::picks::{self, Share, WeightedBackend};
 
 /// How many entries the maps have.
@@ -185,6 +186,9 @@ impl Groups {
         let count = std::iter::once(new.backends.len() as u16);
         let roster: Vec<_> = count.chain(new.backends.keys().copied()).filter(|_| has_roster).collect();
         new.pages = picks::roster_pages(&roster).map(|(page, _)| page).collect();
+        if algorithm == Algorithm::LeastAssociations {
+            new.group.scheduler = loads::scheduler(&shares);
+        }
         let source = (algorithm, shares, roster);
         if self.sequences.get(&group) != Some(&source) {
             let sequence = picks::sequence(algorithm, &source.1);

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use ulb_layout::{BackendId, GroupId};
 
 use super::conflicts::Refusal;
+use super::shares;
 use super::transfer::Transfer;
 use crate::desired::{Affinity, BackendHealth, Balancer, PortRange};
 use crate::family::Family;
 use crate::hooks::Needs;
 use crate::image::Write;
+use crate::picks::{Share, WeightedBackend};
 
 #[derive(Debug, Default)]
 pub struct Plan {
@@ -46,6 +48,17 @@ impl Placed {
     /// Whether it forwards no port, and so needs no backend.
     pub fn is_only_announced(&self) -> bool {
         self.served_ports().next().is_none()
+    }
+
+    /// The backends that take the group's new clients.
+    pub fn shares(&self, group: &PlacedGroup) -> Vec<Share> {
+        let backends: Vec<_> = group.backends.iter().map(|it| &self.balancer.backends[it.index]).collect();
+        let weighted = |&place: &usize| WeightedBackend {
+            identity: self.balancer.backend_digest(group.family, &backends[place].identity),
+            id: group.backends[place].id,
+            weight: backends[place].weight,
+        };
+        shares::of(&self.balancer, &backends).iter().map(|share| share.map(weighted)).collect()
     }
 
     pub fn makes_associations(&self) -> bool {

@@ -6,6 +6,9 @@
 //! new conflict, which is resolved in the same way.
 //!
 //! Copies with the same backend take the frontend of the later tick.
+//!
+//! A client that is moved on purpose travels as a removal and then its new association, so the move needs no
+//! conflict to win.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, VecDeque};
@@ -93,6 +96,18 @@ impl Replicator {
         Entry::removal(removal)
     }
 
+    /// The entries that move a client to the backend with this digest. Keep them together, and
+    /// [receive](Self::receive) them here too.
+    pub fn move_client(
+        &self,
+        old: Association,
+        backend: u64,
+        tick: u32,
+        groups: &ReplicatedGroups,
+    ) -> [Entry; 2] {
+        [Entry::removal(Association { tick, ..old }), self.entry(moved(old, backend), groups)]
+    }
+
     /// The tombstones, which a catch-up sends first.
     pub fn removals(&self) -> impl Iterator<Item = Entry> {
         self.tombstones.all().map(Entry::removal)
@@ -109,6 +124,10 @@ impl Replicator {
         (table, groups, tick): (&T, &ReplicatedGroups, u32),
     ) -> Result<MergeEffects, T::Error> {
         let mut effects = MergeEffects::default();
+        for [removal, successor] in entries.array_windows().filter(|[one, next]| one.removed && !next.removed)
+        {
+            follow_move(&removal.association, &successor.association, table, groups, &mut effects)?;
+        }
         for run in entries.chunk_by(|one, other| one.removed == other.removed) {
             if run[0].removed {
                 run.iter()
@@ -210,6 +229,32 @@ impl Replicator {
         }
         self.missed.insert((association.group, association.backend), association);
     }
+}
+
+/// A SNAT mapping counts for one server only.
+fn moved(old: Association, backend: u64) -> Association {
+    Association { backend, snat: None, ..old }
+}
+
+/// Changes a moved client's backend in one step. Between a removal and an addition, a packet would get a new pick.
+fn follow_move<T: ReplicaTable>(
+    removal: &Association,
+    successor: &Association,
+    table: &T,
+    groups: &ReplicatedGroups,
+    effects: &mut MergeEffects,
+) -> Result<(), T::Error> {
+    if (removal.group, removal.client) == (successor.group, successor.client)
+        && removal.backend != successor.backend
+        && table.knows(successor)
+        && let Some(ours) = table.find(removal)?
+        && ours.backend == removal.backend
+        && groups.period(&ours) <= groups.period(removal)
+    {
+        table.replace(&ours, Some(&moved(ours, successor.backend)))?;
+        effects.ended.push(Entry::removal(ours));
+    }
+    Ok(())
 }
 
 /// Whether a peer's entry wins against ours. `None` if only the home can decide.

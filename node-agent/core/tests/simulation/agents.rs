@@ -83,6 +83,14 @@ impl Simulation {
         }
     }
 
+    pub fn move_client(&mut self, index: usize, client: Client, backend: u64) {
+        let (tick, old) = (self.tick(), self.nodes[index].kernel.get(client).unwrap());
+        let agent = self.agent(index);
+        let entries = agent.replicator.move_client(old, backend, tick, &agent.groups);
+        self.broadcast(index, entries.into());
+        self.receive(index, &entries, Protocol::V3);
+    }
+
     pub fn forget(&mut self, index: usize, client: Client) {
         let (tick, removed) = (self.tick(), self.nodes[index].kernel.table.borrow_mut().remove(&client));
         let entries = removed.map(|it| self.agent(index).replicator.forget(it, tick)).into_iter().collect();

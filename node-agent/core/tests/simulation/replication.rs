@@ -137,6 +137,32 @@ fn a_node_that_missed_a_removal_does_not_bring_the_association_back() {
 }
 
 #[test]
+fn moves_reach_all_nodes_and_one_that_missed_them_does_not_undo_them() {
+    let mut world = Simulation::new(3, 0);
+    world.run(10.0);
+    world.traffic = (0, 0);
+    world.run(1.0);
+    world.nodes[2].side = 1;
+    world.run(0.3);
+    // The second round takes each client back to a backend that has a tombstone for it.
+    for _ in 0..2 {
+        let mut wanted = world.nodes[0].kernel.backends();
+        for (client, backend) in &mut wanted {
+            *backend = 9 - *backend;
+            world.move_client(0, *client, *backend);
+        }
+        world.run(3.0);
+        let ended = std::mem::take(&mut world.nodes[1].kernel.ended).len();
+        assert!(wanted.len() > 10 && ended >= wanted.len(), "{ended} of {} were revoked", wanted.len());
+        world.nodes[2].side = 0;
+        world.assert_converges();
+        for node in &world.nodes {
+            assert!(wanted.iter().all(|(client, backend)| node.kernel.backends()[client] == *backend));
+        }
+    }
+}
+
+#[test]
 fn a_removal_that_is_replayed_to_a_new_agent_does_not_take_a_client_that_has_returned() {
     let mut world = Simulation::new(2, 0);
     world.run(1.0);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio::sync::watch;
 use ulb_core::portable::{Association, IdMap};
+use ulb_layout::loads::{LoadKey, MAX_PARTS, point};
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{
     Address, Backend, BackendGroup, BackendId, ClosedPort, Endpoint, Frontend, FrontendId, GroupId, HomeSet,
@@ -93,6 +94,18 @@ impl Inspector {
     /// How many clients round robin has placed in the group.
     pub fn turn(&self, group: GroupId) -> Result<Option<u64>> {
         self.maps.turns.get(&group.into())
+    }
+
+    /// The backend that the programs would pick by its load. `None` if the group has no loads.
+    pub fn least_loaded(&self, id: GroupId) -> Result<Option<BackendId>> {
+        let (scheduler, point) = (self.group(id)?.scheduler, point(self.turn(id)?.unwrap_or(0)));
+        for number in 0..MAX_PARTS {
+            match self.maps.loads.get(&LoadKey::new(id, scheduler, number))? {
+                Some(part) if point > part.last_point => {}
+                part => return Ok(part.and_then(|part| part.least())),
+            }
+        }
+        Ok(None)
     }
 
     /// `None` if this node is the group's only home.

@@ -15,6 +15,7 @@ use ulb_layout::{GroupId, TableUpdate};
 use super::editors::Importer;
 use super::inspector::Inspector;
 use crate::engine::entry::TableEntry;
+use crate::engine::level::Moved;
 use crate::engine::sweep::Sweeper;
 
 #[derive(Clone)]
@@ -23,6 +24,7 @@ pub struct Replica {
     pub(in crate::engine) importer: Importer,
     pub(in crate::engine) sweeper: Arc<Sweeper>,
     pub(in crate::engine) forgotten: broadcast::Sender<Arc<[Association]>>,
+    pub(in crate::engine) moved: broadcast::Sender<Arc<[Moved]>>,
 }
 
 impl Replica {
@@ -101,6 +103,16 @@ impl Replica {
     /// The associations that `forget` removes from now on.
     pub fn forgotten(&self) -> broadcast::Receiver<Arc<[Association]>> {
         self.forgotten.subscribe()
+    }
+
+    /// The clients that this node moves from now on. Whoever listens must revoke their reply records.
+    pub fn moved(&self) -> broadcast::Receiver<Arc<[Moved]>> {
+        self.moved.subscribe()
+    }
+
+    /// Call this after giving an association another backend.
+    pub fn note_replaced(&self) {
+        self.sweeper.replacements.fetch_add(1, Ordering::Release);
     }
 
     /// Call this after removing an association that a peer has forgotten.

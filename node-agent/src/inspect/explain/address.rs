@@ -39,7 +39,7 @@ pub fn run(agent: &Agent, subject: &Subject, verb: &Explain, address: IpAddr) ->
         (Affinity::Address, _) => "Affinity is by Address, so this holds for every port.",
         (Affinity::None, _) => "This holds for every port.",
         (_, Algorithm::Maglev) => "This is for a new port. Another port may hash to another backend.",
-        (_, Algorithm::RoundRobin) => "This is for a new port.",
+        (_, Algorithm::RoundRobin | Algorithm::LeastAssociations) => "This is for a new port.",
     };
     explanation.why.insert(0, preface.into());
     let total = latest.len() as u64;

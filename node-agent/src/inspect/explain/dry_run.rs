@@ -246,6 +246,7 @@ impl Datapath for Narrator<'_> {
         let name = &pick.config.name;
         self.say(match self.facts.scheduler {
             Scheduler::MAGLEV => format!("Maglev's hash of the client picks {name}."),
+            _ if self.facts.is_least_loaded => format!("{name} has the fewest associations for its weight."),
             _ => format!("It is the turn of {name}, unless another new client comes first."),
         });
         Some(pick.id)
@@ -302,6 +303,8 @@ impl Datapath for Narrator<'_> {
                 let state = self.facts.associated().map(|backend| backend.config.state);
                 if let Some(state @ (BackendState::Draining | BackendState::Lingering)) = state {
                     self.say(format!("That backend is {state}, and keeps its clients for now."));
+                } else if self.facts.rebalance_rate.is_some() {
+                    self.say("affinity.rebalance may move the client if that backend has too many.");
                 }
             }
             Reason::Pick => self.decided_by = Some("pick"),

@@ -22,6 +22,10 @@ pub struct ClientFacts {
     pub scheduler: Scheduler,
     /// The backend that a new client would get.
     pub pick: Option<LiveBackend>,
+    /// Whether its load chose that backend.
+    pub is_least_loaded: bool,
+    /// How many clients a second `affinity.rebalance` may move.
+    pub rebalance_rate: Option<u32>,
     /// Whether a new client would fall in a share that is dropped, while others are served.
     pub is_in_dropped_share: bool,
     pub split: Option<desired::Split>,

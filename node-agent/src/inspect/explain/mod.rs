@@ -134,9 +134,10 @@ fn gather(
     let server_id = payload::server_id(verb, balancer.connection_id)?;
     let named = server_id.id().map(|id| inspector.backend_with_server_id(frontend.group, id));
     let held = inspector.counters().associations(frontend.group)?;
-    let pick = pick(inspector, &group, frontend, keyed)?;
     let block = frontend.block_of(Port::new(to.port())).filter(|_| frontend.has(FrontendFlags::OWN_PORTS));
     let owner = block.map(|id| inspector.backend_with_server_id(frontend.group, id.into()));
+    let least = inspector.least_loaded(frontend.group)?;
+    let pick = least.or(pick(inspector, &group, frontend, keyed)?);
     Ok(ClientFacts {
         frontend: *frontend,
         is_in_source_ranges: inspector.is_in_source_ranges(frontend.group, client.address)?,
@@ -148,6 +149,8 @@ fn gather(
         other_home: other_home(agent, frontend, keyed)?,
         scheduler: group.scheduler,
         pick: live_backend(pick)?,
+        is_least_loaded: least.is_some(),
+        rebalance_rate: balancer.rebalance_rate,
         is_in_dropped_share: pick == Some(picks::DROPPED),
         split: balancer.split.clone(),
         client_rate: balancer.limits.client_packets_per_second,

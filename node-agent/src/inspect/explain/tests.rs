@@ -70,6 +70,8 @@ fn facts(change: impl FnOnce(&mut ClientFacts)) -> ClientFacts {
         rate_limit: None,
         reached_limit: None,
         pick: Some(pod("new")),
+        is_least_loaded: false,
+        rebalance_rate: None,
         is_in_dropped_share: false,
         split: None,
     };

@@ -16,7 +16,7 @@ use aya::maps::{Array, MapData};
 use ulb_agent::dataplane::{self, ChangesRing, Dataplane, Maps, Programs, Sizes};
 use ulb_core::desired::{Backend, Balancer, Cluster, Desired, Roles};
 use ulb_core::image::Write;
-use ulb_core::plan::{HandOffDevice, Planner};
+use ulb_core::plan::{HandOffDevice, Placed, Planner};
 use ulb_core::portable::IdMap;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{BackendCounters, BackendId, GroupCounters, Host, Uplink, UplinkMode};
@@ -188,8 +188,13 @@ impl Rig<'_> {
         all
     }
 
+    /// The scene's balancer.
+    pub fn placed(&self) -> &Placed {
+        &self.planner.placed()["echo"]
+    }
+
     pub fn backend_id(&self, backend: &Backend) -> BackendId {
-        let placed = &self.planner.placed()["echo"];
+        let placed = self.placed();
         let mut backends = placed.groups.iter().flat_map(|group| &group.backends);
         backends.find(|entry| placed.balancer.backends[entry.index].identity == backend.identity).unwrap().id
     }

@@ -4,6 +4,7 @@
 mod bgp;
 mod from_node;
 mod list;
+mod rebalance;
 mod reports;
 mod rows;
 mod status;
@@ -14,14 +15,16 @@ use std::collections::HashSet;
 use std::io::{self, BufWriter, Write};
 use std::net::SocketAddr;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use self::from_node::FromNode;
 pub use self::list::{BalancerList, Listed};
 use self::rows::Row;
 use self::status::ClusterStatus;
-use crate::answers::{Condition, Explanation, Finding, Forgotten, Imported, Level, NodeRoutes, NodeStatus};
+use crate::answers::{
+    Condition, Explanation, Finding, Forgotten, Imported, Level, NodeRoutes, NodeStatus, Rebalanced,
+};
 use crate::wire::Record;
 use crate::{Verb, archive, text};
 
@@ -56,6 +59,7 @@ pub struct Printer<W: Write> {
     statuses: Vec<FromNode<NodeStatus>>,
     explanations: Vec<FromNode<Explanation>>,
     forgotten: Vec<FromNode<Forgotten>>,
+    rebalanced: Option<FromNode<Rebalanced>>,
     findings: Vec<FromNode<Finding>>,
     routes: Vec<FromNode<NodeRoutes>>,
     /// Whether some node takes part in the export or the import.
@@ -78,6 +82,7 @@ impl<W: Write> Printer<W> {
             statuses: Vec::new(),
             explanations: Vec::new(),
             forgotten: Vec::new(),
+            rebalanced: None,
             findings: Vec::new(),
             routes: Vec::new(),
             has_all: false,
@@ -98,6 +103,11 @@ impl<W: Write> Printer<W> {
             Record::Status(answer) => self.statuses.push(FromNode { node, answer: *answer }),
             Record::Explanation(answer) => self.explanations.push(FromNode { node, answer }),
             Record::Forgotten(answer) => self.forgotten.push(FromNode { node, answer }),
+            Record::Rebalancing(answer) if answer.planned > 0 && self.format == Format::Text => {
+                eprintln!("{node} moves {}. Ctrl-C stops it.", rebalance::plan(&answer));
+            }
+            Record::Rebalancing(_) => {}
+            Record::Rebalanced(answer) => self.rebalanced = Some(FromNode { node, answer }),
             Record::Finding(answer) => self.findings.push(FromNode { node, answer }),
             Record::Routes(answer) => self.routes.push(FromNode { node, answer }),
             Record::HasAll => {
@@ -144,6 +154,12 @@ impl<W: Write> Printer<W> {
                 let nodes = by_node(&mut self.forgotten);
                 let forgotten = nodes.iter().map(|node| node.answer.forgotten).sum();
                 self.report(&reports::ForgetReport { forgotten, nodes }, reports::forget)?;
+            }
+            Verb::Rebalance(_) => {
+                let answer = self.rebalanced.take().context(
+                    "the node that moves clients gave no answer: it is the first by name of the homes that `status` shows",
+                )?;
+                self.report(&answer, rebalance::text)?;
             }
             Verb::Export(_) | Verb::Import(_) if !self.has_all => {
                 bail!("no node that answered has the associations: `status` shows the home and its standbys")

@@ -112,6 +112,9 @@ pub fn text(status: &ClusterStatus) -> String {
 fn affinity(settings: &Settings) -> String {
     let bounds = [
         settings.idle_timeout_seconds.map(|seconds| format!("until idle for {seconds} s")),
+        settings
+            .rebalance_clients_per_second
+            .map(|rate| format!("rebalanced by up to {rate} clients a second")),
         settings.association_limit.map(|limit| format!("at most {limit} associations")),
         settings.new_clients_per_second_limit.map(|limit| format!("at most {limit} new clients a second")),
         (settings.client_packets_per_second_limit)

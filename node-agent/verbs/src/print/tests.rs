@@ -159,6 +159,7 @@ pub(crate) fn public_names() -> impl Iterator<Item = String> {
         keys::<super::reports::ExplainReport>("explain"),
         keys::<super::FromNode<crate::answers::Event>>("trace"),
         keys::<super::reports::ForgetReport>("forget"),
+        keys::<super::FromNode<crate::answers::Rebalanced>>("rebalance"),
         keys::<super::reports::ImportReport>("import"),
         keys::<super::reports::DoctorReport>("doctor"),
         keys::<super::bgp::BgpReport>("bgp"),

@@ -78,6 +78,25 @@ tests:
                 The ipv4 table of n1 is at 95% of its capacity. Beyond that, the longest idle clients
                 may lose their backend. Raise agent.maxAssociations.
 
+  - name: a skew that lasts, but not a slight one or one that new clients mend
+    interval: 1m
+    input_series:
+      - {series: 'ulb_association_skew{namespace="a", balancer="stuck", family="ipv4", node="n1"}', values: 4x40}
+      - {series: 'ulb_association_skew{namespace="a", balancer="stuck", family="ipv4", node="n2"}', values: 1x40}
+      - {series: 'ulb_association_skew{namespace="a", balancer="stuck", family="ipv6", node="n1"}', values: 1.4x40}
+      - {series: 'ulb_association_skew{namespace="a", balancer="mends", family="ipv4", node="n1"}', values: 2-0.02x40}
+    alert_rule_test:
+      - {eval_time: 29m, alertname: UlbBackendsSkewed, exp_alerts: []}
+      - eval_time: 31m
+        alertname: UlbBackendsSkewed
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, balancer: stuck, family: ipv4}
+            exp_annotations:
+              summary: One backend keeps far more than its share of the clients.
+              description: >-
+                It has 4 times its share of the ipv4 associations. If clients can stand a move, run
+                `kubectl ulb rebalance -n a stuck`, or set affinity.rebalance. If not, set algorithm: LeastAssociations.
+
   - name: steady drops, but not strangers, a trickle or one burst
     interval: 1m
     input_series:

@@ -2,6 +2,7 @@
 
 mod agents;
 mod announcing;
+mod level;
 mod membership;
 mod power;
 mod route_mode;

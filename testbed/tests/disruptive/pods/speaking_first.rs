@@ -1,6 +1,6 @@
 //! Servers that write to a client which has not just written to them.
 
-mod forgotten;
+pub mod forgotten;
 mod unlisted;
 
 use std::net::{SocketAddr, UdpSocket};

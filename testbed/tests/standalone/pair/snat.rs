@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 use ulb_testbed::{ANSWER_TIMEOUT, Clients, Host, wait_until};
 
 use super::{BOTH, Pair};
-use crate::site::{PORT, Site};
+use crate::site::{PORT, Site, agent};
 use crate::snat::{Mapped, remove_routes_to_clients, snat, snat_address};
 
 in_variants!([v4_native, v6_generic]: ports_stay_when_each_direction_meets_another_host);
+in_variants!([v6_native]: a_moved_client_gets_one_port_of_its_new_server_on_both_hosts);
 in_variants!([v4_generic]:
     ports_stay_through_a_power_cut_and_only_an_unopposed_leader_has_the_common_ones,
     no_port_is_handed_out_twice_in_a_partition,
@@ -54,6 +55,34 @@ impl Pair<'_> {
         let what = format!("host {index} to have {limit} ports");
         wait_until(&what, || Ok(self.metric(index, "ulb_snat_port_limit").ok() == Some(limit)))
     }
+}
+
+fn a_moved_client_gets_one_port_of_its_new_server_on_both_hosts(site: &Site) -> Result<()> {
+    let pair = start(site, 0, json!({"announce": {"mode": "None"}}))?;
+    BOTH.into_iter().try_for_each(|index| pair.wait_for_port_limit(index, 64512.0 / 2.0))?;
+    pair.direct([1, 0])?;
+    let ask = |index: usize, verb: &str| pair.members[index].host.run(&mut agent(verb)?);
+    let all = pair.meet(90)?;
+    pair.wait_until_in_step()?;
+    site.servers[1..]
+        .iter()
+        .try_for_each(|it| ask(0, &format!("forget --backend {}", it.address)).map(drop))?;
+    pair.wait_until_in_step()?;
+    let (before, _others): (Vec<_>, Vec<_>) = all.0.into_iter().partition(|(_, server, _)| server == "a");
+
+    assert!(ask(1, "rebalance").is_err_and(|error| error.to_string().contains("first by name")));
+    let moves = before.len() - before.len().div_ceil(3);
+    assert!(ask(0, "rebalance")?.ends_with(&format!("Moved {moves} clients.\n")));
+    let kept =
+        || Ok(ask(1, &format!("associations --backend {}", site.servers[0].address))?.lines().count() - 1);
+    wait_until("the moves to be copied", || kept().map(|count: usize| count == before.len() - moves))?;
+    let ports = Vec::from_iter(before.iter().map(|(.., port)| *port));
+    let after = Mapped::of(before.into_iter().map(|(client, ..)| client).collect())?;
+    let unmoved = after.0.iter().zip(ports).filter(|((_, server, new), old)| server == "a" && new == old);
+    assert_eq!(unmoved.count(), after.0.len() - moves);
+    [[0, 1], [1, 1]]
+        .into_iter()
+        .try_for_each(|ways| pair.direct(ways).and_then(|()| after.check_unchanged(site)))
 }
 
 fn ports_stay_when_each_direction_meets_another_host(site: &Site) -> Result<()> {

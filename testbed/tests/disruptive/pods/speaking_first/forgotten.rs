@@ -69,7 +69,7 @@ pub(super) fn push(from: &ControlledPod, clients: &[&Client]) -> Result<()> {
 }
 
 /// The pod writes once to each client. Each datagram must be dropped, and reach the client from no address.
-fn check_silenced(tenant: &Tenant, from: &ControlledPod, clients: &[&Client]) -> Result<()> {
+pub fn check_silenced(tenant: &Tenant, from: &ControlledPod, clients: &[&Client]) -> Result<()> {
     let (before, capture) = (drops(tenant, "wrong_backend")?, Capture::start(&tenant.client)?);
     for client in clients {
         from.socket()?.send_to(b"stale", client.address())?;
