@@ -16,6 +16,7 @@ pub fn steer(datapath: &mut impl Datapath, frontend: &Frontend, packet: &mut Pac
         // Any node serves its own clients, but only a home may make their associations.
         let is_own = packet.is(PacketFlags::FROM_THIS_NODE);
         if frontend.has(FrontendFlags::NOT_INGRESS)
+            && !is_hairpin(frontend, packet)
             && !(is_own && datapath.has_other_home(&packet.flow.source, &mut packet.next_node))
         {
             return pass(datapath, Reason::NotIngress);

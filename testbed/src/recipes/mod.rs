@@ -8,6 +8,7 @@ mod environment;
 pub mod health;
 pub mod quic;
 pub mod range;
+pub mod rtp;
 pub mod turn;
 pub mod weights;
 
@@ -29,7 +30,7 @@ const IMAGE: &str = concat!("localhost/ulb-servers:", env!("CARGO_PKG_VERSION"))
 const MOVES: usize = 16;
 
 /// The objects in one of `deploy/examples/`.
-fn example(file: &str) -> Result<Vec<Value>> {
+pub fn example(file: &str) -> Result<Vec<Value>> {
     let text = std::fs::read_to_string(checkout().join("deploy/examples").join(file))?;
     serde_saphyr::from_multiple(&text).with_context(|| format!("read the example {file}"))
 }

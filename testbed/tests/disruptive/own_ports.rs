@@ -1,12 +1,12 @@
-//! The TURN recipe, with coturn on three nodes.
+//! A backend's own ports: the TURN recipe with coturn on three nodes, and the RTP recipe in other settings.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
-use ulb_testbed::cluster::{Layout, Outside, Pod, Tenant, addresses_of, alone, manifests};
-use ulb_testbed::recipes::{self, turn};
+use serde_json::{Value, json};
+use ulb_testbed::cluster::{Layout, Outside, Pod, PodNetwork, Tenant, addresses_of, alone, manifests};
+use ulb_testbed::recipes::{self, rtp, turn};
 use ulb_testbed::{Undo, wait_until};
 
 /// The example relays to no private address.
@@ -31,6 +31,49 @@ fn coturn_relays_on_three_nodes_and_a_pods_ports_follow_its_server_id() -> Resul
         check_relays(tenant, &peer)?;
         check_conditions(tenant)
     })
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn own_ports_work_on_nodes_addresses_behind_one_ingress_node_and_on_the_hosts_network() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        let on_nodes = json!({"addresses": null, "addressesFrom": {"nodes": {}}});
+        let one_ingress = json!({
+            "ingressNodeSelector": {"matchLabels": {"kubernetes.io/hostname": "node1"}},
+            "replyPath": "ViaIngress",
+        });
+        for is_on_host in [false, true] {
+            for fields in [&one_ingress, &on_nodes] {
+                check_rtp(tenant, fields, is_on_host).with_context(|| format!("{fields}, {is_on_host}"))?;
+            }
+        }
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn own_ports_work_where_the_pod_network_redirects_pods_packets() -> Result<()> {
+    alone(&Layout { pod_network: PodNetwork::Redirected, ..Layout::TWO_NODES }, |tenant| {
+        check_rtp(tenant, &json!({}), false)
+    })
+}
+
+/// The example with these fields in its balancer, and its pods on different nodes.
+fn check_rtp(tenant: &Tenant, fields: &Value, is_on_host: bool) -> Result<()> {
+    let mut objects = recipes::example("rtp.yaml")?;
+    let spec = objects[0]["spec"].as_object_mut().context("it has no spec")?;
+    spec.extend(fields.as_object().cloned().unwrap_or_default());
+    spec.retain(|_, value| !value.is_null());
+    let pod = &mut objects[2]["spec"]["template"]["spec"];
+    pod["hostNetwork"] = json!(is_on_host);
+    // A host's port keeps the pods apart. The tests wait for a pod on the host's network to open it.
+    pod["containers"][0]["ports"] = json!([{"containerPort": 9999, "hostPort": 9999}]);
+    pod["containers"][0]["args"] = json!(["$(FIRST_PORT)", "$(LAST_PORT)", "9999"]);
+    tenant.apply(&objects)?;
+    tenant.wait_until_ready("rtp")?;
+    rtp::check(tenant)?;
+    tenant.kubectl("delete udpbalancer,statefulset rtp --cascade=foreground").map(drop)
 }
 
 fn peer(tenant: &Tenant) -> Result<(Outside, Vec<Undo>)> {

@@ -8,10 +8,10 @@ use ulb_testbed::EchoServer;
 use ulb_testbed::cluster::manifests;
 
 use crate::site::{Site, Variant};
-use crate::verbs::ask;
+use crate::verbs::{ask, trace};
 
 #[test]
-fn explain_and_the_metrics_know_each_ports_owner() -> Result<()> {
+fn explain_trace_and_the_metrics_know_each_ports_owner() -> Result<()> {
     let site = Site::new(Variant::v4_native())?;
     let servers = [0, 2].map(|id| json!({"address": site.servers[id].address, "serverId": id}));
     let fields = json!({
@@ -24,6 +24,12 @@ fn explain_and_the_metrics_know_each_ports_owner() -> Result<()> {
     let _echo = EchoServer::start(&site.servers[2].host, "c", 7029)?;
     let client = site.client_of(vip(7029))?;
     assert_eq!(client.server()?, "c");
+    let mut trace = trace(&site, "--count 3")?;
+    assert_eq!(client.server()?, "c");
+    assert!(trace.wait()?.success());
+    for decision in ["steered_by_port", "forwarded", "replied"] {
+        assert!(trace.log().contains(decision), "{}", trace.log());
+    }
 
     let explain = |port| {
         anyhow::Ok(

@@ -2,7 +2,6 @@
 
 mod id_skew;
 mod outside_servers;
-mod own_ports;
 mod pods;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};

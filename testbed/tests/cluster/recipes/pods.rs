@@ -9,7 +9,7 @@ use ulb_testbed::cluster::{Pod, Tenant, addresses_of, shared};
 use ulb_testbed::paths::Netns;
 use ulb_testbed::recipes::health::HealthView;
 use ulb_testbed::recipes::weights::{self, WeightsCheck};
-use ulb_testbed::recipes::{self, coap, dns, dtls, quic, range, wait_until_reached};
+use ulb_testbed::recipes::{self, coap, dns, dtls, quic, range, rtp, wait_until_reached};
 use ulb_testbed::{Client, Host, Signal, wait_for};
 
 use super::{User, second_addresses};
@@ -88,6 +88,11 @@ fn a_range_has_10000_ports() -> Result<()> {
             tenant.cluster.node_of(pod)?.enter_pod(pod, range::open_ports)
         })
     })
+}
+
+#[test]
+fn each_media_server_has_its_own_ports_toward_a_peer_and_toward_the_others() -> Result<()> {
+    shared(|tenant| deploy(tenant, "rtp", 2).and_then(|_| rtp::check(tenant)))
 }
 
 #[test]
