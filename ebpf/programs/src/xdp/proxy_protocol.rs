@@ -20,28 +20,33 @@ pub fn forward<const F: usize>(
     frontend: FrontendId,
     backend: BackendId,
 ) -> XdpAction {
-    let (Some(frontend), Some(backend)) = (Entry::at(&maps::FRONTENDS, frontend), maps::backend(backend))
-    else {
-        return XdpAction::LeaveToTc;
-    };
-    let Ok(path) = path_to(backend.get()) else { return XdpAction::LeaveToTc };
-    if !push::<F>(frame, if let Path::Local(Some(link)) = path { link.ifindex() } else { 0 }) {
+    if !push::<F>(frame, backend) {
         return XdpAction::LeaveToTc;
     }
-    let Some(headers @ (_, ip)) = frame.headers::<F>(0) else { return XdpAction::Drop };
-    let action = match path {
-        Path::Outside(hop) => dnat::to_outside_server(frame, host, headers, frontend, backend, hop),
-        Path::Local(link) => dnat::to_local_pod(host, ip, frontend, backend, link),
-        Path::HandOff { .. } => hand_off::encap::<F>(frame, host, frontend.id, backend.id),
+    // The path is chosen only now. Linux 6.1's verifier can lose track of a choice that is kept across a call, and
+    // then removes the other branches.
+    let (Some(frontend), Some(backend), Some(headers @ (_, ip))) =
+        (Entry::at(&maps::FRONTENDS, frontend), maps::backend(backend), frame.headers::<F>(0))
+    else {
+        return XdpAction::Drop;
+    };
+    let action = match path_to(backend.get()) {
+        Ok(Path::Outside(hop)) => dnat::to_outside_server(frame, host, headers, frontend, backend, hop),
+        Ok(Path::Local(link)) => dnat::to_local_pod(host, ip, frontend, backend, link),
+        Ok(Path::HandOff { .. }) => hand_off::encap::<F>(frame, host, frontend.id, backend.id),
+        Err(_) => XdpAction::LeaveToTc,
     };
     if action == XdpAction::LeaveToTc && !pop::<F>(frame) { XdpAction::Drop } else { action }
 }
 
 /// Returns false, and changes nothing, if the packet lacks the headroom or would not fit a local pod's link.
 #[inline(never)]
-fn push<const F: usize>(frame: &mut Frame, pod_link: u32) -> bool {
+fn push<const F: usize>(frame: &mut Frame, backend: BackendId) -> bool {
     let length = IpHeader::<F>::PROXY;
-    let mtu = if pod_link == 0 { u16::MAX.into() } else { frame.mtu_of(pod_link) };
+    let mtu = match maps::backend(backend).map(|backend| path_to(backend.get())) {
+        Some(Ok(Path::Local(Some(link)))) => frame.mtu_of(link.ifindex()),
+        _ => u16::MAX.into(),
+    };
     if frame.headers::<F>(0).is_none_or(|(_, ip)| ip.total_length() + length as u32 > mtu)
         || !frame.adjust_head(-(length as i32))
     {
