@@ -10,7 +10,7 @@ pub trait PortOwners: Datapath {
     /// The backend whose block has the packet's destination port.
     fn port_owner(&mut self, packet: &mut PacketContext) -> Option<BackendId>;
 
-    /// Notes that the packet's sender wrote to this port. Returns false if the table was busy.
+    /// Notes that the packet's sender wrote to this port, if that may be needed. Returns false if the table was busy.
     fn record_peer(&mut self, packet: &mut PacketContext) -> bool;
 }
 
@@ -33,11 +33,7 @@ pub fn steer_by_port(
         return drop(datapath, packet, DropReason::NoBackendPort);
     };
     packet.backend = owner;
-    if frontend.has(FrontendFlags::RECORDS_PEERS)
-        && !is_from_vip
-        && !packet.is(PacketFlags::ICMP_ERROR)
-        && !datapath.record_peer(packet)
-    {
+    if !is_from_vip && !packet.is(PacketFlags::ICMP_ERROR) && !datapath.record_peer(packet) {
         return drop(datapath, packet, DropReason::TableBusy);
     }
     Verdict::Forward

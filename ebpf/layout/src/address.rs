@@ -33,6 +33,16 @@ impl Address {
         self.0[0] == 0
     }
 
+    /// Whether two addresses of one family lie in the same /16, or in IPv6 the same /48.
+    #[inline(always)]
+    pub const fn is_near(self, other: Self) -> bool {
+        if self.is_v4() {
+            (self.v4_word() ^ other.v4_word()) << 16 == 0
+        } else {
+            (self.0[0] ^ other.0[0]) << 16 == 0
+        }
+    }
+
     /// Thirty-two bits that depend on all of the address.
     #[inline(always)]
     pub const fn fold(self) -> u32 {

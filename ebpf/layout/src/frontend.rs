@@ -61,8 +61,8 @@ bitflags! {
         const CLIENT_RATE = 1 << 11;
         /// The range is in blocks, and each belongs to the backend that has its number as the server id.
         const OWN_PORTS = 1 << 14;
-        /// With [`Self::OWN_PORTS`]: the ingress node notes who wrote to each port. Outside servers' replies need that,
-        /// and it tells a peer's packets from the answers to the host's own flows.
+        /// With [`Self::OWN_PORTS`]: the ingress node notes every peer that writes to a port. That tells a peer from an
+        /// answer to the host's own flow, and from an outside server. It also lets such a server answer.
         const RECORDS_PEERS = 1 << 15;
     }
 }

@@ -175,6 +175,33 @@ fn a_packet_between_own_ports_gets_the_vip_as_its_source_and_a_forged_one_is_dro
 }
 
 #[test]
+fn outside_servers_that_may_write_to_anyone_need_no_records_and_still_reach_each_other() {
+    with_xdp(|rig, family| {
+        let anyone = vec![ipnet::IpNet::new(family.gateway(), 0).unwrap().trunc()];
+        for (second, records) in [(family.server(1), 0), (family.server_on_second_uplink(), 1)] {
+            let backends = numbered([family.server(0), second]);
+            rig.program(&[Balancer { server_initiated: anyone.clone(), ..balancer(family, &backends) }]);
+            assert_reaches(rig, 50010, &backends[1]);
+            rig.empty_tables();
+            assert_reaches(rig, 50010, &backends[1]);
+            let mut count = 0;
+            let note = |_: &_, _| {
+                count += 1;
+                Ok(())
+            };
+            rig.maps().reply_records.walk(note).unwrap();
+            assert_eq!(count, records);
+            assert!(is_translated(rig, &backends[1], 50010, family.client(1)));
+
+            let sent = Datagram::new((backends[0].address, 50000).into(), vip(family, 50010));
+            let turned = sent.with_source(vip(family, 50000));
+            assert_eq!(Datagram::parse(&rig.arrive(&sent.frame()).frame), turned);
+            assert_eq!(rig.send(&turned), Fate::Dropped(DropReason::SourceRange));
+        }
+    });
+}
+
+#[test]
 fn a_reply_leaves_from_the_vip_that_the_peer_wrote_to() {
     in_each_mode(|rig, family| {
         let backends = numbered([family.local_pod(0), family.server(0)]);

@@ -1,13 +1,14 @@
 //! A backend's own ports: a range of which each backend has one block, by its server id.
 //!
-//! Under [`ulb_layout::FrontendFlags::RECORDS_PEERS`], the ingress node notes who wrote to a port in a *peer record*.
-//! That is a reply record whose key has the VIP in place of the backend's address, so either direction can find it.
+//! The ingress node may note who wrote to a port in a *peer record*: always under [`FrontendFlags::RECORDS_PEERS`], and
+//! otherwise for an outside server's packets that take the slow path. That is a reply record whose key has the VIP in
+//! place of the backend's address, so either direction can find it.
 
 pub mod reply;
 
 use ulb_decide::{PacketContext, PortOwners, Verdict};
 use ulb_layout::table::Value;
-use ulb_layout::{Backend, BackendId, Decision, Frontend, Port, connection_id};
+use ulb_layout::{Backend, BackendId, Decision, Frontend, FrontendFlags, Location, Port, connection_id};
 
 use crate::client::KernelDatapath;
 use crate::maps::{self, Entry};
@@ -49,7 +50,10 @@ impl PortOwners for KernelDatapath {
 
     #[inline(always)]
     fn record_peer(&mut self, packet: &mut PacketContext) -> bool {
+        let is_needed = self.frontend.has(FrontendFlags::RECORDS_PEERS)
+            || maps::backend(packet.backend)
+                .is_some_and(|owner| matches!(owner.location(), Location::Outside(_)));
         let record = Value::new(packet.backend, self.frontend.id, self.host.tick(), false);
-        reply_record::write(&packet.flow.reversed(), record) != BUSY
+        !is_needed || reply_record::write(&packet.flow.reversed(), record) != BUSY
     }
 }

@@ -86,7 +86,7 @@ pub fn is_hairpin(source: &Frontend, destination: &Endpoint) -> bool {
 /// reverse NAT first.
 #[inline(always)]
 pub fn is_from_outside_server(frontend: Entry<Frontend>, packet: &mut PacketContext) -> bool {
-    frontend.has(FrontendFlags::RECORDS_PEERS)
+    frontend.has(FrontendFlags::OWN_PORTS)
         && ulb_outside_owners_group(&mut packet.flow.source) == u32::from(frontend.group)
 }
 
@@ -95,6 +95,9 @@ pub fn is_from_outside_server(frontend: Entry<Frontend>, packet: &mut PacketCont
 #[inline(never)]
 extern "C" fn ulb_outside_owners_group(source: &mut Endpoint) -> u32 {
     let (Some(source), Some(host)) = (non_null(source), HostRef::get()) else { return 0 };
+    if !host.has(Features::OUTSIDE_SERVERS) {
+        return 0;
+    }
     frontend::sender(host, source)
         .filter(|sender| has_own_ports(host, sender.frontend))
         .and_then(|sender| maps::backend(sender.backend))

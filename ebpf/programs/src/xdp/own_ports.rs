@@ -2,7 +2,7 @@
 
 use ulb_decide::{PacketFlags, owner_is_enough};
 use ulb_layout::table::{Key, Value};
-use ulb_layout::{Backend, BackendId, Decision, Frontend, FrontendFlags};
+use ulb_layout::{Backend, BackendId, Decision, Frontend, FrontendFlags, Location};
 
 use crate::ip::{End, IpHeader};
 use crate::maps::{Entry, HostRef};
@@ -21,14 +21,23 @@ pub fn fast_path<const F: usize>(
         return None;
     }
     let port = ip.port(End::Destination);
-    let owner = if frontend.has(FrontendFlags::RECORDS_PEERS) {
-        recorded_owner(host, ip, frontend)?
-    } else if ip.address(End::Source) != ip.address(End::Destination) {
-        host.owner_hint(frontend.group, frontend.block_of(port)?)
-    } else {
-        return None;
-    };
-    verified_owner(&frontend, port, owner)
+    if !frontend.has(FrontendFlags::RECORDS_PEERS) {
+        let owner =
+            verified_owner(&frontend, port, host.owner_hint(frontend.group, frontend.block_of(port)?))?;
+        if !may_be_hairpin(ip, &owner) {
+            return Some(owner);
+        }
+    }
+    verified_owner(&frontend, port, recorded_owner(host, ip, frontend)?)
+}
+
+/// Whether the sender may be another of the outside servers, or pose as a backend. The planner sees to it that those
+/// servers are near each other, unless every peer is recorded.
+#[inline(always)]
+fn may_be_hairpin<const F: usize>(ip: IpHeader<F>, owner: &Backend) -> bool {
+    let source = ip.address(End::Source);
+    source == ip.address(End::Destination)
+        || source.is_near(owner.address) && matches!(owner.location(), Location::Outside(_))
 }
 
 /// Finds and refreshes a peer record that lies in its first bucket.

@@ -1,8 +1,8 @@
 //! What a range with `portsPerBackend` changes in a draft's frontends and backends.
 
-use ulb_layout::{Backend, Frontend, FrontendFlags, Port};
+use ulb_layout::{Address, Backend, Frontend, FrontendFlags, Port};
 
-use crate::desired::{Balancer, Place, PortRange};
+use crate::desired::{self, Balancer, Place, PortRange};
 use crate::family::Family;
 
 /// The flags that are not about associations.
@@ -16,12 +16,23 @@ const KEPT: FrontendFlags = FrontendFlags::NOT_INGRESS
 
 pub(super) fn frontend(balancer: &Balancer, ports: PortRange, plain: Frontend) -> Frontend {
     let Some(blocks) = balancer.blocks_of(ports) else { return plain };
-    let family = Family::of(plain.address.into());
-    let has_outside_servers =
-        balancer.backends.iter().any(|it| it.place == Place::Outside && Family::of(it.address) == family);
+    let needs_records = plain.has(FrontendFlags::HOST_ADDRESS)
+        || servers_need_records(balancer, Family::of(plain.address.into()));
     let mut flags = plain.flags & KEPT;
-    flags.set(FrontendFlags::RECORDS_PEERS, has_outside_servers || plain.has(FrontendFlags::HOST_ADDRESS));
+    flags.set(FrontendFlags::RECORDS_PEERS, needs_records);
     Frontend { flags, ..plain }.with_ports_per_backend(blocks.size)
+}
+
+/// Outside servers do without records if they may write to anyone, and if XDP can tell them from peers by their prefix.
+fn servers_need_records(balancer: &Balancer, family: Family) -> bool {
+    let of_family = || balancer.backends.iter().filter(|it| Family::of(it.address) == family);
+    let Some(first) = of_family().find(|it| it.place == Place::Outside) else { return false };
+    let is_open =
+        balancer.server_initiated.iter().any(|to| to.prefix_len() == 0 && Family::of(to.addr()) == family);
+    let is_nearby = |it: &desired::Backend| {
+        it.place == Place::Outside && Address::from(it.address).is_near(first.address.into())
+    };
+    !(is_open && of_family().all(is_nearby))
 }
 
 /// `server_id` is set only if it names this backend.
