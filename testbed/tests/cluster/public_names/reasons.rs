@@ -16,12 +16,10 @@ pub fn resource_version(tenant: &Tenant) -> Result<String> {
 
 /// It replays every status since that version, because a reason such as `Pending` lasts only a moment.
 pub fn names(tenant: &Tenant, since: &str) -> Result<Names> {
-    let watch =
-        format!("get --raw {}?watch=true&resourceVersion={since}&timeoutSeconds=1", balancers(tenant));
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let mut names = Names::new();
-    for change in serde_json::Deserializer::from_str(&tenant.kubectl(&watch)?).into_iter::<Value>() {
-        for condition in change?["object"]["status"]["conditions"].as_array().into_iter().flatten() {
+    for balancer in tenant.cluster.history(&balancers(tenant), since)? {
+        for condition in balancer["status"]["conditions"].as_array().into_iter().flatten() {
             names.insert(format!("condition {}", text(&condition["type"])));
             names.insert(format!("reason {}", text(&condition["reason"])));
         }

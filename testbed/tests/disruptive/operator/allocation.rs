@@ -50,11 +50,8 @@ fn make_at_once(tenant: &Tenant, midway: impl Fn() -> Result<()> + Sync) -> Resu
     })?;
 
     let since = since.as_str().context("no resourceVersion")?;
-    let history =
-        tenant.kubectl(&format!("get --raw {path}?watch=true&resourceVersion={since}&timeoutSeconds=2"))?;
     let mut first_given = BTreeMap::<String, Vec<IpAddr>>::new();
-    for change in serde_json::Deserializer::from_str(&history).into_iter::<Value>() {
-        let service = change?["object"].take();
+    for service in cluster.history(&path, since)? {
         let (name, addresses) = (service["metadata"]["name"].to_string(), addresses_of(&service));
         if !addresses.is_empty() || first_given.contains_key(&name) {
             assert_eq!(
