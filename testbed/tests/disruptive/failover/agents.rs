@@ -59,7 +59,10 @@ fn rolling_the_agents_to_a_new_image_loses_nothing() -> Result<()> {
 }
 
 fn expect_answers_to_neighbour_discovery(tenant: &Tenant, announcer: usize) -> Result<()> {
-    tenant.client.sh("ip neighbour flush dev eth0")?;
+    // A flush would drop the datagrams that the client sends meanwhile.
+    for vip in tenant.vips {
+        tenant.client.sh(&format!("ip neighbour replace {vip} dev eth0 nud none"))?;
+    }
     wait_until_client_uses(tenant, announcer)
 }
 
