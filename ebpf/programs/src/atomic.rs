@@ -22,12 +22,23 @@ impl Word {
     /// Like `load`, but ordered after the load of `earlier`, because the address depends on that value.
     #[inline(always)]
     pub fn load_after(self, earlier: u64) -> u64 {
+        self.after(earlier).load()
+    }
+
+    /// The same word, by an address that depends on `earlier`.
+    #[inline(always)]
+    pub fn after(self, earlier: u64) -> Self {
         let mut zero = earlier;
         // SAFETY: the offset is 0, and the word is valid by `new`.
         unsafe {
             asm!("{0} &= 0", inout(reg) zero, options(nostack, nomem));
-            self.0.byte_add(zero as usize).read_volatile()
+            Self(self.0.byte_add(zero as usize))
         }
+    }
+
+    #[inline(always)]
+    pub const fn as_ptr(self) -> *mut u64 {
+        self.0
     }
 
     #[inline(always)]

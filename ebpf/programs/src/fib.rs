@@ -5,6 +5,8 @@ use aya_ebpf::bindings::{
     BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup,
 };
 use aya_ebpf::helpers;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
 use ulb_layout::{Address, Endpoint, MacPair, Port, Prefix};
 
 use crate::ethernet::swap_macs;
@@ -16,6 +18,10 @@ const NO_LIMIT: u32 = u32::MAX;
 const AF_UNSPEC: u8 = 0;
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
+
+/// By family: an interface on which IP forwarding was off, and below it the tick.
+#[map]
+static FORWARDING_OFF: Array<u64> = Array::with_max_entries(2, 0);
 
 /// The kernel's context for a program's run, which `bpf_fib_lookup` takes.
 ///
@@ -90,6 +96,23 @@ impl FibLookup {
             BPF_FIB_LKUP_RET_FWD_DISABLED => self.ask_agents_routes(to, length),
             _ => FibResult::NoRoute,
         }
+    }
+
+    /// As [`Self::run`], but once the kernel has said that forwarding is off, it is not asked again in this tick.
+    #[inline(always)]
+    pub fn run_hastily(&mut self, context: &impl ProgramContext, to: Address, host: HostRef) -> FibResult {
+        let Some(last_off) = maps::word(&FORWARDING_OFF, to.is_v4().into()) else {
+            return FibResult::NoRoute;
+        };
+        let here_and_now = u64::from(self.ifindex) << 32 | u64::from(host.tick());
+        if last_off.load() == here_and_now {
+            return self.ask_agents_routes(to, self.length);
+        }
+        let result = self.run(context, to);
+        if self.family == AF_UNSPEC && last_off.load() as u32 != host.tick() {
+            last_off.store(here_and_now);
+        }
+        result
     }
 
     #[inline(always)]

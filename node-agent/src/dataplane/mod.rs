@@ -11,6 +11,7 @@ mod map;
 mod maps;
 mod merger;
 mod old_maps;
+mod on_demand;
 mod pins;
 mod ring;
 mod sizes;

@@ -1,21 +1,26 @@
-//! The maps of SNAT. The two large ones are made when a balancer first needs them, and go when their last port is free.
+//! The maps of SNAT. The large ones are made when a balancer first needs them, and go when their last port is free.
 
-use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result};
-use bytemuck::Pod;
+use anyhow::Result;
 use ulb_layout::GroupId;
+use ulb_layout::snat::cache::{CacheLine, LINES, Stamp, line_of_holder, line_of_mapping};
 use ulb_layout::snat::{Holder, Mapping, MappingKey, PoolKey, PortKey, SnatPool};
 
-use super::map::Map;
+use super::map::{self, Map};
+use super::on_demand::OnDemand;
 use super::sys;
 
-/// A large map's name, and that of the array through which the programs reach it.
-type Names = (&'static str, &'static str);
-const MAPPINGS: Names = ("SNAT_MAPPINGS", "SNAT_MAPPINGS_AT");
-const HOLDERS: Names = ("SNAT_HOLDERS", "SNAT_HOLDERS_AT");
+const MAPPINGS: OnDemand =
+    OnDemand::new("SNAT_MAPPINGS", "SNAT_MAPPINGS_AT", sys::create_hash_map::<MappingKey, Mapping>);
+const HOLDERS: OnDemand =
+    OnDemand::new("SNAT_HOLDERS", "SNAT_HOLDERS_AT", sys::create_hash_map::<PortKey, Holder>);
+/// Its length is fixed, so that the kernel inlines a lookup.
+const CACHE: OnDemand =
+    OnDemand::new("SNAT_CACHE", "SNAT_CACHE_AT", |name, _| sys::create_array::<CacheLine>(name, LINES));
+const TABLES: [OnDemand; 3] = [MAPPINGS, HOLDERS, CACHE];
 
 pub struct SnatMaps {
     pub pools: Map<PoolKey, SnatPool>,
@@ -24,40 +29,54 @@ pub struct SnatMaps {
     capacity: u32,
 }
 
+/// Change an entry that exists only through the methods, which keep the programs' cache true.
 pub struct SnatTables {
     pub mappings: Map<MappingKey, Mapping>,
     pub holders: Map<PortKey, Holder>,
+    cache: map::Mapping,
     editing: Mutex<()>,
 }
 
 impl SnatTables {
-    /// `None` unless both maps exist.
+    /// `None` unless all the maps exist.
     pub(super) fn open(folder: &Path) -> Result<Option<Self>> {
-        if [MAPPINGS, HOLDERS].iter().any(|(name, _)| !folder.join(name).exists()) {
+        if TABLES.iter().any(|table| !folder.join(table.name).exists()) {
             return Ok(None);
         }
-        let (mappings, holders) = (Map::open(folder, MAPPINGS.0)?, Map::open(folder, HOLDERS.0)?);
-        Ok(Some(Self { mappings, holders, editing: Mutex::default() }))
+        let (mappings, holders) = (Map::open(folder, MAPPINGS.name)?, Map::open(folder, HOLDERS.name)?);
+        let cache = Map::<u32, CacheLine>::open(folder, CACHE.name)?.map_all()?;
+        let tables = Self { mappings, holders, cache, editing: Mutex::default() };
+        // An earlier agent may have died between a change and the emptying of its line.
+        (0..LINES).for_each(|line| tables.empty(line));
+        Ok(Some(tables))
     }
 
     /// Hold this while you change a port's entries.
     pub fn edit(&self) -> MutexGuard<'_, ()> {
         self.editing.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    pub fn set_mapping(&self, key: &MappingKey, mapping: Option<&Mapping>) -> Result<()> {
+        self.mappings.set(key, mapping).inspect(|()| self.empty(line_of_mapping(&key.client)))
+    }
+
+    pub fn set_holder(&self, port: &PortKey, holder: Option<&Holder>) -> Result<()> {
+        self.holders.set(port, holder).inspect(|()| self.empty(line_of_holder(port)))
+    }
+
+    /// A program holds a line's lock for one lookup.
+    fn empty(&self, line: u32) {
+        let stamp = &self.cache.words()[line as usize * CacheLine::WORDS + CacheLine::STAMP];
+        let emptied = |old| (!Stamp(old).is_locked()).then(|| Stamp(old).emptied().0);
+        while stamp.fetch_update(SeqCst, SeqCst, emptied).is_err() {
+            std::thread::yield_now();
+        }
+    }
 }
 
 /// The programs find these pins when they are loaded.
 pub(super) fn pin_arrays(folder: &Path) -> Result<()> {
-    pin_array::<MappingKey, Mapping>(folder, MAPPINGS)?;
-    pin_array::<PortKey, Holder>(folder, HOLDERS)
-}
-
-fn pin_array<K, V>(folder: &Path, (name, array): Names) -> Result<()> {
-    if !folder.join(array).exists() {
-        let model = sys::create_hash_map::<K, V>(name, 1)?;
-        sys::pin(sys::create_array_of_one_map(array, model.as_fd())?.as_fd(), &folder.join(array))?;
-    }
-    Ok(())
+    TABLES.iter().try_for_each(|table| table.pin_array(folder))
 }
 
 impl SnatMaps {
@@ -74,8 +93,7 @@ impl SnatMaps {
     pub(super) fn set_pool(&self, group: GroupId, pool: Option<&SnatPool>) -> Result<()> {
         let mut tables = self.lock();
         if pool.is_some() && tables.is_none() {
-            self.create::<MappingKey, Mapping>(MAPPINGS)?;
-            self.create::<PortKey, Holder>(HOLDERS)?;
+            TABLES.iter().try_for_each(|table| table.create(&self.folder, self.capacity))?;
             *tables = SnatTables::open(&self.folder)?.map(Arc::new);
         }
         self.pools.set(&PoolKey::new(group), pool)
@@ -85,22 +103,9 @@ impl SnatMaps {
     pub fn release_if_unused(&self) -> Result<()> {
         let mut tables = self.lock();
         if self.pools.keys()?.is_empty() && tables.take().is_some() {
-            for (name, array) in [MAPPINGS, HOLDERS] {
-                std::fs::remove_file(self.folder.join(name)).with_context(|| format!("removing {name}"))?;
-                Map::<u32, i32>::open(&self.folder, array)?.set(&0, None)?;
-            }
+            TABLES.iter().try_for_each(|table| table.remove(&self.folder))?;
         }
         Ok(())
-    }
-
-    /// The pin comes last, so a map that is pinned is one that the programs reach.
-    fn create<K: Pod, V: Pod>(&self, (name, array): Names) -> Result<()> {
-        let map =
-            sys::create_hash_map::<K, V>(name, self.capacity).with_context(|| format!("making {name}"))?;
-        Map::<u32, i32>::open(&self.folder, array)?.put(&0, &map.as_raw_fd())?;
-        let path = self.folder.join(name);
-        sys::found(std::fs::remove_file(&path))?;
-        sys::pin(map.as_fd(), &path).with_context(|| format!("pinning {name}"))
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Arc<SnatTables>>> {

@@ -56,16 +56,28 @@ pub fn create_hash_map<K, V>(name: &str, length: u32) -> io::Result<OwnedFd> {
     create_map(attr)
 }
 
-/// An array that fits [`create_array_of_one_map`] whatever its length. Being mappable aligns it to cache lines.
+/// An array that can be mapped into memory, which aligns it to cache lines too.
+pub fn create_array<V>(name: &str, length: u32) -> io::Result<OwnedFd> {
+    create_array_with::<V>(name, length, aya_obj::generated::BPF_F_MMAPABLE)
+}
+
+/// The same, but it fits [`create_array_of_one_map`] whatever its length. A lookup then takes a call.
 pub fn create_inner_array<V>(name: &str, length: u32) -> io::Result<OwnedFd> {
+    create_array_with::<V>(
+        name,
+        length,
+        aya_obj::generated::BPF_F_MMAPABLE | aya_obj::generated::BPF_F_INNER_MAP,
+    )
+}
+
+fn create_array_with<V>(name: &str, length: u32, flags: u32) -> io::Result<OwnedFd> {
     let mut attr =
         map_attributes(bpf_map_type::BPF_MAP_TYPE_ARRAY, name, [size_of::<u32>(), size_of::<V>()], length);
-    attr.__bindgen_anon_1.map_flags =
-        aya_obj::generated::BPF_F_INNER_MAP | aya_obj::generated::BPF_F_MMAPABLE;
+    attr.__bindgen_anon_1.map_flags = flags;
     create_map(attr)
 }
 
-/// An array with room for one map like `model`, of any length.
+/// An array with room for one map like `model`.
 pub fn create_array_of_one_map(name: &str, model: BorrowedFd) -> io::Result<OwnedFd> {
     let mut attr = map_attributes(bpf_map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS, name, [size_of::<u32>(); 2], 1);
     attr.__bindgen_anon_1.inner_map_fd = raw(model);

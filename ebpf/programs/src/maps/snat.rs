@@ -1,4 +1,4 @@
-//! The maps of SNAT. The two large ones exist only while a balancer uses them, so each lies behind a pointer.
+//! The maps of SNAT. The large ones exist only while a balancer uses them, so each lies behind a pointer.
 
 use core::marker::PhantomData;
 
@@ -9,6 +9,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use bytemuck::Pod;
 use ulb_layout::GroupId;
+use ulb_layout::snat::cache::CacheLine;
 use ulb_layout::snat::{Holder, Mapping, MappingKey, PoolKey, PortKey, SnatPool};
 
 use super::{Trie, longest_match};
@@ -18,6 +19,8 @@ use super::{Trie, longest_match};
 static SNAT_MAPPINGS_AT: Array<u32> = Array::pinned(1, 0);
 #[map]
 static SNAT_HOLDERS_AT: Array<u32> = Array::pinned(1, 0);
+#[map]
+static SNAT_CACHE_AT: Array<u32> = Array::pinned(1, 0);
 #[map]
 static SNAT_POOLS: Trie<SnatPool, { size_of::<PoolKey>() - 4 }> = Trie::pinned(1, 0);
 
@@ -34,6 +37,14 @@ pub fn mappings() -> Option<InnerMap<MappingKey, Mapping>> {
 #[inline(always)]
 pub fn holders() -> Option<InnerMap<PortKey, Holder>> {
     Some(InnerMap(SNAT_HOLDERS_AT.get_ptr_mut(0)?.cast(), PhantomData))
+}
+
+#[inline(always)]
+pub fn cache_line(index: u32) -> Option<*mut CacheLine> {
+    // SAFETY: the verifier checks the key's size.
+    let line =
+        unsafe { bpf_map_lookup_elem(SNAT_CACHE_AT.get_ptr_mut(0)?.cast(), (&raw const index).cast()) };
+    (!line.is_null()).then_some(line.cast())
 }
 
 /// A hash map. Its keys and values must lie on the stack.

@@ -1,10 +1,11 @@
 //! SNAT's decisions, which XDP and TC share: which port a client has, and which client a port.
 
 mod allocate;
+pub mod cache;
 mod reply;
 
 use ulb_decide::{PacketContext, PacketFlags, Verdict};
-use ulb_layout::snat::{Mapping, MappingKey};
+use ulb_layout::snat::{Holder, Mapping, MappingKey, PortKey};
 use ulb_layout::{Address, DropReason, FrontendFlags, FrontendId, GroupId};
 
 pub use self::reply::decide_on_reply;
@@ -17,6 +18,12 @@ use crate::{home, observe};
 pub fn lookup(key: &MappingKey) -> Option<&'static Mapping> {
     let mapping = snat::mappings()?.get(key)?;
     (address_of(key.client.group(), mapping.frontend)? == &mapping.address).then_some(mapping)
+}
+
+/// The port's holder, unless the port rests.
+#[inline(always)]
+fn holder(port: &PortKey) -> Option<&'static Holder> {
+    snat::holders()?.get(port).filter(|holder| holder.freed_at == 0)
 }
 
 /// The SNAT address for which this frontend stands.

@@ -30,8 +30,7 @@ extern "C" fn ulb_find_mapped_client(packet: &mut PacketContext) -> Verdict {
         return Verdict::Pass;
     }
     let port = PortKey { server: packet.flow.source.address, mapped: packet.flow.destination };
-    let holder = snat::holders().and_then(|holders| holders.get(&port));
-    let Some(holder) = holder.filter(|it| it.freed_at == 0) else { return Verdict::Undecided };
+    let Some(holder) = super::holder(&port) else { return Verdict::Undecided };
     let mut client = holder.client;
     let association = Value(ulb_find(&mut client, TableKind::Associations));
     let Some(backend) = maps::backend_of(address.group, association.backend())

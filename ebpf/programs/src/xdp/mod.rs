@@ -101,7 +101,10 @@ fn with_snat<const F: usize>(
     mut slot: ContextSlot,
 ) -> XdpAction {
     if frontend.has(FrontendFlags::SNAT_ADDRESS) {
-        return reply::to_snat_address::<F>(frame, host, frontend.id, slot);
+        return match reply::to_known_port::<F>(frame, host, frontend.id) {
+            XdpAction::LeaveToTc => reply::to_snat_address::<F>(frame, host, frontend.id, slot),
+            action => action,
+        };
     }
     match snat::fast_path::<F>(frame, host, frontend.id) {
         XdpAction::LeaveToTc => match client::slow_path::<F>(frame, frontend, &mut slot) {

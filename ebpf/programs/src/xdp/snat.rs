@@ -27,12 +27,13 @@ fn forward_known<const F: usize>(frame: &Frame, host: HostRef, frontend: Fronten
     if !association_is_enough(&plain, ip.check_plain_udp(frame.linear_length_from(ip))) {
         return None;
     }
+    let client = frontend.association_key(ip.address(End::Source), ip.port(End::Source));
+    let line = snat::cache::line_of(&client)?;
     let backend = client::follow_association(host, ip, frontend)?;
     let Location::Outside(hop) = backend.get().location() else { return None };
-    let client = frontend.association_key(ip.address(End::Source), ip.port(End::Source));
-    let mapping = snat::lookup(&MappingKey { client, server: backend.address })?;
+    let mapped = snat::cache::mapped::<F>(line, &MappingKey { client, server: backend.address })?;
     let action = dnat::to_outside_server(frame, host, headers, frontend, backend, hop);
-    Some(finish(ip, action, &mapping.mapped()))
+    Some(finish(ip, action, &mapped))
 }
 
 /// For a packet to which the slow path has given its backend.

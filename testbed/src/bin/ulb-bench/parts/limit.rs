@@ -54,7 +54,6 @@ pub fn run(options: &Options, core: Core) -> Result<Findings> {
         }
     }
     findings.tables.insert(0, table.plotting(2, "ns a packet"));
-    super::snat::measure(options, core, &mut findings)?;
     super::own_ports::measure(options, core, &mut findings)?;
     Ok(findings)
 }

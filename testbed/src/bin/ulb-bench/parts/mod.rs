@@ -27,6 +27,8 @@ pub enum Part {
     Ladder,
     /// Packets a second and CPU a packet, beside nftables and nginx.
     Limit,
+    /// CPU a packet with SNAT in each direction, beside plain forwarding and masquerade.
+    Snat,
     /// CPU, round trips and endpoint changes, beside kube-proxy.
     Cluster,
     /// 100 and 1,000 balancers.
@@ -54,6 +56,7 @@ impl Part {
         match self {
             Self::Ladder => ladder::run(options),
             Self::Limit => limit::run(options, core),
+            Self::Snat => snat::run(options, core),
             Self::Cluster => cluster::run(options, core, bench.stage()?),
             Self::Growth => growth::run(options, bench.stage()?),
             Self::Services => services::run(options, bench.stage()?),

@@ -1,5 +1,4 @@
-//! What SNAT costs in each direction, beside plain forwarding and nftables' DNAT with masquerade. It belongs to the
-//! `limit` part.
+//! What SNAT costs in each direction, beside plain forwarding and nftables' DNAT with masquerade.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
@@ -12,11 +11,12 @@ use super::peers::start_nftables;
 use crate::cpu::Core;
 use crate::load::{Flow, Generator, Hook, Receiver, Route, Sink, compare};
 use crate::options::Options;
-use crate::report::{Findings, Table, Target};
+use crate::report::{Findings, Table, Target, figure};
 use crate::standalone::{SERVERS, VIP, start_agent, start_agent_with_snat, wire};
 use crate::{progress, row};
 
-const CLIENTS: u32 = 1024;
+/// A masquerade to one address has about 64,000 ports for each server.
+const CLIENTS: [u32; 2] = [1024, 65_536];
 const SYSTEMS: [System; 3] = [System::Snat, System::Plain, System::Masquerade];
 /// How much of each other system's CPU that SNAT may take.
 const SHARES: [f64; 2] = [1.25, 0.25];
@@ -42,27 +42,38 @@ impl System {
     }
 }
 
-pub fn measure(options: &Options, core: Core, findings: &mut Findings) -> Result<()> {
-    progress("SNAT in each direction");
+pub fn run(options: &Options, core: Core) -> Result<Findings> {
     let mut table = Table::new(
-        &format!("SNAT: 64-byte packets of 1,024 clients, on one core; medians of {} rounds", options.rounds),
-        &["direction", "system", "ns a packet", "lost, %"],
+        &format!("64-byte packets, on one core; medians of {} rounds", options.rounds),
+        &["clients", "direction", "system", "ns a packet", "lost, %"],
     );
-    let rigs = SYSTEMS.iter().map(|system| Rig::start(options, core, *system)).collect::<Result<Vec<_>>>()?;
-    for (direction, is_reply) in [("to servers", false), ("to clients", true)] {
-        let routes = rigs.iter().map(|rig| rig.route(is_reply)).collect::<Result<Vec<_>>>()?;
-        let costs = compare(core, &routes, options.rounds)?.costs;
-        for (route, cost) in routes.iter().zip(&costs) {
-            table.push(row![direction, &*route.name, cost.nanoseconds.median(), cost.lost_percent()]);
-        }
-        for ((other, cost), share) in routes.iter().zip(&costs).skip(1).zip(SHARES) {
-            let name = format!("CPU a packet {direction}: ulb with SNAT ÷ {}", other.name);
-            let ratio = costs[0].nanoseconds.paired_ratio(&cost.nanoseconds);
-            findings.targets.push(Target::at_most(&name, ratio, share));
+    let mut findings = Findings::default();
+    for clients in CLIENTS {
+        let size = figure(clients.into());
+        progress(&format!("{size} clients with SNAT, in each direction"));
+        let start = |&system| Rig::start(options, core, system, clients);
+        let rigs = SYSTEMS.iter().map(start).collect::<Result<Vec<_>>>()?;
+        for (direction, is_reply) in [("to servers", false), ("to clients", true)] {
+            let routes = rigs.iter().map(|rig| rig.route(is_reply)).collect::<Result<Vec<_>>>()?;
+            let costs = compare(core, &routes, options.rounds)?.costs;
+            for (route, cost) in routes.iter().zip(&costs) {
+                table.push(row![
+                    &*size,
+                    direction,
+                    &*route.name,
+                    cost.nanoseconds.median(),
+                    cost.lost_percent()
+                ]);
+            }
+            for ((other, cost), share) in routes.iter().zip(&costs).skip(1).zip(SHARES) {
+                let name = format!("CPU a packet {direction}, {size} clients: SNAT ÷ {}", other.name);
+                let ratio = costs[0].nanoseconds.paired_ratio(&cost.nanoseconds);
+                findings.targets.push(Target::at_most(&name, ratio, share));
+            }
         }
     }
     findings.tables.push(table);
-    Ok(())
+    Ok(findings)
 }
 
 struct Rig {
@@ -77,7 +88,7 @@ struct Rig {
 }
 
 impl Rig {
-    fn start(options: &Options, core: Core, system: System) -> Result<Self> {
+    fn start(options: &Options, core: Core, system: System, clients: u32) -> Result<Self> {
         let (world, balancer) = wire(&Lab::new()?)?;
         let (far, near) = (world.interface("eth0"), balancer.interface("eth0"));
         let agent = match system {
@@ -85,7 +96,7 @@ impl Rig {
             System::Plain => Some(start_agent(options, &balancer, "")?),
             System::Masquerade => start_masquerade(&balancer).map(|()| None)?,
         };
-        let replies = meet_clients(&world, &balancer)?;
+        let replies = meet_clients(&world, &balancer, clients)?;
         let sink = Sink::attach(&far, system.hook())?;
         Ok(Self {
             receiver: Receiver::new(&far, &near, core)?,
@@ -105,7 +116,7 @@ impl Rig {
             let clients = (0..=u8::MAX).map(|last| Ipv4Addr::new(100, 64, 0, last));
             (Generator::of_flows(&from, &to, &self.replies)?, clients.collect())
         } else {
-            (Generator::new(&from, &to, VIP, CLIENTS)?, SERVERS.to_vec())
+            (Generator::new(&from, &to, VIP, self.replies.len().try_into()?)?, SERVERS.to_vec())
         };
         Ok(Route {
             name: self.system.name().to_owned(),
@@ -128,16 +139,16 @@ fn start_masquerade(host: &Host) -> Result<()> {
 }
 
 /// Sends from each client until the servers have heard all. Returns the flows of their replies.
-fn meet_clients(world: &Host, balancer: &Host) -> Result<Vec<Flow>> {
+fn meet_clients(world: &Host, balancer: &Host, clients: u32) -> Result<Vec<Flow>> {
     let (far, near) = (world.interface("eth0"), balancer.interface("eth0"));
     world.sh(&format!("ip route add default via {}", VIP.ip()))?;
     // A veth takes XDP's frames only with GRO, or with a program of its own.
     far.set_gro(true)?;
-    let (generator, mut flows) = (Generator::new(&far, &near, VIP, CLIENTS)?, BTreeSet::new());
+    let (generator, mut flows) = (Generator::new(&far, &near, VIP, clients)?, BTreeSet::new());
     let listen = |address| {
         let server = SocketAddrV4::new(address, VIP.port());
         let socket = world.udp_socket(server.into())?;
-        setsockopt(&socket, sockopt::RcvBufForce, &(8 << 20))?;
+        setsockopt(&socket, sockopt::RcvBufForce, &(64 << 20))?;
         socket.set_nonblocking(true)?;
         anyhow::Ok((server, socket))
     };
@@ -150,7 +161,7 @@ fn meet_clients(world: &Host, balancer: &Host) -> Result<Vec<Flow>> {
                 flows.insert((*server, source));
             }
         }
-        ensure!(flows.len() == CLIENTS as usize, "they have heard {}", flows.len());
+        ensure!(flows.len() == clients as usize, "they have heard {}", flows.len());
         Ok(())
     })?;
     far.set_gro(false)?;

@@ -3,6 +3,8 @@
 //! A mapping counts only while the client's association names its server, so whatever ends the association ends the
 //! mapping too. A port's [`Holder`] is written before the mapping and removed after it, which keeps the port unique.
 
+pub mod cache;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::table::Key;
@@ -56,6 +58,13 @@ pub struct Holder {
     pub made_at: u32,
     /// The tick since which the port rests, or 0 while the client has it.
     pub freed_at: u32,
+}
+
+impl Holder {
+    /// For a port whose last client is unknown.
+    pub const fn resting_since(tick: u32) -> Self {
+        Self { client: Key([0; 3]), made_at: 0, freed_at: tick }
+    }
 }
 
 #[repr(C)]
