@@ -122,6 +122,10 @@ impl IdMap {
         Some(MappingKey { client: *key, server: *self.snat_servers.get(&(key.group(), value.backend()))? })
     }
 
+    pub fn group_of_snat_address(&self, address: Address) -> Option<GroupId> {
+        self.snat_frontends.keys().find(|(_, own)| *own == address).map(|(group, _)| *group)
+    }
+
     /// `None` if the mapping is void, because its address is no longer the group's.
     pub fn to_portable_mapping(&self, group: GroupId, mapping: &Mapping) -> Option<SnatMapping> {
         (self.snat_frontends.get(&(group, mapping.address)) == Some(&mapping.frontend))

@@ -9,6 +9,7 @@ use ulb_core::peer::codec::{Malformed, Wire};
 use ulb_core::peer::{BalancerHash, Channel, Hello, MAX_MESSAGE_LENGTH, Protocol};
 use ulb_core::portable::{Association, SnatMapping};
 use ulb_core::replication::{Digest, Entry, MAX_BATCH, ReplicatedGroups, Request, Response};
+use ulb_core::snat::RestingPort;
 
 fn encode(message: &impl Wire) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -188,6 +189,12 @@ fn version_3_adds_the_snat_mapping_and_earlier_peers_get_none() {
     let bytes = "4a 0000000000000001 0000000000000002 00000003 04 64400001 0007 04 0a0000c8 0400 00000002";
     assert_is_read(mapped.sent_in(Protocol::V3, &groups), bytes);
     assert_eq!(mapped.sent_in(Protocol::V2, &groups), plain);
+    let resting =
+        RestingPort { server: [10, 0, 0, 11].into(), mapped: ([10, 0, 0, 200], 1024).into(), since: 2 };
+    assert_is_read(
+        Response::Resting(vec![resting]),
+        "07 00000001 04 0a00000b 0000 04 0a0000c8 0400 00000002",
+    );
     let digests = |protocol| {
         [plain, mapped].map(|entry| {
             let mut digest = Digest::new(9, 2);

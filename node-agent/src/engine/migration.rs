@@ -79,7 +79,7 @@ impl<'a> Migration<'a> {
     /// Every port that no association has brought along rests anew. Its client's key would mean nothing here.
     fn copy_resting_ports(&self) -> Result<()> {
         let Some((old, new)) = self.old.snat.as_ref().zip(self.copier.snat) else { return Ok(()) };
-        let resting = Holder { client: Key([0; 3]), made_at: 0, freed_at: self.copier.ticks.1 };
+        let resting = Holder::resting_since(self.copier.ticks.1);
         old.holders.keys()?.iter().try_for_each(|port| new.holders.add(port, &resting).map(drop))
     }
 

@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 use ulb_core::peer::{BalancerHash, Protocol, SLOW_HEARTBEAT_INTERVAL};
 use ulb_core::programmed::Programmed;
-use ulb_core::replication::{Request, Response};
+use ulb_core::replication::{MAX_BATCH, Request, Response};
 
 use super::store::{FeedItem, Store};
 use crate::channel::Latest;
@@ -109,7 +109,15 @@ async fn answer(
                 let send = move |entries| {
                     Ok(batches.blocking_send(Response::Entries(unix_milliseconds(), entries))?)
                 };
-                store.blocking(move |store| store.send_missing(&balancers, &digest, protocol, send)).await?;
+                let catch_up = store.blocking(move |store| {
+                    store.send_missing(&balancers, &digest, protocol, send)?;
+                    store.replica.resting_ports(|uid| {
+                        protocol >= Protocol::V3 && balancers.contains(&BalancerHash::of(uid))
+                    })
+                });
+                for ports in catch_up.await?.chunks(MAX_BATCH) {
+                    outbox.send(Response::Resting(ports.to_vec())).await?;
+                }
                 outbox.send(Response::CaughtUp).await?;
             }
             Request::Revoke(ended) => {

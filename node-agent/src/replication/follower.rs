@@ -103,6 +103,7 @@ impl FollowerSession<'_> {
                         .inspect_err(|error| warn!("can't merge another node's associations: {error:#}"))?;
                     store.metrics.count_received(count, unix_milliseconds().saturating_sub(sent));
                 }
+                Response::Resting(ports) => store.blocking(move |store| store.replica.rest(&ports)).await?,
                 Response::CaughtUp => self.caught_up.notify_one(),
                 Response::Overrun => self.overrun.notify_one(),
                 Response::KeepAlive | Response::Revoking => {}

@@ -9,7 +9,7 @@ use ulb_core::desired::{Backend, Balancer};
 use ulb_core::family::Family as CoreFamily;
 use ulb_core::image::Write;
 use ulb_core::portable::{Association, SnatMapping};
-use ulb_core::snat::{PortShare, REST};
+use ulb_core::snat::{CommonPorts, PortShare, REST};
 use ulb_layout::hand_off::Purpose;
 use ulb_layout::snat::{PortSpan, SnatPool};
 use ulb_layout::{DropReason, TableUpdate};
@@ -218,7 +218,7 @@ fn a_node_that_is_no_home_passes_both_directions_on_until_it_has_the_mapping() {
         let candidates = Arc::new(["other".into(), "this".into()].into());
         rig.roles
             .port_shares
-            .insert("echo".into(), PortShare { candidates, has_leader: true, has_common: false });
+            .insert("echo".into(), PortShare { candidates, has_leader: true, common: CommonPorts::None });
         let (server, port) = (serve(rig), SocketAddr::new(address(family, 0), 60000));
         let (sent, answer) =
             (Datagram::new(family.client(1), family.vip(0)), Datagram::new(socket(&server), port));

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use ulb_crds::condition::ACCEPTED;
 
+use super::pools::{ask, with_pool};
 use super::scene::{Scene, spec, with};
 
 fn with_snat(vip: &str, range: &str) -> Value {
@@ -49,4 +50,15 @@ fn a_balancer_with_snat_waits_for_every_agent_to_have_it() {
     scene.assert_false("a/b", ACCEPTED, "AgentsTooOld", "node2");
     scene.program();
     scene.assert_true("a/b", ACCEPTED);
+}
+
+#[test]
+fn a_pool_hands_out_no_snat_address_of_a_balancer_that_waits() {
+    let mut scene = with_pool(&["203.0.113.8-203.0.113.10"]);
+    scene.apply("a/plain", spec("203.0.113.2", 53));
+    scene.program();
+    scene.report("node2", |report| assert!(report.features.remove("snat")));
+    scene.apply("a/b", with_snat("203.0.113.1", "203.0.113.8/31"));
+    scene.assert_false("a/b", ACCEPTED, "AgentsTooOld", "node2");
+    assert_eq!(ask(&mut scene, "late"), ["203.0.113.10"]);
 }

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::fanotify::{EventFFlags, Fanotify, InitFlags, MarkFlags, MaskFlags};
 use serde_json::json;
 use ulb_testbed::{Clients, Process, Signal, Traffic, wait_for, wait_until};
 use ulb_verbs::snapshot::SnapshotFile;
@@ -18,6 +20,7 @@ in_variants!([v4_generic]:
     a_snapshot_that_cannot_be_read_is_set_aside_and_the_one_before_is_used,
     what_was_forgotten_or_removed_stays_so_and_a_snapshot_can_be_imported,
     a_full_disk_is_reported_and_costs_no_packet,
+    a_disk_that_hangs_delays_neither_packets_nor_changes,
     time_without_power_does_not_count_as_idle,
     a_server_that_returns_late_keeps_its_clients_in_spite_of_its_health_check,
 );
@@ -150,6 +153,31 @@ fn a_full_disk_is_reported_and_costs_no_packet(site: &Site) -> Result<()> {
     })?;
     assert_eq!(running.log().matches("No space left").count(), 1);
     lose_tables(site, running, Signal::SIGKILL)?;
+    let _running = site.start(FLAGS)?;
+    assert_eq!(served_by(&clients)?, servers);
+    Ok(())
+}
+
+fn a_disk_that_hangs_delays_neither_packets_nor_changes(site: &Site) -> Result<()> {
+    configure(site, json!({}))?;
+    fs::create_dir(site.file("state"))?;
+    // While this lives and gives no answer, whoever opens a file in the folder hangs.
+    let hang = Fanotify::init(
+        InitFlags::FAN_CLASS_CONTENT | InitFlags::FAN_CLOEXEC | InitFlags::FAN_NONBLOCK,
+        EventFFlags::O_CLOEXEC,
+    )?;
+    let opens = MaskFlags::FAN_OPEN_PERM | MaskFlags::FAN_EVENT_ON_CHILD;
+    hang.mark(MarkFlags::FAN_MARK_ADD, opens, AT_FDCWD, Some(&site.file("state")))?;
+    let running = site.start(FLAGS)?;
+    wait_for("a save to hang", || Ok(hang.read_events()?))?;
+    let (clients, servers) = associate(site, 8)?;
+    let (clients, _) = Traffic::across(clients, || {
+        let both = fs::read_to_string(site.file("ulb.yaml"))? + &manifest(site, "new", PORT + 1, json!({}));
+        fs::write(site.file("ulb.yaml"), both)?;
+        site.client_of((site.vip().ip(), PORT + 1).into())?.wait_until_answered().map(drop)
+    })?;
+    drop(hang);
+    lose_tables(site, running, Signal::SIGTERM)?;
     let _running = site.start(FLAGS)?;
     assert_eq!(served_by(&clients)?, servers);
     Ok(())

@@ -1,6 +1,7 @@
 //! The messages on a replication connection. The follower dials and sends [`Request`]s.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
 use bytes::{Buf, BufMut};
 
@@ -8,6 +9,7 @@ use super::digest::Digest;
 use super::entry::Entry;
 use crate::peer::BalancerHash;
 use crate::peer::codec::{Malformed, Wire, put_list, take_list};
+use crate::snat::RestingPort;
 
 /// The most entries in a message.
 pub const MAX_BATCH: usize = 1024;
@@ -32,6 +34,8 @@ pub enum Response {
     /// The sender has dropped changes, so the follower must catch up again.
     Overrun,
     Revoking,
+    /// A part of a catch-up, from version 3 on.
+    Resting(Vec<RestingPort>),
 }
 
 impl Wire for Request {
@@ -79,6 +83,10 @@ impl Wire for Response {
             Self::CaughtUp => out.put_u8(4),
             Self::Overrun => out.put_u8(5),
             Self::Revoking => out.put_u8(6),
+            Self::Resting(ports) => {
+                out.put_u8(7);
+                put_list(ports, out);
+            }
         }
     }
 
@@ -89,7 +97,24 @@ impl Wire for Response {
             4 => Self::CaughtUp,
             5 => Self::Overrun,
             6 => Self::Revoking,
+            7 => Self::Resting(take_list(input)?),
             _ => return Err(Malformed),
+        })
+    }
+}
+
+impl Wire for RestingPort {
+    fn put(&self, out: &mut Vec<u8>) {
+        SocketAddr::new(self.server, 0).put(out);
+        self.mapped.put(out);
+        out.put_u32(self.since);
+    }
+
+    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
+        Ok(Self {
+            server: SocketAddr::take(input)?.ip(),
+            mapped: Wire::take(input)?,
+            since: input.try_get_u32()?,
         })
     }
 }

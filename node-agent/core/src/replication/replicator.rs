@@ -146,11 +146,17 @@ impl Replicator {
     ) -> Result<MergeEffects, T::Error> {
         let (mut effects, waiting) = (MergeEffects::default(), take(&mut self.waiting));
         self.add(waiting.into_iter(), table, groups, &mut effects)?;
-        while let Some((_, entry)) = self.waiting.pop_front_if(|(since, _)| *since + MAX_WAIT < tick) {
+        let mut unmapped = Vec::new();
+        while let Some((_, mut entry)) = self.waiting.pop_front_if(|(since, _)| *since + MAX_WAIT < tick) {
             if !table.knows(&entry.association) {
                 self.miss(entry.association);
+                // Only its SNAT address may be unknown. The client then keeps its backend, at least.
+                if entry.association.snat.take().is_some() && table.knows(&entry.association) {
+                    unmapped.push((tick, entry));
+                }
             }
         }
+        self.add(unmapped.into_iter(), table, groups, &mut effects)?;
         self.missed.retain(|_, association| {
             let known = table.knows(association);
             effects.catch_up_again |= known;

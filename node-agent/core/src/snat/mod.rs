@@ -6,5 +6,5 @@ mod release;
 mod shares;
 
 pub use self::precedence::{replaces, takes_port};
-pub use self::release::{PortState, REST, Release, Releaser};
-pub use self::shares::{PortShare, pool};
+pub use self::release::{PortState, REST, Release, Releaser, RestingPort};
+pub use self::shares::{CommonPorts, PortShare, pool};

@@ -1,11 +1,21 @@
 //! When a port that its client no longer has is free again.
 
 use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 
 use ulb_layout::snat::{Holder, PortKey};
 
 /// In ticks: how long a freed port rests, as RFC 6888 asks.
 pub const REST: u32 = 120;
+
+/// A port that no client has, and none may get yet. A node that joins has seen no association end, so it is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RestingPort {
+    pub server: IpAddr,
+    pub mapped: SocketAddr,
+    /// A tick.
+    pub since: u32,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PortState {

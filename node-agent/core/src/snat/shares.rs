@@ -22,8 +22,18 @@ pub struct PortShare {
     pub candidates: Arc<BTreeSet<String>>,
     /// Whether the candidates elect a leader.
     pub has_leader: bool,
-    /// Whether this node has the common ports. The election gives them to one node at a time.
-    pub has_common: bool,
+    /// The election gives them to one node at a time.
+    pub common: CommonPorts,
+}
+
+/// Which of the common ports a node has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum CommonPorts {
+    #[default]
+    None,
+    /// Those that lie in no block, however many candidates there are.
+    Lasting,
+    All,
 }
 
 impl PortShare {
@@ -42,8 +52,14 @@ impl PortShare {
         };
         let length = self.block_length();
         let blocks = length * self.candidates.len() as u16;
-        let common = (self.has_common && blocks < PORTS.count)
-            .then(|| PortSpan { first: PORTS.first + blocks, count: PORTS.count - blocks });
+        let skipped = match self.common {
+            CommonPorts::None => PORTS.count,
+            // A pair's blocks take the most.
+            CommonPorts::Lasting => blocks.max(2 * (PORTS.count / STANDBYS_PART)),
+            CommonPorts::All => blocks,
+        };
+        let common = (skipped < PORTS.count)
+            .then(|| PortSpan { first: PORTS.first + skipped, count: PORTS.count - skipped });
         [common.unwrap_or_default(), PortSpan { first: PORTS.first + length * place as u16, count: length }]
     }
 
@@ -76,11 +92,11 @@ mod tests {
     use super::*;
 
     /// The first node has the common ports.
-    fn spans(count: usize, has_leader: bool) -> Vec<[PortSpan; 2]> {
+    fn spans(count: usize, has_leader: bool, common: CommonPorts) -> Vec<[PortSpan; 2]> {
         let candidates = Arc::new(BTreeSet::from_iter((0..count).map(|number| format!("node{number}"))));
         let of = |(place, node): (usize, &String)| {
-            let has_common = has_leader && place == 0;
-            PortShare { candidates: Arc::clone(&candidates), has_leader, has_common }.spans(node)
+            let common = if has_leader && place == 0 { common } else { CommonPorts::None };
+            PortShare { candidates: Arc::clone(&candidates), has_leader, common }.spans(node)
         };
         candidates.iter().enumerate().map(of).collect()
     }
@@ -88,7 +104,7 @@ mod tests {
     #[test]
     fn no_port_is_two_nodes_and_a_leader_has_room_for_200_000_clients_on_four_addresses() {
         for (count, has_leader) in (1..=MAX_HOMES).flat_map(|count| [(count, false), (count, true)]) {
-            let all = spans(count, has_leader);
+            let all = spans(count, has_leader, CommonPorts::All);
             let ports =
                 |span: &PortSpan| u32::from(span.first)..u32::from(span.first) + u32::from(span.count);
             let mut seen = vec![false; 1 << 16];
@@ -101,5 +117,13 @@ mod tests {
             assert!(all.iter().all(|[_, block]| block.count >= 860));
             assert!(!has_leader || 4 * all[0].iter().flat_map(ports).count() > 206_000);
         }
+    }
+
+    #[test]
+    fn the_lasting_ports_are_in_no_block_whoever_the_candidates_are() {
+        let all = (2..=MAX_HOMES).map(|count| spans(count, true, CommonPorts::Lasting));
+        let lasting = BTreeSet::from_iter(all.clone().map(|spans| (spans[0][0].first, spans[0][0].count)));
+        assert_eq!(lasting, [(26_828, 38_708)].into());
+        assert!(all.flatten().all(|[_, block]| block.first + block.count <= 26_828));
     }
 }

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use ulb_core::desired::{Cluster, Config, HandOffKeys, Roles};
 use ulb_core::election::{Election, RESTART_GRACE, Readiness};
 use ulb_core::peer::Copied;
-use ulb_core::portable::group_identities;
+use ulb_core::portable::{Association, SnatMapping, group_identities};
 use ulb_core::replication::{ReplicatedGroups, Replicator};
+use ulb_core::snat::CommonPorts;
 
 use crate::kernel::SimulatedKernel;
 use crate::world::{ANNOUNCED, VIP, balancer, name};
@@ -28,6 +29,15 @@ fn config(this_node: usize) -> Config {
         cluster: Some(cluster.into()),
         ..Config::default()
     }
+}
+
+fn start(config: &Config, now: Instant) -> Election {
+    let this_node = config.cluster.as_ref().unwrap().this_node.clone();
+    let mut election = Election::new(this_node, Roles::default(), RESTART_GRACE, now);
+    election.configure(config);
+    election.admit([VIP]);
+    election.set_readiness([(ANNOUNCED.into(), Readiness::Programmed)].into(), now);
+    election
 }
 
 /// Lets the `running` nodes exchange heartbeats for three seconds. With nothing to copy, each copy that the
@@ -56,13 +66,7 @@ fn run(elections: &mut [Election; 2], running: &[usize], now: &mut Instant) {
 #[test]
 fn an_election_without_replication_has_one_leader_and_fails_over() {
     let mut now = Instant::now();
-    let mut elections = [0, 1].map(|node| {
-        let mut election = Election::new(name(node), Roles::default(), RESTART_GRACE, now);
-        election.configure(&config(node));
-        election.admit([VIP]);
-        election.set_readiness([(ANNOUNCED.into(), Readiness::Programmed)].into(), now);
-        election
-    });
+    let mut elections = [0, 1].map(|node| start(&config(node), now));
     let announces = |election: &Election| election.result().roles.announced.contains(&VIP);
 
     run(&mut elections, &[0, 1], &mut now);
@@ -71,6 +75,47 @@ fn an_election_without_replication_has_one_leader_and_fails_over() {
     let standby = usize::from(announces(&elections[0]));
     run(&mut elections, &[standby], &mut now);
     assert!(announces(&elections[standby]));
+}
+
+#[test]
+fn a_leader_keeps_the_lasting_ports_when_a_candidate_is_added_that_it_cannot_hear() {
+    let with_snat = |this_node, nodes| {
+        let mut config = config(this_node);
+        config.balancers.values_mut().for_each(|it| Arc::make_mut(it).snat = [VIP].into());
+        let cluster = Arc::make_mut(config.cluster.as_mut().unwrap());
+        cluster.nodes = (0..nodes).map(|node| (name(node), Vec::new())).collect();
+        config
+    };
+    let mut now = Instant::now();
+    let mut elections = [0, 1].map(|node| start(&with_snat(node, 2), now));
+    let mut common_among = |nodes| {
+        (0..2).for_each(|node| elections[node].configure(&with_snat(node, nodes)));
+        (0..3).for_each(|_| run(&mut elections, &[0, 1], &mut now));
+        BTreeSet::from_iter(elections.iter().map(|it| it.result().roles.port_shares[ANNOUNCED].common))
+    };
+    for (nodes, leaders) in [(2, CommonPorts::All), (3, CommonPorts::Lasting), (2, CommonPorts::All)] {
+        assert_eq!(common_among(nodes), [CommonPorts::None, leaders].into(), "among {nodes}");
+    }
+}
+
+#[test]
+fn a_copy_whose_snat_address_is_unknown_waits_and_then_gives_its_client_the_backend() {
+    let mut copy = SimulatedKernel { backends: [1].into(), ..Default::default() };
+    let groups = ReplicatedGroups::new(&config(0), &Roles::default());
+    let client = (group_identities(ANNOUNCED)[0], ([100, 64, 0, 1], 7).into());
+    copy.forward(client, 1, (1000, 3));
+    let plain = copy.table.take()[&client];
+    let snat = Some(SnatMapping { mapped: ([10, 0, 0, 200], 1024).into(), made_at: 1000 });
+
+    let mut replicator = Replicator::default();
+    let entry = replicator.entry(Association { snat, ..plain }, &groups);
+    replicator.receive(&[entry], (&copy, &groups, 1000)).unwrap();
+    for (tick, held) in [(1005, None), (1015, Some(plain))] {
+        assert!(!replicator.retry((&copy, &groups, tick)).unwrap().catch_up_again);
+        assert_eq!(copy.get(client), held);
+    }
+    copy.has_snat_address = true;
+    assert!(replicator.retry((&copy, &groups, 1016)).unwrap().catch_up_again);
 }
 
 #[test]

@@ -19,6 +19,7 @@ pub struct SimulatedKernel {
     /// `None` until it is programmed.
     pub roles: Option<Arc<Roles>>,
     pub backends: BTreeSet<u64>,
+    pub has_snat_address: bool,
     pub table: RefCell<BTreeMap<Client, Association>>,
     /// Each with whether it is a switch of frontends within a tick.
     pub reports: Vec<(Association, bool)>,
@@ -117,6 +118,6 @@ impl ReplicaTable for SimulatedKernel {
     }
 
     fn knows(&self, association: &Association) -> bool {
-        self.backends.contains(&association.backend)
+        self.backends.contains(&association.backend) && (association.snat.is_none() || self.has_snat_address)
     }
 }

@@ -9,6 +9,7 @@ use anyhow::Result;
 use tokio::sync::broadcast;
 use ulb_core::desired::Place;
 use ulb_core::portable::{Association, IdMap};
+use ulb_core::snat::RestingPort;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{GroupId, TableUpdate};
 
@@ -16,6 +17,7 @@ use super::editors::Importer;
 use super::inspector::Inspector;
 use crate::engine::entry::TableEntry;
 use crate::engine::level::Moved;
+use crate::engine::snat;
 use crate::engine::sweep::Sweeper;
 
 #[derive(Clone)]
@@ -74,6 +76,21 @@ impl Replica {
             .flat_map(|(_, placed)| &placed.groups)
             .map(|group| self.inspector.counters().associations(group.id))
             .sum()
+    }
+
+    /// The resting SNAT ports of the balancers whose UIDs are `chosen`.
+    pub fn resting_ports(&self, chosen: impl Fn(&str) -> bool) -> Result<Vec<RestingPort>> {
+        let snapshot = self.inspector.snapshot.borrow().clone();
+        let placed = snapshot.placed.iter().filter(|(uid, _)| chosen(uid));
+        snat::resting_ports(
+            &self.inspector.maps,
+            &placed.flat_map(|(_, it)| &it.balancer.snat).copied().collect(),
+        )
+    }
+
+    /// See [`snat::rest`].
+    pub fn rest(&self, ports: &[RestingPort]) -> Result<()> {
+        snat::rest(&self.inspector.maps, ports)
     }
 
     /// Blocks while it revokes this node's reply records of associations that have ended.

@@ -40,14 +40,14 @@ pub fn adopt(tables: Option<&SnatTables>, ids: &IdMap, association: &Association
             return Ok(());
         };
         end_mapping(tables, &port, &earlier)?;
-        tables.holders.put(&port, &holder)?;
+        tables.set_holder(&port, Some(&holder))?;
     }
-    tables.mappings.put(&key, &offered)
+    tables.set_mapping(&key, Some(&offered))
 }
 
 /// The holder may have another port by now, which it keeps.
 pub(super) fn end_mapping(tables: &SnatTables, port: &PortKey, holder: &Holder) -> Result<()> {
     let key = MappingKey { client: holder.client, server: port.server };
     let leads_here = tables.mappings.get(&key)?.is_some_and(|mapping| mapping.mapped() == port.mapped);
-    if leads_here { tables.mappings.set(&key, None) } else { Ok(()) }
+    if leads_here { tables.set_mapping(&key, None) } else { Ok(()) }
 }

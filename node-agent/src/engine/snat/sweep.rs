@@ -36,7 +36,10 @@ impl PortSweeper {
         let (mut used, mut total) = (BTreeMap::<(GroupId, Address), u32>::new(), 0);
         for port in tables.holders.keys()? {
             let Some(holder) = self.visit(maps, &tables, &ids(), &port)? else { continue };
-            let group = holder.client.group();
+            let group = match holder.client.group() {
+                0 => ids().group_of_snat_address(port.mapped.address).unwrap_or(0),
+                group => group,
+            };
             let is_own = |pool: &SnatPool| pool.spans.iter().any(|span| span.contains(port.mapped.port()));
             *used.entry((group, port.server)).or_default() +=
                 u32::from(pools.get(&group).is_some_and(is_own));
@@ -70,9 +73,9 @@ impl PortSweeper {
             Release::Keep => {}
             Release::Rest => {
                 end_mapping(tables, port, &holder)?;
-                tables.holders.put(port, &Holder { freed_at: now, ..holder })?;
+                tables.set_holder(port, Some(&Holder { freed_at: now, ..holder }))?;
             }
-            Release::Free => return tables.holders.set(port, None).map(|()| None),
+            Release::Free => return tables.set_holder(port, None).map(|()| None),
         }
         Ok(Some(holder))
     }

@@ -105,7 +105,8 @@ impl InUse {
             };
             let running = previous.get(&*intent.uid).into_iter();
             let running = running.flat_map(|config| config.addresses.iter().chain(&config.snat_addresses));
-            listed.iter().filter(may_list).for_each(|&address| add(address, id, Use::Listed));
+            let for_snat = intent.spec.iter().flat_map(|spec| &spec.draft.snat_addresses);
+            listed.iter().chain(for_snat).filter(may_list).for_each(|&address| add(address, id, Use::Listed));
             running.chain(&intent.recorded.addresses).for_each(|&address| add(address, id, Use::Served));
         }
         for (key, service) in world.services.iter() {

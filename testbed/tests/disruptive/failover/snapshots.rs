@@ -29,20 +29,14 @@ fn clients_wait_for_their_own_pods_which_return_one_by_one() -> Result<()> {
         tenant.wait_until_serving("echo", &before)?;
         tenant.client.find_vips_on_link()?;
         let fleet = Fleet::start(tenant, CLIENTS)?;
-        let disks = tenant.cluster.nodes.iter().map(wait_until_saved).collect::<Result<Vec<_>>>()?;
-
-        (0..disks.len()).try_for_each(|node| tenant.cluster_mut()?.cut_power(node))?;
+        let disks = cut_all_power(tenant)?;
         boot(tenant, 0, &disks[0])?;
         wait_until("the other node's pods to be awaited, and this one's to serve", || {
             let in_state = |state| tenant.cluster.nodes[0].backends_in_state(&tenant.namespace, state).ok();
             Ok((in_state("absent"), in_state("ready")) == (Some(4), Some(2)))
         })?;
         boot(tenant, 1, &disks[1])?;
-        tenant.cluster.wait_for_running_pods(ULB_NAMESPACE)?;
-        wait_until("all pods to serve", || {
-            let mut nodes = tenant.cluster.nodes.iter();
-            Ok(nodes.all(|node| node.backends_in_state(&tenant.namespace, "ready").ok() == Some(6)))
-        })?;
+        wait_until_all_nodes_have(tenant, "ready", 6)?;
         let after = tenant.wait_for_pods(pods.len())?;
         ensure!(
             after.iter().zip(&before).all(|(new, old)| new.uid == old.uid && new.addresses != old.addresses),
@@ -50,6 +44,50 @@ fn clients_wait_for_their_own_pods_which_return_one_by_one() -> Result<()> {
         );
         tenant.wait_until_serving("echo", &after)?;
         fleet.check_unmoved("a power cut").map(drop)
+    })
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn under_hold_for_clients_follow_their_server_id_to_a_new_pod() -> Result<()> {
+    alone(&WITH_SNAPSHOTS, |tenant| {
+        tenant.discard_cluster();
+        let pods = |nodes: [&str; 3]| {
+            Vec::from_iter(["a", "b", "c"].into_iter().zip(nodes).zip(0..).map(|((name, node), id)| {
+                let mut pod = manifests::pod(name, node);
+                pod["metadata"]["annotations"] = json!({"ulb.dev/server-id": id.to_string()});
+                pod
+            }))
+        };
+        tenant.apply(&pods(["node1", "node2", "node2"]))?;
+        let balancer = tenant.balancer(round_robin(json!({"affinity": {"holdFor": "1h"}})));
+        tenant.apply(&[manifests::service("echo"), balancer])?;
+        tenant.wait_until_serving("echo", &tenant.wait_for_pods(3)?)?;
+        tenant.client.find_vips_on_link()?;
+        let fleet = Fleet::start(tenant, CLIENTS)?;
+
+        let disks = cut_all_power(tenant)?;
+        tenant.kubectl("delete pods a b c --force --grace-period 0")?;
+        disks.iter().enumerate().try_for_each(|(index, disk)| boot(tenant, index, disk))?;
+        wait_until_all_nodes_have(tenant, "absent", 6)?;
+        tenant.apply(&pods(["node2", "node1", "node1"]))?;
+        tenant.wait_until_serving("echo", &tenant.wait_for_pods(3)?)?;
+        fleet.check_unmoved("a power cut").map(drop)
+    })
+}
+
+/// Returns each node's snapshot.
+fn cut_all_power(tenant: &mut Tenant) -> Result<Vec<Vec<u8>>> {
+    let disks = tenant.cluster.nodes.iter().map(wait_until_saved).collect::<Result<Vec<_>>>()?;
+    (0..disks.len()).try_for_each(|node| tenant.cluster_mut()?.cut_power(node))?;
+    Ok(disks)
+}
+
+fn wait_until_all_nodes_have(tenant: &Tenant, state: &str, backends: usize) -> Result<()> {
+    tenant.cluster.wait_for_running_pods(ULB_NAMESPACE)?;
+    wait_until(&format!("{backends} {state} backends on each node"), || {
+        let mut nodes = tenant.cluster.nodes.iter();
+        Ok(nodes.all(|node| node.backends_in_state(&tenant.namespace, state).ok() == Some(backends)))
     })
 }
 

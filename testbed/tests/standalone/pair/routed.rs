@@ -1,7 +1,9 @@
 //! Under BGP, both hosts take packets.
 
+use std::net::IpAddr;
+
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use ulb_testbed::router::{Daemon, Router};
 use ulb_testbed::{Signal, wait_for};
 
@@ -11,22 +13,40 @@ use crate::site::{PORT, Site};
 
 in_variants!([v4_generic]: both_hosts_take_packets_and_one_that_stops_withdraws_first);
 
+pub fn start_router(site: &Site) -> Result<Router> {
+    site.outside.sh("sysctl -qw net.ipv4.fib_multipath_hash_policy=1")?;
+    Router::start(
+        &site.outside,
+        Daemon::Frr,
+        &router_config(NUMBERS.map(|number| neighbor(site.on_lan(number)))),
+    )
+}
+
+pub fn wait_for_hops(router: &Router, address: IpAddr, wanted: &[IpAddr]) -> Result<()> {
+    router.wait_for_next_hops(address, wanted)?;
+    wait_for("the router's kernel", || {
+        ensure!(router.installed_next_hops(address)?.len() == wanted.len(), "it has other next hops");
+        Ok(())
+    })
+}
+
+impl Pair<'_> {
+    pub fn routed_balancer(&self) -> Value {
+        let mut routed = self.balancer();
+        routed["metadata"]["name"] = json!("routed");
+        (routed["spec"]["addresses"], routed["spec"]["announce"]) =
+            (json!(VIPS[..1]), json!({"mode": "Bgp"}));
+        routed
+    }
+}
+
 fn both_hosts_take_packets_and_one_that_stops_withdraws_first(site: &Site) -> Result<()> {
     let (mut pair, addresses) = (Pair::new(site)?, NUMBERS.map(|number| site.on_lan(number)));
-    site.outside.sh("sysctl -qw net.ipv4.fib_multipath_hash_policy=1")?;
-    let router = Router::start(&site.outside, Daemon::Frr, &router_config(addresses.map(neighbor)))?;
-    let wait_for_hops = |wanted: &[_]| {
-        router.wait_for_next_hops(VIPS[0], wanted)?;
-        wait_for("the router's kernel", || {
-            ensure!(router.installed_next_hops(VIPS[0])?.len() == wanted.len(), "it has other next hops");
-            Ok(())
-        })
-    };
+    let router = start_router(site)?;
+    let wait_for_hops = |wanted| wait_for_hops(&router, VIPS[0], wanted);
     // The first balancer stays for its VIP, which is the servers' gateway.
-    let (mut gateway, mut routed) = (pair.balancer(), pair.balancer());
+    let (mut gateway, routed) = (pair.balancer(), pair.routed_balancer());
     gateway["spec"]["ports"] = json!([{"port": 9}]);
-    routed["metadata"]["name"] = json!("routed");
-    (routed["spec"]["addresses"], routed["spec"]["announce"]) = (json!(VIPS[..1]), json!({"mode": "Bgp"}));
     let file = [gateway, routed, peer("tor", json!({"gateway": {}}))];
     BOTH.into_iter().try_for_each(|index| pair.write(index, &file))?;
     pair.start(&BOTH)?;

@@ -5,9 +5,11 @@ use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use ulb_testbed::{ANSWER_TIMEOUT, Clients, Host, wait_until};
+use ulb_testbed::{ANSWER_TIMEOUT, Clients, Host, Signal, wait_until};
 
-use super::{BOTH, Pair};
+use super::routed::{start_router, wait_for_hops};
+use super::{BOTH, Member, NUMBERS, Pair};
+use crate::bgp::scene::{GATEWAY, VIPS, peer, vips};
 use crate::site::{PORT, Site, agent};
 use crate::snat::{Mapped, remove_routes_to_clients, snat, snat_address};
 
@@ -16,6 +18,8 @@ in_variants!([v6_native]: a_moved_client_gets_one_port_of_its_new_server_on_both
 in_variants!([v4_generic]:
     ports_stay_through_a_power_cut_and_only_an_unopposed_leader_has_the_common_ones,
     no_port_is_handed_out_twice_in_a_partition,
+    a_host_that_joins_learns_which_ports_rest,
+    ports_stay_when_a_router_spreads_both_directions_and_loses_a_path,
     one_leader_serves_200_000_clients_of_one_server_on_four_addresses,
 );
 
@@ -150,6 +154,63 @@ fn no_port_is_handed_out_twice_in_a_partition(site: &Site) -> Result<()> {
         pair.direct(ways)?;
         sides.iter().try_for_each(|side| side.check_unchanged(site))
     })
+}
+
+fn a_host_that_joins_learns_which_ports_rest(site: &Site) -> Result<()> {
+    let server = site.servers[0].address;
+    let mut pair =
+        start(site, 0, json!({"announce": {"mode": "None"}, "backends": {"static": [{"address": server}]}}))?;
+    pair.direct([0, 0])?;
+    let of_second = pair.meet(30)?.0.iter().filter(|(.., port)| port.port() >= 1024 + 64512 / 2).count();
+    ensure!(of_second > 0, "one home made all the mappings");
+    wait_until("the first host to have them all", || {
+        Ok(pair.members[0].host.map_entries("SNAT_HOLDERS")? == 30)
+    })?;
+    pair.cut_power(1)?;
+    std::fs::remove_dir_all(site.file("1"))?;
+    pair.members[0].host.run(&mut agent(&format!("forget --backend {server}"))?)?;
+    pair.restore_power(1)?;
+    wait_until("the new host to count its resting ports", || {
+        Ok(pair.metric(1, "ulb_snat_ports").ok() == Some(of_second as f64))
+    })
+}
+
+/// The router hashes a client's packets and its server's apart, so about half the clients meet both hosts.
+fn ports_stay_when_a_router_spreads_both_directions_and_loses_a_path(site: &Site) -> Result<()> {
+    let (mut pair, hosts) = (Pair::new(site)?, NUMBERS.map(|number| site.on_lan(number)));
+    let (router, snat_address) = (start_router(site)?, vips(9)[0]);
+    remove_routes_to_clients(site)?;
+    for server in &site.servers {
+        server.host.sh(&format!("ip route add {snat_address} via {}", GATEWAY[0]))?;
+    }
+    // The usual hash policy would reuse the hash of a server's socket, and send all its packets one way.
+    site.outside.sh(
+        "sysctl -qw net.ipv4.ip_forward=1 net.ipv4.fib_multipath_hash_fields=0x37
+         sysctl -qw net.ipv4.fib_multipath_hash_policy=3 net.ipv4.conf.all.send_redirects=0 net.ipv4.conf.eth0.send_redirects=0",
+    )?;
+    let mut routed = pair.routed_balancer();
+    routed["spec"]["snat"] = json!({"addresses": [format!("{snat_address}/32")]});
+    let file = [routed, peer("tor", json!({"gateway": {}}))];
+    BOTH.into_iter().try_for_each(|index| pair.write(index, &file))?;
+    pair.start(&BOTH)?;
+    let wait_for_paths =
+        |hops| [VIPS[0], snat_address].iter().try_for_each(|it| wait_for_hops(&router, *it, hops));
+    wait_for_paths(&hosts)?;
+    pair.wait_until_in_step()?;
+
+    let mapped = Mapped::of((0..40).map(|_| site.client_of((VIPS[0], PORT).into())).collect::<Result<_>>()?)?;
+    mapped.check_unchanged(site)?;
+    for Member { host, .. } in &pair.members {
+        ensure!(
+            host.metric("ulb_balancer_packets_total", &["direction=\"from_backend\""])? > 0.0,
+            "{} had no reply",
+            host.name()
+        );
+    }
+    pair.stop(0, Signal::SIGTERM)?;
+    wait_for_paths(&hosts[1..])?;
+    pair.members[0].port.set("down")?;
+    mapped.check_unchanged(site).context("after a shutdown")
 }
 
 fn one_leader_serves_200_000_clients_of_one_server_on_four_addresses(site: &Site) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Which leader has the common SNAT ports. See [`PortShare`].
 //!
 //! A leader gets them only after every other candidate has been heard to claim nothing, and has been copied. It keeps
-//! them for as long as it leads. So a successor that can't hear the old leader makes do with its own block.
+//! them for as long as it leads, but for those that a change of the candidates may put into a block. So a successor that can't hear the old leader makes do with its own block.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::Election;
 use crate::election::rules::View;
 use crate::election::scope::Scope;
 use crate::election::status::Candidacy;
-use crate::snat::PortShare;
+use crate::snat::{CommonPorts, PortShare};
 
 /// The time for a former leader's kernel to hear of its resignation, and for its last mappings to arrive.
 const SETTLING: Duration = Duration::from_secs(3);
@@ -34,16 +34,20 @@ impl Election {
         draft: &mut PortDraft,
     ) {
         for uid in &scope.with_snat {
-            let before =
-                self.result.roles.port_shares.get(uid).filter(|it| it.candidates == scope.candidates);
-            let mut has_common = own.claims_to_lead() && before.is_some_and(|it| it.has_common);
-            if !has_common && own.claims_to_lead() && own.ready && view.is_unopposed() {
-                let at = before.and(self.common_at.get(uid)).copied().unwrap_or(now + SETTLING);
-                has_common = now >= at;
-                draft.common_at.extend((!has_common).then(|| (uid.clone(), at)));
+            let before = self.result.roles.port_shares.get(uid).filter(|_| own.claims_to_lead());
+            let unchanged = before.filter(|it| it.candidates == scope.candidates);
+            let most = if unchanged.is_some() { CommonPorts::All } else { CommonPorts::Lasting };
+            let mut common = before.map_or(CommonPorts::None, |it| it.common.min(most));
+            if common != CommonPorts::All && own.claims_to_lead() && own.ready && view.is_unopposed() {
+                let at = unchanged.and(self.common_at.get(uid)).copied().unwrap_or(now + SETTLING);
+                if now >= at {
+                    common = CommonPorts::All;
+                } else {
+                    draft.common_at.insert(uid.clone(), at);
+                }
             }
             let (candidates, has_leader) = (Arc::clone(&scope.candidates), scope.is_announced());
-            draft.shares.insert(uid.clone(), PortShare { candidates, has_leader, has_common });
+            draft.shares.insert(uid.clone(), PortShare { candidates, has_leader, common });
         }
     }
 }
