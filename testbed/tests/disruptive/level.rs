@@ -1,9 +1,11 @@
 //! Level load with one home. The tests with several are in `bgp`.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use serde_json::json;
 use ulb_testbed::cluster::{Layout, Pod, Tenant, alone, manifests};
-use ulb_testbed::{Clients, wait_for};
+use ulb_testbed::{Clients, wait_for, wait_for_within};
 
 use crate::pods::speaking_first::forgotten::check_silenced;
 use crate::pods::with_controlled_pods;
@@ -120,5 +122,25 @@ fn a_pod_stops_writing_to_its_moved_clients_even_from_a_node_without_copies() ->
                 wait_for("the pod's node to be told", || check_silenced(tenant, kept, &moved))
             },
         )
+    })
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn a_balancer_that_asks_for_nothing_shows_its_skew_and_moves_nobody() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        tenant.balance_echo(1, json!({}))?;
+        let clients = tenant.clients(200)?;
+        let servers = clients.servers()?;
+        scale(tenant, 4)?;
+        let labels = [&format!("\"{}\"", tenant.namespace), "ipv6"];
+        wait_for_within(Duration::from_secs(180), "the home to count", || {
+            let skews = tenant.cluster.nodes.iter().map(|node| node.metric("ulb_association_skew", &labels));
+            let skews = skews.collect::<Result<Vec<_>>>()?;
+            ensure!(skews.contains(&4.0), "the nodes report {skews:?}");
+            Ok(())
+        })?;
+        assert_eq!(clients.servers()?, servers);
+        Ok(())
     })
 }

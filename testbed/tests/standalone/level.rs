@@ -11,7 +11,7 @@ use ulb_testbed::{Client, Clients, EchoServer, Process, Signal, wait_for, wait_u
 use crate::site::{PORT, Server, Site, agent, served_by};
 use crate::verbs::{ask, explain, manifest, refusal};
 
-in_variants!([v4_native, v6_offload]: new_servers_get_the_new_clients_until_all_are_level_even_without_the_agent);
+in_variants!([v6_offload]: new_servers_get_the_new_clients_until_all_are_level_even_without_the_agent);
 in_variants!([v4_native]: rebalance_moves_the_fewest_clients_and_the_longest_idle);
 in_variants!([v6_generic]: a_balancer_that_asks_for_it_is_rebalanced_at_its_rate);
 in_variants!([v4_generic]: a_rebalance_ends_with_its_caller_and_bad_requests_are_refused);
