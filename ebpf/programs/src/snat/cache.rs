@@ -27,19 +27,19 @@ pub fn line_of(client: &Key<3>) -> Option<Line> {
 
 /// As [`lookup`].
 #[inline(always)]
-pub fn mapped<const F: usize>(line: Line, key: &MappingKey) -> Option<Endpoint> {
+pub fn mapped<const F: usize>(line: Line, client: Key<3>, server: &Address) -> Option<Endpoint> {
     let (stamp, words) = line.begin_read();
-    if let Some(address) = address_of(key.client.group(), stamp.frontend()) {
-        let difference = words.difference::<F>(CLIENT, &key.client.client().0)
-            | words.word(CLIENT + 2).load() ^ key.client.0[2]
-            | words.difference::<F>(SERVER, &key.server)
+    if let Some(address) = address_of(client.group(), stamp.frontend()) {
+        let difference = words.difference::<F>(CLIENT, &client.client().0)
+            | words.word(CLIENT + 2).load() ^ client.0[2]
+            | words.difference::<F>(SERVER, server)
             | words.difference::<F>(ADDRESS, address);
         if line.end_read(stamp, difference) && difference == 0 {
             return Some(Endpoint::new(*address, stamp.port()));
         }
     }
     // A copy, so that a hit need not put the key on the stack.
-    fetch_mapping(line, &{ *key }).map(Mapping::mapped)
+    fetch_mapping(line, &{ client }, server).map(Mapping::mapped)
 }
 
 /// The association's key of the client that has this port.
@@ -58,7 +58,8 @@ pub fn client(port: &PortKey) -> Option<Key<3>> {
 }
 
 #[inline(never)]
-fn fetch_mapping(line: Line, key: &MappingKey) -> Option<&'static Mapping> {
+fn fetch_mapping(line: Line, client: &Key<3>, server: &Address) -> Option<&'static Mapping> {
+    let key = &MappingKey { client: *client, server: *server };
     let Some(stamp) = line.lock() else { return lookup(key) };
     let mapping = lookup(key);
     line.unlock(mapping.map_or(stamp.emptied(), |mapping| {

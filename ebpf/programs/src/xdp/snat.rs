@@ -2,7 +2,6 @@
 //! balancers' packets.
 
 use ulb_decide::{PacketContext, Verdict, association_is_enough};
-use ulb_layout::snat::MappingKey;
 use ulb_layout::{Endpoint, Frontend, FrontendFlags, FrontendId, Location};
 
 use super::action::XdpAction;
@@ -31,7 +30,7 @@ fn forward_known<const F: usize>(frame: &Frame, host: HostRef, frontend: Fronten
     let line = snat::cache::line_of(&client)?;
     let backend = client::follow_association(host, ip, frontend)?;
     let Location::Outside(hop) = backend.get().location() else { return None };
-    let mapped = snat::cache::mapped::<F>(line, &MappingKey { client, server: backend.address })?;
+    let mapped = snat::cache::mapped::<F>(line, client, &backend.address)?;
     let action = dnat::to_outside_server(frame, host, headers, frontend, backend, hop);
     Some(finish(ip, action, &mapped))
 }
