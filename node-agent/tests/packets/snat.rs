@@ -1,6 +1,6 @@
 //! SNAT: which port a client gets, who may write to it, and when it is another's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -11,13 +11,17 @@ use ulb_core::image::Write;
 use ulb_core::portable::{Association, SnatMapping};
 use ulb_core::snat::{CommonPorts, PortShare, REST};
 use ulb_layout::hand_off::Purpose;
+use ulb_layout::snat::cache::line_of_mapping;
 use ulb_layout::snat::{PortSpan, SnatPool};
-use ulb_layout::{DropReason, TableUpdate};
+use ulb_layout::table::Key;
+use ulb_layout::{DropReason, Endpoint, TableUpdate};
 
 use crate::homes::set_homes;
 use crate::proxy_protocol::proxied;
 use crate::rig::scene::{SECOND_PORT, UPLINK, socket, vip};
-use crate::rig::{Datagram, FIRST_TICK, Family, Fate, Mode, Rig, frame_on, in_each_mode, with_xdp};
+use crate::rig::{
+    Datagram, FIRST_TICK, Family, Fate, Mode, Rig, frame_on, in_each_mode, on_two_cpus, test_run, with_xdp,
+};
 
 const NO_MAPPING: Fate = Fate::Dropped(DropReason::NoSnatMapping);
 
@@ -108,6 +112,40 @@ fn each_client_keeps_a_port_of_its_own_and_xdp_forwards_both_ways() {
             // The first reply in a while goes by the kernel, which confirms the neighbour.
             assert!(rig.mode == Mode::TcOnly || result.by_xdp && (answer.by_xdp || client == 0));
         }
+    });
+}
+
+#[test]
+fn now_and_then_a_reply_goes_by_the_kernel_which_confirms_the_neighbour() {
+    with_xdp(|rig, _| {
+        let server = serve(rig);
+        let answer = Datagram::new(socket(&server), mapped(rig, 1)).frame();
+        rig.arrive(&answer);
+        rig.pass_seconds(8);
+        assert_eq!([(); 2].map(|()| rig.arrive(&answer).by_xdp), [false, true]);
+    });
+}
+
+#[test]
+fn two_clients_that_contend_for_one_line_of_the_cache_each_keep_their_port() {
+    with_xdp(|rig, family| {
+        let server = serve(rig);
+        let group = rig.id_map().group_id(CoreFamily::of(server.address).identity("echo")).unwrap();
+        let mut by_line = BTreeMap::new();
+        let rivals = (0..u16::MAX).find_map(|number| {
+            let client = Endpoint::from(family.client(number));
+            let line = line_of_mapping(&Key::association(group, client.address, client.port()));
+            Some([by_line.insert(line, number)?, number])
+        });
+        let rivals = rivals.expect("no two clients share a line");
+        let (ports, xdp) = (rivals.map(|client| mapped(rig, client)), &rig.programs().xdp);
+        let sources = on_two_cpus(|side| {
+            let frame = Datagram::new(family.client(rivals[side]), family.vip(0)).frame();
+            BTreeSet::from_iter(
+                (0..5000).map(|_| Datagram::parse(&test_run::xdp(xdp, UPLINK, &frame).1).from),
+            )
+        });
+        assert_eq!(sources, ports.map(|port| [port].into()));
     });
 }
 

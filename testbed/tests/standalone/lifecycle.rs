@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ulb_testbed::{EchoServer, Signal, Traffic, checkout, program, wait_for};
+use ulb_testbed::{EchoServer, Signal, Traffic, checkout, program, wait_for, wait_until};
 
 use crate::site::{PORT, Site, agent, served_by, wait_until_ready};
 
@@ -18,7 +18,7 @@ in_variants!([v4_generic]:
     a_full_table_still_takes_new_clients,
     two_agents_share_a_host_each_with_its_own_interface_and_folder,
     a_host_without_bpffs_gets_one,
-    the_units_capabilities_are_enough,
+    the_units_capabilities_are_enough_and_it_turns_snapshots_on,
 );
 
 fn forwarding_outlives_the_agent_until_a_cleanup(site: &Site) -> Result<()> {
@@ -142,17 +142,21 @@ fn a_host_without_bpffs_gets_one(site: &Site) -> Result<()> {
     Ok(())
 }
 
-fn the_units_capabilities_are_enough(site: &Site) -> Result<()> {
+fn the_units_capabilities_are_enough_and_it_turns_snapshots_on(site: &Site) -> Result<()> {
     let unit = std::fs::read_to_string(checkout().join("deploy/ulb.service"))?;
     let allowed =
         unit.lines().find_map(|line| line.strip_prefix("CapabilityBoundingSet=")).context("no set")?;
     let allowed = allowed.replace("CAP_", ",+").replace(' ', "").to_lowercase();
+    let state_dir =
+        unit.lines().find_map(|line| line.strip_prefix("Environment=")?.strip_suffix("=/var/lib/ulb"));
     for _start_and_restart in 0..2 {
         let mut limited = Command::new("setpriv");
+        limited.env(state_dir.context("no variable names the state folder")?, site.file("state"));
         limited.args(["--no-new-privs", &format!("--bounding-set=-all{allowed}")]).arg(program("ulb-agent")?);
         let _agent =
             site.start_command(limited.arg("standalone").args(site.flags("ab").split_whitespace()))?;
         assert_eq!(served_by(&site.clients(2)?)?, "ab");
+        wait_until("a snapshot", || Ok(site.file("state/associations").exists()))?;
     }
     Ok(())
 }

@@ -102,8 +102,8 @@ fn with_snat<const F: usize>(
 ) -> XdpAction {
     if frontend.has(FrontendFlags::SNAT_ADDRESS) {
         return match reply::to_known_port::<F>(frame, host, frontend.id) {
-            XdpAction::LeaveToTc => reply::to_snat_address::<F>(frame, host, frontend.id, slot),
-            action => action,
+            Some(action) => action,
+            None => reply::to_snat_address::<F>(frame, host, frontend.id, slot),
         };
     }
     match snat::fast_path::<F>(frame, host, frontend.id) {

@@ -29,14 +29,9 @@ pub fn from_outside_server<const F: usize>(frame: &Frame, host: HostRef, mut slo
 }
 
 /// The common case of [`to_snat_address`], without a context: a well-formed reply from the port that the client used
-/// last, whose association lies in its first bucket. Any other gets [`XdpAction::LeaveToTc`].
+/// last, whose association lies in its first bucket. `None` for any other.
 #[inline(never)]
-pub fn to_known_port<const F: usize>(frame: &Frame, host: HostRef, address: FrontendId) -> XdpAction {
-    forward_known::<F>(frame, host, address).unwrap_or(XdpAction::LeaveToTc)
-}
-
-#[inline(always)]
-fn forward_known<const F: usize>(frame: &Frame, host: HostRef, address: FrontendId) -> Option<XdpAction> {
+pub fn to_known_port<const F: usize>(frame: &Frame, host: HostRef, address: FrontendId) -> Option<XdpAction> {
     let (headers @ (_, ip), address) = (frame.headers::<F>(0)?, maps::frontend(address)?);
     if address.has(FrontendFlags::NOT_INGRESS)
         || host.trace_mask().wants(Decision::Replied.code())

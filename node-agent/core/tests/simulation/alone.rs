@@ -78,7 +78,7 @@ fn an_election_without_replication_has_one_leader_and_fails_over() {
 }
 
 #[test]
-fn a_leader_keeps_the_lasting_ports_when_a_candidate_is_added_that_it_cannot_hear() {
+fn a_leader_keeps_the_lasting_ports_for_as_long_as_it_is_a_candidate() {
     let with_snat = |this_node, nodes| {
         let mut config = config(this_node);
         config.balancers.values_mut().for_each(|it| Arc::make_mut(it).snat = [VIP].into());
@@ -95,6 +95,17 @@ fn a_leader_keeps_the_lasting_ports_when_a_candidate_is_added_that_it_cannot_hea
     };
     for (nodes, leaders) in [(2, CommonPorts::All), (3, CommonPorts::Lasting), (2, CommonPorts::All)] {
         assert_eq!(common_among(nodes), [CommonPorts::None, leaders].into(), "among {nodes}");
+    }
+
+    let common = |election: &Election| election.result().roles.port_shares[ANNOUNCED].common;
+    let leader = usize::from(common(&elections[0]) == CommonPorts::None);
+    let mut deselected = with_snat(leader, 2);
+    let only_other = Some([name(1 - leader)].into());
+    deselected.balancers.values_mut().for_each(|it| Arc::make_mut(it).ingress_nodes.clone_from(&only_other));
+    for config in [deselected, with_snat(leader, 2)] {
+        elections[leader].configure(&config);
+        run(&mut elections, &[leader], &mut now);
+        assert_eq!(common(&elections[leader]), CommonPorts::None);
     }
 }
 

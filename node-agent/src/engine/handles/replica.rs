@@ -84,6 +84,7 @@ impl Replica {
         let placed = snapshot.placed.iter().filter(|(uid, _)| chosen(uid));
         snat::resting_ports(
             &self.inspector.maps,
+            &self.id_map(),
             &placed.flat_map(|(_, it)| &it.balancer.snat).copied().collect(),
         )
     }

@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
-use ulb_core::snat::RestingPort;
+use ulb_core::portable::IdMap;
+use ulb_core::snat::{PortState, RestingPort};
 use ulb_layout::snat::{Holder, PortKey};
 
+use super::sweep::state;
 use crate::dataplane::Maps;
 
 /// The resting ports of these SNAT addresses, and those that the next sweeps will put to rest.
-pub fn resting_ports(maps: &Maps, addresses: &BTreeSet<IpAddr>) -> Result<Vec<RestingPort>> {
+pub fn resting_ports(maps: &Maps, ids: &IdMap, addresses: &BTreeSet<IpAddr>) -> Result<Vec<RestingPort>> {
     let Some(tables) = maps.snat.tables().filter(|_| !addresses.is_empty()) else { return Ok(Vec::new()) };
     let mut resting = Vec::new();
     for port in tables.holders.keys()? {
@@ -18,7 +20,7 @@ pub fn resting_ports(maps: &Maps, addresses: &BTreeSet<IpAddr>) -> Result<Vec<Re
         let holder = addresses.contains(&mapped.ip()).then(|| tables.holders.get(&port)).transpose()?;
         match holder.flatten() {
             Some(Holder { freed_at: since @ 1.., .. }) => resting.push(RestingPort { server, mapped, since }),
-            Some(holder) if maps.association(&holder.client)?.is_none() => {
+            Some(holder) if state(maps, &tables, ids, &port, &holder)? == PortState::Unused => {
                 resting.push(RestingPort { server, mapped, since: maps.host.tick() });
             }
             _ => {}

@@ -81,7 +81,7 @@ impl PortSweeper {
     }
 }
 
-fn state(
+pub(super) fn state(
     maps: &Maps,
     tables: &SnatTables,
     ids: &IdMap,

@@ -33,12 +33,14 @@ impl Election {
         now: Instant,
         draft: &mut PortDraft,
     ) {
+        // A leader that is no candidate goes unheard, so another may get the common ports meanwhile.
+        let leads = own.claims_to_lead() && scope.candidates.contains(&self.this_node);
         for uid in &scope.with_snat {
-            let before = self.result.roles.port_shares.get(uid).filter(|_| own.claims_to_lead());
+            let before = self.result.roles.port_shares.get(uid).filter(|_| leads);
             let unchanged = before.filter(|it| it.candidates == scope.candidates);
             let most = if unchanged.is_some() { CommonPorts::All } else { CommonPorts::Lasting };
             let mut common = before.map_or(CommonPorts::None, |it| it.common.min(most));
-            if common != CommonPorts::All && own.claims_to_lead() && own.ready && view.is_unopposed() {
+            if common != CommonPorts::All && leads && own.ready && view.is_unopposed() {
                 let at = unchanged.and(self.common_at.get(uid)).copied().unwrap_or(now + SETTLING);
                 if now >= at {
                     common = CommonPorts::All;
