@@ -1246,8 +1246,8 @@ spec:
                     given)'
               connectionId:
                 description: |-
-                  Sends a packet that carries a connection id to the backend whose server id is in it, so that a
-                  session outlasts a change of the client's address. Set at most one field.
+                  Sends a packet that carries a connection id to the backend that issued it, so that a session
+                  outlasts a change of the client's address. Set at most one field.
                 nullable: true
                 properties:
                   dtls:
@@ -1263,20 +1263,37 @@ spec:
                         minimum: 1
                         type: integer
                       serverIdLength:
-                        description: How many of its first bytes are the server id,
-                          big-endian.
+                        description: |-
+                          How many of its first bytes are the server id, big-endian. If it is unset, ulb learns the ids from
+                          clients' packets.
                         format: int32
                         maximum: 6
                         minimum: 1
+                        nullable: true
                         type: integer
                     required:
                     - length
-                    - serverIdLength
                     type: object
                     x-kubernetes-validations:
                     - message: 'the server id is part of the connection id: raise
                         length to serverIdLength or more'
-                      rule: self.serverIdLength <= self.length
+                      rule: '!has(self.serverIdLength) || self.serverIdLength <= self.length'
+                  quic:
+                    description: |-
+                      QUIC's connection ids, which ulb learns from clients' packets. They follow a client through a NAT
+                      rebinding, but not through a migration.
+                    nullable: true
+                    properties:
+                      length:
+                        description: The length of the servers' connection ids, in
+                          bytes.
+                        format: int32
+                        maximum: 20
+                        minimum: 1
+                        type: integer
+                    required:
+                    - length
+                    type: object
                   quicLb:
                     description: QUIC's connection ids, in the plaintext form of QUIC-LB.
                     nullable: true
@@ -1311,10 +1328,17 @@ spec:
                     - message: 'serverIdLength and nonceLength may add up to 19 at
                         most: lower one'
                       rule: self.serverIdLength + self.nonceLength < 20
+                  wireGuard:
+                    additionalProperties: false
+                    description: WireGuard's receiver indexes, which ulb learns from
+                      clients' packets.
+                    nullable: true
+                    type: object
                 type: object
                 x-kubernetes-validations:
-                - message: set at most one of dtls and quicLb
-                  rule: '!has(self.dtls) || !has(self.quicLb)'
+                - message: set at most one of dtls, quic, quicLb and wireGuard
+                  rule: '[has(self.dtls), has(self.quic), has(self.quicLb), has(self.wireGuard)].filter(set,
+                    set).size() <= 1'
               healthCheck:
                 description: Probes each backend over UDP. A backend that fails gets
                   no new clients, unless all fail.
@@ -1708,16 +1732,23 @@ spec:
             - message: 'a VIP can''t be a SNAT address too: give snat others'
               rule: '!has(self.snat) || !has(self.addresses) || !self.snat.addresses.exists(r,
                 isCIDR(r) && self.addresses.exists(a, isIP(a) && cidr(r).containsIP(a)))'
+            - message: 'ids are learned for each address and port: remove affinity.by,
+                or else connectionId'
+              rule: '!has(self.connectionId) || !has(self.affinity) || self.affinity.by
+                != ''Address'' || !(has(self.connectionId.quic) || has(self.connectionId.wireGuard)
+                || has(self.connectionId.dtls) && !has(self.connectionId.dtls.serverIdLength))'
             - message: 'a serverId does not fit in serverIdLength bytes: lower the
                 one or raise the other'
               rule: '!has(self.backends.static) || !has(self.connectionId) || !has(self.connectionId.dtls)
-                || self.backends.static.all(s, !has(s.serverId) || s.serverId < [1,
-                256, 65536, 16777216, 4294967296, 1099511627776, 281474976710656][self.connectionId.dtls.serverIdLength])'
+                || !has(self.connectionId.dtls.serverIdLength) || self.backends.static.all(s,
+                !has(s.serverId) || s.serverId < [1, 256, 65536, 16777216, 4294967296,
+                1099511627776, 281474976710656][self.connectionId.dtls.serverIdLength])'
             - message: 'a serverId does not fit in serverIdLength bytes: lower the
                 one or raise the other'
               rule: '!has(self.backends.static) || !has(self.connectionId) || !has(self.connectionId.quicLb)
-                || self.backends.static.all(s, !has(s.serverId) || s.serverId < [1,
-                256, 65536, 16777216, 4294967296, 1099511627776, 281474976710656][self.connectionId.quicLb.serverIdLength])'
+                || !has(self.connectionId.quicLb.serverIdLength) || self.backends.static.all(s,
+                !has(s.serverId) || s.serverId < [1, 256, 65536, 16777216, 4294967296,
+                1099511627776, 281474976710656][self.connectionId.quicLb.serverIdLength])'
             - message: 'snat needs an association for each sender, and portsPerBackend
                 keeps none: remove one of them'
               rule: '!has(self.snat) || !self.ports.exists(p, has(p.portsPerBackend))'

@@ -200,7 +200,8 @@ group_monitoring() { system prometheus:prometheus prometheus:promtool; }
 # Debian's Mbed TLS is built without connection ids.
 group_protocols() {
     system dnsmasq-base:dnsmasq dnsperf:dnsperf libcoap3-bin:coap-server-notls stun-server:stund \
-        bind9-dnsutils:dig conntrack:conntrack unbound:unbound coturn:turnserver
+        bind9-dnsutils:dig conntrack:conntrack unbound:unbound coturn:turnserver \
+        wireguard-go:wireguard-go wireguard-tools:wg
     conda mbedtls "mbedtls=$MBEDTLS"
 }
 

@@ -208,6 +208,7 @@ impl BalancerConfig {
         let used = [
             (self.client_limits.is_some(), Feature::ClientLimits),
             (self.algorithm == Algorithm::LeastAssociations, Feature::LeastAssociations),
+            (self.connection_id.is_learned(), Feature::LearnedIds),
             (self.ports.is_empty(), Feature::NoPorts),
             (self.has_own_ports(), Feature::PortsPerBackend),
             (self.proxy_protocol.is_some(), Feature::ProxyProtocol),
@@ -229,6 +230,8 @@ pub enum Feature {
     ClientLimits,
     #[strum(serialize = "leastAssociations")]
     LeastAssociations,
+    #[strum(serialize = "learnedIds")]
+    LearnedIds,
     #[strum(serialize = "noPorts")]
     NoPorts,
     /// An earlier agent would announce a pool's address while MetalLB still does.

@@ -32,8 +32,8 @@ pub use spec::{
     AddressesFrom, Affinity, AffinityBy, Algorithm, Announce, AnnounceMode, BackendPort, Backends,
     BgpOptions, ClientLimits, Community, ConnectionId, Dtls, FromNodes, FromPool, HealthCheck, Limits,
     NodeAddressType, NodeLimits, NodeSelector, NotACommunity, Operator, Payload, Port, ProbeProtocol,
-    ProxyProtocol, QuicLb, Rebalance, ReplyPath, Requirement, ServerInitiated, ServiceRef, Snat,
-    StaticBackend, UdpBalancer, UdpBalancerSpec, WeightedServiceRef,
+    ProxyProtocol, Quic, QuicLb, Rebalance, ReplyPath, Requirement, ServerInitiated, ServiceRef, Snat,
+    StaticBackend, UdpBalancer, UdpBalancerSpec, WeightedServiceRef, WireGuard,
 };
 pub use status::{BackendCounts, NodeCounts, Summary, UdpBalancerStatus, condition};
 pub use validate::{Invalid, is_unicast, validate, validate_bgp_peer};

@@ -35,7 +35,9 @@ pub const HELD_SERVERS: &str =
     "holdFor waits for a pod's successor, and static backends have none: remove it";
 pub const LONG_SERVER_ID: &str =
     "a serverId does not fit in serverIdLength bytes: lower the one or raise the other";
-pub const TWO_FORMATS: &str = "set at most one of dtls and quicLb";
+pub const TWO_FORMATS: &str = "set at most one of dtls, quic, quicLb and wireGuard";
+pub const LEARNED_IDS_AFFINITY: &str =
+    "ids are learned for each address and port: remove affinity.by, or else connectionId";
 pub const SHORT_DTLS_ID: &str =
     "the server id is part of the connection id: raise length to serverIdLength or more";
 pub const LONG_QUIC_ID: &str = "serverIdLength and nonceLength may add up to 19 at most: lower one";

@@ -79,6 +79,12 @@ pub fn spec_rules(schema: &mut Schema) {
                  !self.snat.addresses.exists(r, isCIDR(r) && self.addresses.exists(a, isIP(a) && cidr(r).containsIP(a)))",
                 refusal::SNAT_ON_VIP,
             ),
+            (
+                "!has(self.connectionId) || !has(self.affinity) || self.affinity.by != 'Address' || \
+                 !(has(self.connectionId.quic) || has(self.connectionId.wireGuard) || \
+                 has(self.connectionId.dtls) && !has(self.connectionId.dtls.serverIdLength))",
+                refusal::LEARNED_IDS_AFFINITY,
+            ),
             (&server_ids_fit("dtls"), refusal::LONG_SERVER_ID),
             (&server_ids_fit("quicLb"), refusal::LONG_SERVER_ID),
         ],
@@ -90,6 +96,7 @@ fn server_ids_fit(protocol: &str) -> String {
     let bounds: Vec<_> = (0..=limits::SERVER_ID_LENGTH).map(|bytes| 1_u64 << (8 * bytes)).collect();
     format!(
         "!has(self.backends.static) || !has(self.connectionId) || !has(self.connectionId.{protocol}) || \
+         !has(self.connectionId.{protocol}.serverIdLength) || \
          self.backends.static.all(s, !has(s.serverId) || \
          s.serverId < {bounds:?}[self.connectionId.{protocol}.serverIdLength])"
     )

@@ -21,7 +21,7 @@ pub use self::announce::{Announce, AnnounceMode, BgpOptions, Community, NotAComm
 pub use self::associations::{
     Affinity, AffinityBy, ClientLimits, Limits, NodeLimits, Rebalance, ServerInitiated,
 };
-pub use self::connection_id::{ConnectionId, Dtls, QuicLb};
+pub use self::connection_id::{ConnectionId, Dtls, Quic, QuicLb, WireGuard};
 pub use self::health_check::{HealthCheck, Payload, ProbeProtocol};
 pub use self::selector::{NodeSelector, Operator, Requirement};
 pub use self::snat::Snat;
@@ -116,8 +116,8 @@ pub struct UdpBalancerSpec {
     /// expect it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proxy_protocol: Option<ProxyProtocol>,
-    /// Sends a packet that carries a connection id to the backend whose server id is in it, so that a
-    /// session outlasts a change of the client's address. Set at most one field.
+    /// Sends a packet that carries a connection id to the backend that issued it, so that a session
+    /// outlasts a change of the client's address. Set at most one field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub connection_id: Option<ConnectionId>,
     /// Probes each backend over UDP. A backend that fails gets no new clients, unless all fail.

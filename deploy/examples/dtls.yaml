@@ -38,7 +38,7 @@ spec:
       containers:
         - name: server
           image: localhost/ulb-servers:0.1.0 # The tests build this one. Put your server here.
-          command: [/ulb-dtls, server, $(POD), $(SERVER_ID), "5684"]
+          command: [/ulb-dtls, server, $(POD), "5684", $(SERVER_ID)]
           env:
             - name: POD
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

@@ -38,7 +38,7 @@ spec:
       containers:
         - name: server
           image: localhost/ulb-servers:0.1.0 # The tests build this one. Put your server here.
-          command: [/ulb-quic, $(POD), $(SERVER_ID), "4433"]
+          command: [/ulb-quic, $(POD), "4433", $(SERVER_ID)]
           env:
             - name: POD
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

@@ -8,6 +8,7 @@ mod conflicts;
 mod gateways;
 mod health;
 mod keys;
+mod learned_ids;
 mod ledger;
 mod obstacles;
 mod pods;

@@ -40,11 +40,20 @@ pub fn payload(schema: &mut Schema) {
 }
 
 pub fn connection_id_rules(schema: &mut Schema) {
-    rules(schema, &[("!has(self.dtls) || !has(self.quicLb)", refusal::TWO_FORMATS)]);
+    rules(
+        schema,
+        &[(
+            "[has(self.dtls), has(self.quic), has(self.quicLb), has(self.wireGuard)].filter(set, set).size() <= 1",
+            refusal::TWO_FORMATS,
+        )],
+    );
 }
 
 pub fn dtls_rules(schema: &mut Schema) {
-    rules(schema, &[("self.serverIdLength <= self.length", refusal::SHORT_DTLS_ID)]);
+    rules(
+        schema,
+        &[("!has(self.serverIdLength) || self.serverIdLength <= self.length", refusal::SHORT_DTLS_ID)],
+    );
 }
 
 pub fn quic_lb_rules(schema: &mut Schema) {

@@ -1,4 +1,4 @@
-//! Where a server id lies in a connection id.
+//! The formats of connection ids: those that hold a server id, and those that ulb learns.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,15 +12,28 @@ pub struct ConnectionId {
     /// The connection ids of DTLS 1.2 (RFC 9146) and DTLS 1.3 (RFC 9147).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dtls: Option<Dtls>,
+    /// QUIC's connection ids, which ulb learns from clients' packets. They follow a client through a NAT
+    /// rebinding, but not through a migration.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quic: Option<Quic>,
     /// QUIC's connection ids, in the plaintext form of QUIC-LB.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quic_lb: Option<QuicLb>,
+    /// WireGuard's receiver indexes, which ulb learns from clients' packets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wire_guard: Option<WireGuard>,
 }
 
 impl ConnectionId {
-    /// `None` where no connection id is read.
+    /// `None` unless ids hold a server id.
     pub fn server_id_length(self) -> Option<u8> {
-        self.dtls.map(|dtls| dtls.server_id_length).or(self.quic_lb.map(|quic| quic.server_id_length))
+        self.dtls.and_then(|dtls| dtls.server_id_length).or(self.quic_lb.map(|quic| quic.server_id_length))
+    }
+
+    pub fn is_learned(self) -> bool {
+        self.quic.is_some()
+            || self.wire_guard.is_some()
+            || self.dtls.is_some_and(|it| it.server_id_length.is_none())
     }
 }
 
@@ -31,10 +44,24 @@ pub struct Dtls {
     /// The length of the servers' connection ids, in bytes.
     #[schemars(with = "i32", range(min = 1, max = u8::MAX))]
     pub length: u8,
-    /// How many of its first bytes are the server id, big-endian.
-    #[schemars(with = "i32", range(min = 1, max = limits::SERVER_ID_LENGTH))]
-    pub server_id_length: u8,
+    /// How many of its first bytes are the server id, big-endian. If it is unset, ulb learns the ids from
+    /// clients' packets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 1, max = limits::SERVER_ID_LENGTH))]
+    pub server_id_length: Option<u8>,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Quic {
+    /// The length of the servers' connection ids, in bytes.
+    #[schemars(with = "i32", range(min = 1, max = QuicLb::LONGEST))]
+    pub length: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WireGuard {}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]

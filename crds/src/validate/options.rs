@@ -53,18 +53,28 @@ impl Findings {
         if affinity.by == AffinityBy::None && levels {
             self.add(".affinity.by", refusal::NOTHING_TO_LEVEL);
         }
+        if affinity.by == AffinityBy::Address && spec.connection_id.is_some_and(ConnectionId::is_learned) {
+            self.add(".affinity.by", refusal::LEARNED_IDS_AFFINITY);
+        }
     }
 
-    fn connection_id(&mut self, ConnectionId { dtls, quic_lb }: ConnectionId) {
-        if dtls.is_some() && quic_lb.is_some() {
+    fn connection_id(&mut self, ConnectionId { dtls, quic, quic_lb, wire_guard }: ConnectionId) {
+        let formats = [dtls.is_some(), quic.is_some(), quic_lb.is_some(), wire_guard.is_some()];
+        if formats.into_iter().filter(|is_set| *is_set).count() > 1 {
             self.add(".connectionId", refusal::TWO_FORMATS);
         }
         if let Some(dtls) = dtls {
             let field = |name| format!(".connectionId.dtls.{name}");
-            self.within(&field("serverIdLength"), dtls.server_id_length, 1..=limits::SERVER_ID_LENGTH);
-            if dtls.length < dtls.server_id_length {
+            match dtls.server_id_length {
+                None => self.within(&field("length"), dtls.length, 1..=u8::MAX),
+                Some(length) => self.within(&field("serverIdLength"), length, 1..=limits::SERVER_ID_LENGTH),
+            }
+            if dtls.server_id_length.is_some_and(|length| dtls.length < length) {
                 self.add(field("length"), refusal::SHORT_DTLS_ID);
             }
+        }
+        if let Some(quic) = quic {
+            self.within(".connectionId.quic.length", quic.length, 1..=QuicLb::LONGEST);
         }
         if let Some(quic) = quic_lb {
             let field = |name| format!(".connectionId.quicLb.{name}");

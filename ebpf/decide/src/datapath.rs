@@ -26,6 +26,12 @@ pub trait Datapath {
 
     fn association(&mut self, client: &Endpoint) -> Option<Value>;
 
+    /// The backend of the association that holds the packet's connection id. The sender's own comes first.
+    fn backend_by_learned_id(&mut self, packet: &mut PacketContext) -> Option<BackendId>;
+
+    /// Gives the packet's connection id to its sender's association.
+    fn learn_id(&mut self, packet: &mut PacketContext);
+
     /// Whether the client's home is another node. If so, `home` is set to that node's address.
     fn has_other_home(&mut self, client: &Endpoint, home: &mut Address) -> bool;
 
@@ -52,6 +58,10 @@ pub trait Datapath {
     /// Is told why the packet passes, or what chose its backend.
     #[inline(always)]
     fn note_reason(&mut self, _: Reason) {}
+
+    /// Notes that a learned id has chosen the packet's backend.
+    #[inline(always)]
+    fn note_steered(&mut self, _: &mut PacketContext) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

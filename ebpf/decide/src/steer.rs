@@ -1,5 +1,6 @@
 //! Which backend gets a client's packet.
 
+use ulb_layout::learned_ids::is_idle;
 use ulb_layout::table::Value;
 use ulb_layout::{BackendId, DropReason, Frontend, FrontendFlags, FrontendId};
 
@@ -58,7 +59,10 @@ pub fn steer(datapath: &mut impl Datapath, frontend: &Frontend, packet: &mut Pac
     if !frontend.has(FrontendFlags::PER_PACKET)
         && let Some(association) = datapath.association(&packet.flow.source)
     {
-        return follow_association(datapath, packet, association);
+        if frontend.has(FrontendFlags::LEARNS_IDS) && is_led_away(datapath, packet, association) {
+            return Verdict::Forward;
+        }
+        return follow_association(datapath, frontend, packet, association);
     }
     Verdict::Undecided
 }
@@ -78,10 +82,31 @@ pub const fn refreshed(backend: BackendId, frontend: FrontendId, now: u32) -> Va
     Value::new(backend, frontend, now, true)
 }
 
+/// A NAT may have given an idle client's port to another, which a learned id then leads to its own backend. The
+/// association stays as it is, and so stays idle. An active one is always followed, because two backends may issue one id.
+#[inline(always)]
+fn is_led_away(datapath: &mut impl Datapath, packet: &mut PacketContext, association: Value) -> bool {
+    if !is_idle(association, datapath.now()) {
+        return false;
+    }
+    let Some(backend) = datapath.backend_by_learned_id(packet).filter(|it| *it != association.backend())
+    else {
+        return false;
+    };
+    packet.backend = backend;
+    datapath.note_steered(packet);
+    true
+}
+
 /// Anyone can forge a connection id, so one that names another backend steers only this packet, and
 /// leaves the association as it is.
 #[inline(always)]
-fn follow_association(datapath: &mut impl Datapath, packet: &mut PacketContext, old: Value) -> Verdict {
+fn follow_association(
+    datapath: &mut impl Datapath,
+    frontend: &Frontend,
+    packet: &mut PacketContext,
+    old: Value,
+) -> Verdict {
     if packet.known_backend().is_none() {
         packet.backend = old.backend();
         datapath.note_reason(Reason::Association);
@@ -93,12 +118,13 @@ fn follow_association(datapath: &mut impl Datapath, packet: &mut PacketContext, 
     let made_by_this_packet =
         packet.is(PacketFlags::SEEN_BY_XDP) && !old.established() && old.tick() == datapath.now();
     let new = refreshed(packet.backend, packet.frontend, datapath.now());
-    if packet.backend == old.backend()
-        && new != old
-        && !made_by_this_packet
-        && !packet.is(PacketFlags::ICMP_ERROR)
-    {
-        datapath.associate(&packet.flow.source, new);
+    if packet.backend == old.backend() && !made_by_this_packet && !packet.is(PacketFlags::ICMP_ERROR) {
+        if new != old {
+            datapath.associate(&packet.flow.source, new);
+        }
+        if frontend.has(FrontendFlags::LEARNS_IDS) {
+            datapath.learn_id(packet);
+        }
     }
     Verdict::Forward
 }
@@ -128,6 +154,11 @@ pub fn place_new_client(
     if !datapath.admit_new_client() {
         return drop(datapath, packet, DropReason::NewClientRate);
     }
+    if frontend.has(FrontendFlags::LEARNS_IDS)
+        && let Some(backend) = datapath.backend_by_learned_id(packet)
+    {
+        packet.backend = backend;
+    }
     let is_named = packet.known_backend().is_some();
     let backend = if is_named { Some(packet.backend) } else { datapath.pick_for_client(&packet.flow.source) };
     let Some(backend) = backend else { return drop(datapath, packet, DropReason::NoBackend) };
@@ -138,7 +169,13 @@ pub fn place_new_client(
     if !is_named {
         packet.backend = settled;
     }
-    datapath.note_reason(if is_named { Reason::ConnectionId } else { Reason::Pick });
+    if is_named && frontend.has(FrontendFlags::LEARNS_IDS) {
+        datapath.note_steered(packet);
+        // A device may send one packet from each address, and the association that had the id first may expire.
+        datapath.learn_id(packet);
+    } else {
+        datapath.note_reason(if is_named { Reason::ConnectionId } else { Reason::Pick });
+    }
     Verdict::Forward
 }
 

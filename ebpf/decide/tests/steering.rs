@@ -9,7 +9,7 @@ use ulb_decide::{
 use ulb_layout::table::Value;
 use ulb_layout::{Address, BackendId, DropReason, Endpoint, Flow, Frontend, FrontendFlags, FrontendId};
 
-const NOW: u32 = 100;
+const NOW: u32 = 1000;
 const FRONTEND: FrontendId = 7;
 const OWN: BackendId = 1;
 const NAMED: BackendId = 2;
@@ -23,6 +23,7 @@ struct Node {
     written: Vec<Value>,
     arrivals: u32,
     charges: u32,
+    learned: u32,
     dropped: Vec<DropReason>,
 }
 
@@ -50,6 +51,14 @@ impl Datapath for Node {
 
     fn association(&mut self, _: &Endpoint) -> Option<Value> {
         self.association
+    }
+
+    fn backend_by_learned_id(&mut self, _: &mut PacketContext) -> Option<BackendId> {
+        self.agrees.then_some(NAMED)
+    }
+
+    fn learn_id(&mut self, _: &mut PacketContext) {
+        self.learned += 1;
     }
 
     fn has_other_home(&mut self, _: &Endpoint, _: &mut Address) -> bool {
@@ -107,29 +116,46 @@ fn decide(frontend: FrontendFlags, flags: PacketFlags, agrees: bool, association
     Case { frontend, packet, node, verdict }
 }
 
-fn every_case() -> Vec<Case> {
-    let associations = [None, Some(Value::new(OWN, 1, 5, true)), Some(Value::new(OWN, FRONTEND, NOW, false))];
-    let mut cases = Vec::new();
-    // The decision reads none of these, so they come one at a time. Each further flag doubles the cases.
+/// Each flag doubles the cases, so one that the decision does not read comes with at most one other.
+fn is_worth_trying(flags: u32, unread: u32) -> bool {
+    flags & unread == 0 || flags.count_ones() <= 2
+}
+
+fn frontends() -> impl Iterator<Item = FrontendFlags> {
     let unread = FrontendFlags::SERVER_INITIATED
         | FrontendFlags::TAKEN_OVER
         | FrontendFlags::PROXY_PROTOCOL
         | FrontendFlags::SNAT
         | FrontendFlags::SNAT_ADDRESS;
-    let frontends = (0..=FrontendFlags::all().bits()).map(FrontendFlags::from_bits_retain);
-    for frontend in frontends.filter(|flags| (*flags & unread).bits().count_ones() <= 1) {
-        for packet in (0..=PacketFlags::all().bits()).map(PacketFlags::from_bits_retain) {
-            for agrees in [false, true] {
-                cases.extend(associations.map(|association| decide(frontend, packet, agrees, association)));
-            }
-        }
-    }
-    cases
+    let never_with_learning =
+        FrontendFlags::CONNECTION_ID | FrontendFlags::PER_PACKET | FrontendFlags::OWN_PORTS;
+    (0..=FrontendFlags::all().bits())
+        .filter(move |flags| is_worth_trying((*flags).into(), unread.bits().into()))
+        .filter_map(FrontendFlags::from_bits)
+        .filter(move |it| !(it.contains(FrontendFlags::LEARNS_IDS) && it.intersects(never_with_learning)))
 }
 
-fn cases_where(wanted: impl Fn(&Case) -> bool) -> Vec<Case> {
-    let cases: Vec<_> = every_case().into_iter().filter(wanted).collect();
-    assert!(!cases.is_empty());
+fn packets() -> impl Iterator<Item = PacketFlags> {
+    let unread = (PacketFlags::HAS_REPLY_RECORD | PacketFlags::REVOKED).bits();
+    (0..=PacketFlags::all().bits())
+        .filter(move |flags| is_worth_trying(*flags, unread))
+        .filter_map(PacketFlags::from_bits)
+}
+
+/// They are too many to keep.
+fn every_case() -> impl Iterator<Item = Case> {
+    let associations = [None, Some(Value::new(OWN, 1, 5, true)), Some(Value::new(OWN, FRONTEND, NOW, false))];
+    let flags = frontends().flat_map(|frontend| packets().map(move |packet| (frontend, packet)));
+    flags.flat_map(move |(frontend, packet)| {
+        [false, true]
+            .into_iter()
+            .flat_map(move |agrees| associations.map(|it| decide(frontend, packet, agrees, it)))
+    })
+}
+
+fn cases_where(wanted: impl Fn(&Case) -> bool) -> impl Iterator<Item = Case> {
+    let mut cases = every_case().filter(wanted).peekable();
+    assert!(cases.peek().is_some());
     cases
 }
 
@@ -141,7 +167,7 @@ fn the_fast_path_is_taken_only_where_the_full_decision_does_the_same() {
     for case in cases_where(is_fast) {
         assert_eq!((case.verdict, case.packet.backend), (Verdict::Forward, OWN), "{case}");
         assert_eq!(case.node.written, [refreshed(OWN, FRONTEND, NOW)], "{case}");
-        assert_eq!((case.node.arrivals, case.node.charges), (0, 0), "{case}");
+        assert_eq!((case.node.arrivals, case.node.charges, case.node.learned), (0, 0, 0), "{case}");
     }
 }
 
@@ -149,7 +175,7 @@ fn the_fast_path_is_taken_only_where_the_full_decision_does_the_same() {
 fn a_malformed_packet_reaches_no_backend_and_changes_no_association() {
     for case in cases_where(|case| case.packet.is(PacketFlags::MALFORMED)) {
         assert!(matches!(case.verdict, Verdict::Pass | Verdict::Drop), "{case}");
-        assert_eq!(case.node.written, [], "{case}");
+        assert_eq!((case.node.written.len(), case.node.learned), (0, 0), "{case}");
     }
 }
 
@@ -163,7 +189,7 @@ fn a_packet_that_another_node_or_xdp_has_seen_is_not_charged_again() {
 #[test]
 fn an_icmp_error_changes_no_association() {
     for case in cases_where(|case| case.packet.is(PacketFlags::ICMP_ERROR)) {
-        assert_eq!(case.node.written, [], "{case}");
+        assert_eq!((case.node.written.len(), case.node.learned), (0, 0), "{case}");
     }
 }
 

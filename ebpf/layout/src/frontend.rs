@@ -59,6 +59,8 @@ bitflags! {
         const SNAT_ADDRESS = 1 << 10;
         /// The group has a [`crate::client_rate`].
         const CLIENT_RATE = 1 << 11;
+        /// The group's connection ids name no server, and are learned from its clients' packets.
+        const LEARNS_IDS = 1 << 12;
         /// The range is in blocks, and each belongs to the backend that has its number as the server id.
         const OWN_PORTS = 1 << 14;
         /// With [`Self::OWN_PORTS`]: the ingress node notes every peer that writes to a port. That tells a peer from an

@@ -21,6 +21,7 @@ pub mod held;
 mod homes;
 mod host;
 mod ids;
+pub mod learned_ids;
 pub mod loads;
 mod next_hop;
 mod observe;

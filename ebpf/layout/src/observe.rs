@@ -158,7 +158,7 @@ pub enum Decision {
     /// Sent to the client's home, which decides.
     #[strum(serialize = "passed_on")]
     PassedOn,
-    /// Its connection id named the backend. What became of it follows in another event.
+    /// Its connection id, or an association that holds it, named the backend. What became of it follows in another event.
     #[strum(serialize = "steered_by_id")]
     SteeredById,
     /// The backend's answer was an ICMP "port unreachable" error, which now leaves from the VIP.

@@ -99,6 +99,12 @@ impl Key<3> {
         Key([self.0[2] | self.0[1] >> 32])
     }
 
+    /// The hash of an association's key, as its family's table has it.
+    #[inline(always)]
+    pub const fn association_hash(&self, secret: &Secret) -> u64 {
+        if self.is_v4() { self.to_v4().hash(secret) } else { self.hash(secret) }
+    }
+
     /// A hash of the client in an association's key. It leaves out the group's id, and so is the same on
     /// every node.
     #[inline(always)]

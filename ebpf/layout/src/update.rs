@@ -33,8 +33,8 @@ bitflags! {
         const SEEN = 1 << 1;
         /// An entry of the same backend and the same tick keeps its frontend.
         const YIELDS = 1 << 2;
-        /// In a report: the client has changed frontends within one tick. Its further changes in that tick are
-        /// not reported.
+        /// In a report: the client has changed frontends within one tick, or shown many ids. Its further changes in
+        /// that tick are not reported.
         const SWITCHED = 1 << 3;
     }
 }

@@ -9,7 +9,7 @@ use ulb_layout::{
 use crate::home::{self, Arrival};
 use crate::maps::{self, Entry, HostRef};
 use crate::verifier::non_null;
-use crate::{association, client_rate, named_by, observe, own_flow, own_ports, pick};
+use crate::{association, client_rate, learned_ids, named_by, observe, own_flow, own_ports, pick};
 
 /// Decides on a packet to the context's frontend.
 #[inline(always)]
@@ -86,6 +86,21 @@ impl Datapath for KernelDatapath {
     #[inline(always)]
     fn association(&mut self, client: &Endpoint) -> Option<Value> {
         association::lookup(&self.frontend, client)
+    }
+
+    #[inline(always)]
+    fn backend_by_learned_id(&mut self, packet: &mut PacketContext) -> Option<BackendId> {
+        Some(learned_ids::ulb_find_by_learned_id(packet)).filter(|backend| *backend != 0)
+    }
+
+    #[inline(always)]
+    fn learn_id(&mut self, packet: &mut PacketContext) {
+        learned_ids::ulb_learn_id(packet);
+    }
+
+    #[inline(always)]
+    fn note_steered(&mut self, packet: &mut PacketContext) {
+        learned_ids::ulb_note_steered(packet);
     }
 
     #[inline(always)]

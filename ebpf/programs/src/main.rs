@@ -25,6 +25,7 @@ mod hand_off;
 mod helpers;
 mod home;
 mod ip;
+mod learned_ids;
 mod loads;
 mod maps;
 mod merge;
@@ -49,8 +50,9 @@ mod xdp;
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 
-/// On each uplink.
+/// On each uplink. The macro wraps this function, and a call would cost each packet time and stack.
 #[xdp]
+#[inline(always)]
 fn ulb_xdp(ctx: XdpContext) -> u32 {
     // SAFETY: this is the program's entry.
     unsafe { xdp::run(ctx) }
@@ -58,6 +60,7 @@ fn ulb_xdp(ctx: XdpContext) -> u32 {
 
 /// The same, where a frame may not fit one page.
 #[xdp(frags)]
+#[inline(always)]
 fn ulb_xdp_jumbo(ctx: XdpContext) -> u32 {
     // SAFETY: this is the program's entry.
     unsafe { xdp::run(ctx) }
@@ -111,6 +114,13 @@ fn ulb_stand_in(_: TcContext) -> i32 {
 fn ulb_merge_batch(ctx: TcContext) -> i32 {
     // SAFETY: the kernel gave this context.
     merge::batch(unsafe { tc::Skb::from_context(&ctx) })
+}
+
+/// Attached nowhere: the agent runs it to give associations their learned ids.
+#[classifier]
+fn ulb_merge_ids(ctx: TcContext) -> i32 {
+    // SAFETY: the kernel gave this context.
+    learned_ids::merge_batch(unsafe { tc::Skb::from_context(&ctx) })
 }
 
 #[unsafe(link_section = "license")]

@@ -97,7 +97,7 @@ pub extern "C" fn ulb_report(change: &mut TableUpdate, old: u64) -> Done {
         return Done::Done;
     }
     let flags = if change.key.is_news(old, change.value, frontend.period_shift) {
-        UpdateFlags::empty()
+        change.flags & UpdateFlags::SWITCHED
     } else if old.frontend() != frontend.id && switches::is_first_in_tick(&change.key, change.value.tick()) {
         UpdateFlags::SWITCHED
     } else {

@@ -1,6 +1,7 @@
 //! Whether a backend's packet gets reverse NAT, and from which frontend it then leaves.
 
 use ulb_decide::{PacketContext, PacketFlags, Verdict};
+use ulb_layout::learned_ids::is_idle;
 use ulb_layout::table::Value;
 use ulb_layout::{
     Address, Backend, DropReason, Frontend, FrontendFlags, HomeFlags, Location, Prefix, UpdateFlags,
@@ -117,7 +118,8 @@ pub extern "C" fn ulb_decide_by_association(packet: &mut PacketContext) -> Verdi
         if is_per_packet { None } else { association::lookup(&frontend, &packet.flow.destination) };
     let last_used = match association {
         Some(association)
-            if association.backend() == packet.backend || may_be_steered_elsewhere(&frontend, packet) =>
+            if association.backend() == packet.backend
+                || may_be_steered_elsewhere(&frontend, packet, is_idle(association, host.tick())) =>
         {
             Some(association.frontend())
         }
@@ -139,11 +141,11 @@ pub extern "C" fn ulb_decide_by_association(packet: &mut PacketContext) -> Verdi
 }
 
 /// Whether a connection id may have led the client to this outside server through another node, which then has
-/// the only record of that.
+/// the only record of that. A learned id leads only an idle client away, and leaves no record on any node.
 #[inline(always)]
-fn may_be_steered_elsewhere(frontend: &Frontend, packet: &PacketContext) -> bool {
-    frontend.has(FrontendFlags::CONNECTION_ID)
-        && frontend.vni != 0
+fn may_be_steered_elsewhere(frontend: &Frontend, packet: &PacketContext, is_idle: bool) -> bool {
+    (frontend.has(FrontendFlags::CONNECTION_ID) && frontend.vni != 0
+        || frontend.has(FrontendFlags::LEARNS_IDS) && is_idle)
         && !packet.is(PacketFlags::REVOKED)
         && maps::backend(packet.backend).is_some_and(|it| matches!(it.location(), Location::Outside(_)))
 }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
+use ulb_layout::learned_ids::{IdsUpdate, LearnedIds};
 use ulb_layout::snat::{Mapping, MappingKey, PORTS};
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{Address, BackendId, Endpoint, FrontendId, GroupId};
@@ -24,6 +25,7 @@ pub struct Association {
     pub tick: u32,
     pub established: bool,
     pub snat: Option<SnatMapping>,
+    pub ids: LearnedIds,
 }
 
 /// The address and port from which the backend sees the client.
@@ -73,6 +75,7 @@ struct GroupInfo {
     identity: u64,
     first_frontend: FrontendId,
     period_shift: u8,
+    learns_ids: bool,
 }
 
 impl IdMap {
@@ -82,8 +85,15 @@ impl IdMap {
             let identity = image.group.identity;
             ids.group_ids.insert(identity, group);
             let Some((&first_frontend, first)) = image.vip_frontends().next() else { continue };
-            ids.groups
-                .insert(group, GroupInfo { identity, first_frontend, period_shift: first.period_shift });
+            ids.groups.insert(
+                group,
+                GroupInfo {
+                    identity,
+                    first_frontend,
+                    period_shift: first.period_shift,
+                    learns_ids: image.group.connection_id.is_learned(),
+                },
+            );
             for (&id, backend) in &image.backends {
                 ids.backends.insert(id, (group, backend.identity));
                 ids.backend_ids.insert((group, backend.identity), id);
@@ -101,7 +111,8 @@ impl IdMap {
         ids
     }
 
-    /// `None` if the entry's group or backend is gone. The result lacks its SNAT mapping, which is in another map.
+    /// `None` if the entry's group or backend is gone. The result lacks its SNAT mapping and its learned ids, which are in
+    /// other maps.
     pub fn to_portable(&self, key: &Key<3>, value: Value) -> Option<Association> {
         let (_, backend) = self.backends.get(&value.backend()).filter(|(group, _)| *group == key.group())?;
         let frontend = self.frontends.get(&value.frontend()).filter(|(group, _)| *group == key.group());
@@ -114,6 +125,7 @@ impl IdMap {
             tick: value.tick(),
             established: value.established(),
             snat: None,
+            ids: LearnedIds::NONE,
         })
     }
 
@@ -150,6 +162,17 @@ impl IdMap {
         let client = Endpoint::from(association.client);
         let value = Value::new(backend, frontend, association.tick, association.established);
         Ok((Key::association(group, client.address, client.port()), value))
+    }
+
+    pub fn learns_ids(&self, group: GroupId) -> bool {
+        self.groups.get(&group).is_some_and(|group| group.learns_ids)
+    }
+
+    /// `None` if the association has no ids, or its group learns none here.
+    pub fn to_ids_update(&self, association: &Association) -> Option<IdsUpdate> {
+        let ids = Some(association.ids).filter(|ids| !ids.is_empty())?;
+        let (key, value) = self.to_entry(association).ok()?;
+        self.learns_ids(key.group()).then_some(IdsUpdate { key, value, ids })
     }
 
     /// A reply record's value, in the ids of `other`.

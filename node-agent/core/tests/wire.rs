@@ -10,6 +10,7 @@ use ulb_core::peer::{BalancerHash, Channel, Hello, MAX_MESSAGE_LENGTH, Protocol}
 use ulb_core::portable::{Association, SnatMapping};
 use ulb_core::replication::{Digest, Entry, MAX_BATCH, ReplicatedGroups, Request, Response};
 use ulb_core::snat::RestingPort;
+use ulb_layout::learned_ids::{LearnedId, LearnedIds};
 
 fn encode(message: &impl Wire) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -19,8 +20,16 @@ fn encode(message: &impl Wire) -> Vec<u8> {
 
 fn entry(client: &str, frontend: &str) -> Entry {
     let (client, frontend) = (client.parse().unwrap(), frontend.parse().ok());
-    let association =
-        Association { group: 1, client, backend: 2, frontend, tick: 3, established: true, snat: None };
+    let association = Association {
+        group: 1,
+        client,
+        backend: 2,
+        frontend,
+        tick: 3,
+        established: true,
+        snat: None,
+        ids: Default::default(),
+    };
     Entry { association, removed: false, by_home: true, renewed: false, yields: false }
 }
 
@@ -203,4 +212,25 @@ fn version_3_adds_the_snat_mapping_and_earlier_peers_get_none() {
         })
     };
     assert_eq!([Protocol::V2, Protocol::V3].map(digests).map(|[one, other]| one == other), [true, false]);
+}
+
+#[test]
+fn version_3_adds_learned_ids_and_earlier_peers_get_none() {
+    let (plain, groups) = (entry("100.64.0.1:7", ""), ReplicatedGroups::default());
+    let ids = LearnedIds::of(
+        [(0x0201, true), (0, false)].map(|(id, it)| (LearnedId::new(id).unwrap(), it)).into_iter(),
+    );
+    let with_ids = Entry { association: Association { ids, ..plain.association }, ..plain };
+    let bytes = "8a 0000000000000001 0000000000000002 00000003 04 64400001 0007 02 01 0102000000000000 00 0000000000000000";
+    assert_is_read(with_ids.sent_in(Protocol::V3, &groups), bytes);
+    assert_eq!(with_ids.sent_in(Protocol::V2, &groups), plain);
+    let digest = |entry: Entry, protocol| {
+        let mut digest = Digest::new(9, 2);
+        digest.add(&entry.association, &groups, protocol);
+        digest
+    };
+    assert_eq!(
+        [Protocol::V2, Protocol::V3].map(|it| digest(plain, it) == digest(with_ids, it)),
+        [true, false]
+    );
 }

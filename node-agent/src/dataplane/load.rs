@@ -9,7 +9,7 @@ use aya::{Ebpf, EbpfLoader};
 use ulb_layout::table::Geometry;
 
 use super::sizes::Sizes;
-use super::{client_rates, kernel, snat, without_btf};
+use super::{client_rates, kernel, learned_ids, snat, without_btf};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
 
@@ -42,6 +42,7 @@ pub struct Programs {
     /// Passes every packet on.
     pub stand_in: Program,
     pub(super) merge: Program,
+    pub(super) merge_ids: Program,
 }
 
 impl Programs {
@@ -81,6 +82,7 @@ pub(super) fn load(folder: &Path, sizes: &Sizes) -> Result<Programs> {
         (!kernel::has_btf()).then(|| without_btf::adapt(OBJECT, kernel::has_argument_tags())).transpose()?;
     let object = snat::pin_arrays(folder)
         .and_then(|()| client_rates::pin_array(folder))
+        .and_then(|()| learned_ids::pin_arrays(folder))
         .and_then(|()| Ok(loader.load(adapted.as_deref().unwrap_or(OBJECT))?));
     let mut object = object.context(
         "can't make the BPF maps: the agent needs root with CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON, \
@@ -95,6 +97,7 @@ pub(super) fn load(folder: &Path, sizes: &Sizes) -> Result<Programs> {
         to_pod: verify(&mut object, "ulb_to_pod")?,
         stand_in: verify(&mut object, "ulb_stand_in")?,
         merge: verify(&mut object, "ulb_merge_batch")?,
+        merge_ids: verify(&mut object, "ulb_merge_ids")?,
         hand_off: verify(&mut object, "ulb_hand_off")?,
     })
 }

@@ -16,6 +16,9 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::sys::{self, RawMap};
 
+/// In entries. Any number of them that is a multiple of this starts on a page, even one of 64 KiB.
+pub(super) const WINDOW: u32 = 8192;
+
 /// How many entries the map that is pinned at `path` has room for. `None` if nothing is pinned there.
 pub fn pinned_length(path: &Path) -> Result<Option<u32>> {
     let read = || anyhow::Ok(path.try_exists()?.then(|| MapInfo::from_pin(path)).transpose()?);
@@ -121,12 +124,15 @@ impl<V: Pod> Map<u32, V> {
     /// Maps an array a part at a time, so that it doesn't count as the agent's own memory. `visit`
     /// gets the index of the part's first entry.
     pub fn for_each_window(&self, mut visit: impl FnMut(u32, &[AtomicU64]) -> Result<()>) -> Result<()> {
-        // Any number of entries that is a multiple of 8,192 starts on a page, even one of 64 KiB.
-        const WINDOW: u32 = 8192;
         for first in (0..self.length()).step_by(WINDOW as usize) {
-            visit(first, self.map(first, WINDOW.min(self.length() - first))?.words())?;
+            visit(first, self.window(first)?.words())?;
         }
         Ok(())
+    }
+
+    /// The part that starts at this multiple of [`WINDOW`].
+    pub(super) fn window(&self, first: u32) -> Result<Mapping> {
+        self.map(first, WINDOW.min(self.length() - first))
     }
 
     pub fn map_all(&self) -> Result<Mapping> {

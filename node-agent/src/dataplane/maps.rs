@@ -18,6 +18,7 @@ use ulb_layout::{
 use super::client_rates::ClientRates;
 use super::counters::CounterMap;
 use super::host::HostEntry;
+use super::learned_ids::IdMaps;
 use super::map::Map;
 use super::snat::SnatMaps;
 use super::swept::SweptCounts;
@@ -27,6 +28,7 @@ pub struct Maps {
     pub host: HostEntry,
     pub tables: Tables,
     pub snat: SnatMaps,
+    pub learned_ids: IdMaps,
     pub swept: SweptCounts,
     pub turns: Map<u32, u64>,
     admissions: Map<u32, u64>,
@@ -68,8 +70,10 @@ impl Maps {
         let tables = Tables::open(folder)?;
         let capacity =
             tables.associations_v4.geometry().capacity().max(tables.associations_v6.geometry().capacity());
+        let host = HostEntry::open(&Map::open(folder, "HOST")?)?;
         Ok(Self {
-            host: HostEntry::open(&Map::open(folder, "HOST")?)?,
+            learned_ids: IdMaps::open(folder, host.secret())?,
+            host,
             tables,
             snat: SnatMaps::open(folder, capacity)?,
             swept: SweptCounts::open(&Map::open(folder, "SWEPT")?)?,
@@ -130,7 +134,10 @@ impl Maps {
             }
             Write::Node(address, peer) => self.nodes.set(address, peer.as_ref()),
             Write::Route(prefix, hop) => self.routes.set(prefix, hop.as_ref()),
-            Write::BackendGroup(id, group) => put_entry(&self.groups, *id, group.as_ref()),
+            Write::BackendGroup(id, group) => {
+                self.learned_ids.follow(*id, group.as_ref())?;
+                put_entry(&self.groups, *id, group.as_ref())
+            }
             Write::Features(features) => {
                 self.host.set_features(*features);
                 Ok(())
@@ -144,7 +151,12 @@ impl Maps {
             Write::Vip(address, vip) => self.vips.set(address, vip.as_ref()),
             Write::Page(key, page) => self.picks.set(key, page.as_deref()),
             Write::Backend(id, backend) => put_entry(&self.backends, *id, backend.as_deref()),
-            Write::Frontend(id, frontend) => put_entry(&self.frontends, *id, frontend.as_ref()),
+            Write::Frontend(id, frontend) => {
+                frontend
+                    .iter()
+                    .try_for_each(|frontend| self.learned_ids.prepare_for(frontend, &self.tables))?;
+                put_entry(&self.frontends, *id, frontend.as_ref())
+            }
             Write::Target(target, id) => self.targets.set(target, id.as_ref()),
             Write::Sender(endpoint, sender) => self.senders.set(endpoint, sender.as_ref()),
             Write::FrontendIndex(endpoint, id) => self.frontend_index.set(endpoint, id.as_ref()),

@@ -5,6 +5,7 @@ mod counters;
 mod hook;
 mod host;
 pub mod kernel;
+mod learned_ids;
 mod links;
 mod load;
 mod map;
@@ -30,6 +31,7 @@ use anyhow::{Context, Result};
 
 pub use self::hook::Hook;
 pub use self::host::HostEntry;
+pub use self::learned_ids::{IdCursor, IdTables};
 pub use self::links::{AttachPoint, Links, Standing};
 pub use self::load::{Program, Programs};
 pub use self::map::Map;
@@ -41,6 +43,7 @@ pub use self::ring::{AsyncRing, ChangesRing, HeldHandOff, HeldRing, TraceRing};
 pub use self::sizes::Sizes;
 pub use self::snat::SnatTables;
 pub use self::table::{SweepAction, Table};
+pub use self::tables::Tables;
 
 pub struct Dataplane {
     pub programs: Programs,
@@ -92,7 +95,7 @@ impl Dataplane {
     }
 
     pub fn merger(&self) -> Result<Merger> {
-        Merger::new(&self.programs.merge)
+        Merger::new(&self.programs)
     }
 }
 

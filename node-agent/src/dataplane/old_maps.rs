@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use ulb_layout::{Address, Vip};
 
 use super::host::HostEntry;
+use super::learned_ids::IdTables;
 use super::map::Map;
 use super::ring::{ChangesRing, Ring};
 use super::snat::SnatTables;
@@ -15,6 +16,7 @@ pub struct OldMaps {
     pub host: HostEntry,
     pub tables: Tables,
     pub snat: Option<SnatTables>,
+    pub learned_ids: IdTables,
     pub vips: Map<Address, Vip>,
     pub changes: ChangesRing,
     folder: PathBuf,
@@ -28,8 +30,10 @@ impl OldMaps {
         if !folder.join("programs/ulb_xdp").exists() {
             return remove(&folder).map(|()| None);
         }
+        let host = HostEntry::open(&Map::open(&maps, "HOST")?)?;
         Ok(Some(Self {
-            host: HostEntry::open(&Map::open(&maps, "HOST")?)?,
+            learned_ids: IdTables::open(&maps, host.secret())?,
+            host,
             tables: Tables::open(&maps)?,
             snat: SnatTables::open(&maps)?,
             vips: Map::open(&maps, "VIPS")?,

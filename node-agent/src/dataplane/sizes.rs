@@ -86,7 +86,7 @@ impl Sizes {
     }
 
     /// Each other map that the programs declare with one entry, and its real length.
-    pub(super) fn lengths(&self) -> [(&'static str, u32); 31] {
+    pub(super) fn lengths(&self) -> [(&'static str, u32); 32] {
         let buckets = |capacity| Geometry::for_capacity(capacity).buckets();
         let with_peers = |length| if self.has_peers { length } else { 1 };
         let per_cpu = |length| if self.is_sharded() { 1 } else { length };
@@ -119,6 +119,7 @@ impl Sizes {
             ("CHANGES", if self.has_peers { CHANGES } else { FEW_CHANGES }),
             ("HELD", if self.has_peers { HELD } else { FEW_CHANGES }),
             ("SNAT_POOLS", groups),
+            ("ID_COUNTERS", groups),
             ("PICKS", most_pages(groups, backends)),
             ("NODES", NODE_ADDRESSES),
             ("RANGES", TRIE_ENTRIES),

@@ -25,12 +25,18 @@ impl<const W: usize> Table<W> {
     }
 
     pub fn find(&self, key: &Key<W>, secret: &Secret) -> Result<Option<Value>> {
+        Ok(self.find_slot(key, secret)?.map(|(_, value)| value))
+    }
+
+    /// The same, after the slot's number.
+    pub(super) fn find_slot(&self, key: &Key<W>, secret: &Secret) -> Result<Option<(u32, Value)>> {
         for candidate in 0..CANDIDATES {
-            let bucket = self.0.get(&self.geometry().bucket(key.hash(secret), candidate))?;
-            let slot =
-                bucket.into_iter().flatten().find(|slot| slot.key == *key && slot.value.backend() != 0);
-            if let Some(slot) = slot {
-                return Ok(Some(slot.value));
+            let bucket = self.geometry().bucket(key.hash(secret), candidate);
+            let mut slots = (bucket * SLOTS as u32..).zip(self.0.get(&bucket)?.into_iter().flatten());
+            if let Some((number, slot)) =
+                slots.find(|(_, slot)| slot.key == *key && slot.value.backend() != 0)
+            {
+                return Ok(Some((number, slot.value)));
             }
         }
         Ok(None)

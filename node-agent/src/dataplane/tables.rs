@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use ulb_core::image::GroupImage;
+use ulb_layout::learned_ids::SlotNumber;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{Backend, BackendGroup, BackendId, Frontend, FrontendId, GroupId};
 
@@ -46,6 +47,21 @@ impl Tables {
             groups.entry(backend.group).or_default().backends.insert(id as BackendId, backend);
         }
         Ok(groups)
+    }
+
+    pub(super) fn association_at(&self, slot: SlotNumber) -> Result<Option<(Key<3>, Value)>> {
+        fn read<const W: usize>(table: &Table<W>, slot: SlotNumber) -> Result<Option<(Key<3>, Value)>> {
+            let slot = table.0.get(&slot.bucket())?.map(|bucket| bucket[slot.place()]);
+            Ok(slot.filter(|slot| slot.value.backend() != 0).map(|slot| (slot.key.widen(), slot.value)))
+        }
+        if slot.is_v4() { read(&self.associations_v4, slot) } else { read(&self.associations_v6, slot) }
+    }
+
+    /// As [`Self::walk_associations`], with each slot's number. The numbers ascend.
+    pub fn walk_slots(&self, mut visit: impl FnMut(SlotNumber, &Key<3>, Value) -> Result<()>) -> Result<()> {
+        self.associations_v4
+            .walk_slots(|slot, key, value| visit(SlotNumber::new(true, slot), &key.widen(), value))?;
+        self.associations_v6.walk_slots(|slot, key, value| visit(SlotNumber::new(false, slot), key, value))
     }
 
     /// Calls `visit` for the associations of both families, and stops at its first error.

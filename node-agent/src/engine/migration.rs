@@ -4,13 +4,14 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use ulb_core::portable::IdMap;
+use ulb_core::portable::{Association, IdMap};
+use ulb_layout::learned_ids::IdsUpdate;
 use ulb_layout::snat::Holder;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{TableUpdate, UpdateFlags};
 
 use super::snat;
-use crate::dataplane::{Merger, OldMaps, SnatTables};
+use crate::dataplane::{IdTables, Merger, OldMaps, SnatTables, Tables};
 
 const BATCH: usize = 4096;
 
@@ -28,6 +29,9 @@ struct Copier<'a> {
     merger: &'a Merger,
     snat: Option<&'a SnatTables>,
     requests: Vec<TableUpdate>,
+    old_learned_ids: IdTables,
+    /// They follow `requests`.
+    id_requests: Vec<IdsUpdate>,
 }
 
 impl<'a> Migration<'a> {
@@ -40,8 +44,16 @@ impl<'a> Migration<'a> {
     ) -> Result<Self> {
         old.host.start_reporting();
         let old_ids = IdMap::new(old.tables.groups()?.iter().map(|(id, image)| (*id, image)));
-        let copier =
-            Copier { old: old_ids, new, ticks: (old.host.tick(), now), merger, snat, requests: Vec::new() };
+        let copier = Copier {
+            old: old_ids,
+            new,
+            ticks: (old.host.tick(), now),
+            merger,
+            snat,
+            requests: Vec::new(),
+            old_learned_ids: old.learned_ids.clone(),
+            id_requests: Vec::new(),
+        };
         let mut migration = Self { lost_changes: old.host.lost_changes(), old, copier };
         migration.copy_reply_records()?;
         migration.copy_associations()?;
@@ -69,9 +81,9 @@ impl<'a> Migration<'a> {
         while changes.pop().is_some() {}
         self.lost_changes = host.lost_changes();
         tables.walk_associations(|key, value| {
-            copier.association(snat.as_ref(), key, value)?;
+            copier.association(tables, snat.as_ref(), key, value)?;
             std::iter::from_fn(|| changes.pop())
-                .try_for_each(|change| copier.association(snat.as_ref(), &change.key, change.value))
+                .try_for_each(|change| copier.association(tables, snat.as_ref(), &change.key, change.value))
         })?;
         self.follow_changes()
     }
@@ -90,18 +102,28 @@ impl<'a> Migration<'a> {
 
     fn follow_changes(&mut self) -> Result<()> {
         while let Some(change) = self.old.changes.pop() {
-            self.copier.association(self.old.snat.as_ref(), &change.key, change.value)?;
+            self.copier.association(&self.old.tables, self.old.snat.as_ref(), &change.key, change.value)?;
         }
         self.copier.flush()
     }
 }
 
 impl Copier<'_> {
-    fn association(&mut self, old_snat: Option<&SnatTables>, key: &Key<3>, value: Value) -> Result<()> {
+    fn association(
+        &mut self,
+        old: &Tables,
+        old_snat: Option<&SnatTables>,
+        key: &Key<3>,
+        value: Value,
+    ) -> Result<()> {
         let Some(association) = snat::portable(old_snat, &self.old, key, self.aged(value))? else {
             return Ok(());
         };
         snat::adopt(self.snat, &self.new, &association)?;
+        if self.old.learns_ids(key.group()) {
+            let ids = self.old_learned_ids.ids_of(old, key, value)?;
+            self.id_requests.extend(self.new.to_ids_update(&Association { ids, ..association }));
+        }
         self.push(self.new.to_entry(&association).ok().map(|(key, value)| TableUpdate::new(key, value)))
     }
 
@@ -122,6 +144,6 @@ impl Copier<'_> {
     fn flush(&mut self) -> Result<()> {
         self.merger.merge(&mut self.requests)?;
         self.requests.clear();
-        Ok(())
+        self.merger.merge_ids(&std::mem::take(&mut self.id_requests))
     }
 }

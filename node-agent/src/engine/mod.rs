@@ -5,6 +5,7 @@ mod entry;
 mod handles;
 mod held;
 mod ids;
+pub mod learned_ids;
 mod level;
 mod migration;
 mod precedence;

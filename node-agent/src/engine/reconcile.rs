@@ -17,6 +17,7 @@ use ulb_core::programmed::Programmed;
 
 use super::attach::Attacher;
 use super::ids::CurrentIds;
+use super::learned_ids::IdUpkeep;
 use super::migration::Migration;
 use super::results;
 use super::settings::EngineSettings;
@@ -52,6 +53,7 @@ pub struct Reconciler {
     sweep: Option<JoinHandle<Result<Retired>>>,
     upkeep: Upkeep,
     pub ports: PortUpkeep,
+    learned_ids: IdUpkeep,
     pub merger: Arc<Merger>,
     pub ids: CurrentIds,
     pub fill: Option<Fill>,
@@ -77,6 +79,7 @@ impl Reconciler {
             planner: Some(planner),
             upkeep: Upkeep::new(Arc::clone(&sweeper)),
             ports: PortUpkeep::default(),
+            learned_ids: IdUpkeep::default(),
             merger: Arc::new(dataplane.merger()?),
 
             settings,
@@ -106,6 +109,7 @@ impl Reconciler {
         if self.is_ticking {
             self.dataplane.maps.host.set_tick(tick);
             self.ports.each_second(&self.dataplane.maps, &self.ids, now);
+            self.learned_ids.each_second(&self.dataplane.maps, &self.merger);
         }
         self.start_sweep();
         if let Err(error) = self.upkeep.each_second(&self.snapshot.borrow().placed, now) {

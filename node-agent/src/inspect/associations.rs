@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use tracing::info;
 use ulb_core::desired::Backend;
 use ulb_layout::{Endpoint, FrontendId, GroupId};
-use ulb_verbs::Filter;
 use ulb_verbs::answers::{self, Forgotten};
 use ulb_verbs::wire::Record;
+use ulb_verbs::{Filter, HeldId};
 
 use super::agent::Agent;
 use super::reply::Reply;
@@ -29,6 +29,7 @@ pub fn walk(
 ) -> Result<()> {
     let (inspector, is_chosen) = (&agent.inspector, chooser(subject, filter)?);
     let (mut vips, has_snat) = (BTreeMap::new(), !subject.placed.balancer.snat.is_empty());
+    let learned = subject.placed.balancer.connection_id.filter(|format| format.is_learned());
     agent.inspector.associations(|association| {
         let TableEntry { group, client, value } = association;
         let Some(backend) = subject.backend(value.backend()).filter(|_| is_chosen(&association)) else {
@@ -45,6 +46,12 @@ pub fn walk(
             idle_seconds: inspector.tick().saturating_sub(value.tick()),
             established: value.established(),
             snat: if has_snat { inspector.mapped(&association)? } else { None },
+            learned_ids: match learned {
+                Some(format) => {
+                    HeldId::list(inspector.learned_ids(&association.key(), value)?, format.length)
+                }
+                None => Vec::new(),
+            },
         };
         visit(row, backend)
     })

@@ -37,7 +37,7 @@ pub async fn follow_id_skews(
         let (now, snapshot) = (Instant::now(), agent.inspector.snapshot.borrow().clone());
         let mut earlier = std::mem::take(&mut detectors);
         let (mut skews, mut by_vni) = (Vec::new(), BTreeMap::<_, BTreeSet<_>>::new());
-        for placed in snapshot.placed.values().filter(|placed| placed.balancer.connection_id.is_some()) {
+        for placed in snapshot.placed.values().filter(|placed| placed.balancer.reads_server_ids()) {
             for group in &placed.groups {
                 let key = (placed.balancer.uid.clone(), group.family);
                 let mut detector = earlier.remove(&key).unwrap_or(SkewDetector::new(now));

@@ -11,10 +11,10 @@ use ulb_core::desired::{Affinity, Balancer};
 use ulb_core::plan::Family;
 use ulb_core::portable::{Association, SnatMapping};
 use ulb_layout::table::Value;
-use ulb_verbs::Filter;
 use ulb_verbs::answers::Imported;
 use ulb_verbs::archive::{self, Entry};
 use ulb_verbs::wire::Record;
+use ulb_verbs::{Filter, HeldId};
 
 use super::agent::Agent;
 use super::associations;
@@ -40,6 +40,7 @@ pub fn export(agent: &Agent, subject: &Subject, filter: &Filter, reply: &mut Rep
             idle_seconds,
             established,
             snat: row.snat,
+            learned_ids: row.learned_ids,
         }))
     })
 }
@@ -85,6 +86,7 @@ fn merge(importer: &Importer, batch: &[Option<Association>], counts: &mut Import
     counts.unknown_backend += (batch.len() - places.len()) as u64;
     let mut records = places.clone();
     importer.merge(&mut records)?;
+    importer.adopt_ids(&id_map, batch.iter().flatten())?;
     for (offered, held) in places.iter().zip(records) {
         *match held.value {
             Value::FREE => &mut counts.no_room,
@@ -128,6 +130,7 @@ impl<'a> EntryResolver<'a> {
             tick: self.now.saturating_sub(entry.idle_seconds),
             established: entry.established,
             snat: entry.snat.map(|mapped| SnatMapping { mapped, made_at: 0 }),
+            ids: HeldId::collect(&entry.learned_ids),
         })
     }
 }

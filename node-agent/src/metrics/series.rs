@@ -77,6 +77,7 @@ pub fn registry(inputs: &MetricsInputs, totals: &Totals, per_backend: bool) -> R
     snat_ports(&mut registry, inputs, totals);
     own_ports::blocks(&mut registry, totals);
     level(&mut registry, inputs, totals);
+    learned_ids(&mut registry, inputs, totals)?;
     Ok(registry)
 }
 
@@ -266,6 +267,27 @@ fn level(registry: &mut Registry, inputs: &MetricsInputs, totals: &Totals) {
             skews.get_or_create(&labels).set(measured.get(&group.id).copied().unwrap_or(1.0));
         }
     }
+}
+
+fn learned_ids(registry: &mut Registry, inputs: &MetricsInputs, totals: &Totals) -> Result<()> {
+    let learned: CounterFamily = add(registry, "learned_ids", "Connection ids learned from clients' packets");
+    let contested: CounterFamily =
+        add(registry, "learned_ids_contested", "Learned ids that already led to another backend");
+    let unindexed: CounterFamily =
+        add(registry, "learned_ids_unindexed", "Learned ids for which the index had no room");
+    let steered: CounterFamily =
+        add(registry, "learned_id_steered_packets", "Packets whose backend a learned id chose");
+    for placed in totals.balancers().map(|entry| &entry.placed).filter(|it| it.balancer.learns_ids()) {
+        let labels = labels(&placed.balancer);
+        for group in &placed.groups {
+            let counters = inputs.counters.learned_ids(group.id)?.unwrap_or_default();
+            learned.get_or_create(&labels).inc_by(counters.learned);
+            contested.get_or_create(&labels).inc_by(counters.contested);
+            unindexed.get_or_create(&labels).inc_by(counters.unindexed);
+            steered.get_or_create(&labels).inc_by(counters.steered);
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {

@@ -41,6 +41,7 @@ impl ReplicaTable for KernelTable<'_> {
         let requests = entries.iter().map(request).collect::<Result<Vec<_>>>()?;
         let mut updates: Vec<_> = requests.iter().flatten().copied().collect();
         self.replica.merge(&mut updates)?;
+        self.replica.adopt_ids(&self.ids, entries.iter().map(|entry| &entry.association))?;
         let mut results = updates.into_iter();
         let insertion = |(entry, request): (&Entry, Option<TableUpdate>)| {
             let Some((request, held)) = request.and_then(|it| Some((it, results.next()?.value))) else {
@@ -65,7 +66,7 @@ impl ReplicaTable for KernelTable<'_> {
         } else {
             self.replica.note_replaced();
         }
-        Ok(())
+        self.replica.adopt_ids(&self.ids, new)
     }
 
     fn find(&self, like: &Association) -> Result<Option<Association>> {

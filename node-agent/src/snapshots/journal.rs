@@ -6,6 +6,7 @@ use std::fs::File;
 use anyhow::Result;
 use ulb_core::desired::Place;
 use ulb_core::snapshots::{Marks, PERIOD_SHIFT, fingerprint, is_bloated};
+use ulb_layout::learned_ids::LearnedIds;
 use ulb_layout::{BackendId, GroupId};
 use ulb_verbs::snapshot::{LAG, Record, SavedBackend, SnapshotWriter};
 
@@ -66,13 +67,16 @@ impl Journal {
         let before = self.first_save.map_or(0, |_| self.writer.length());
         self.name(backends);
         let (Self { writer, marks, named, .. }, ids) = (&mut *self, replica.id_map());
+        let mut cursor = replica.id_cursor();
         replica.walk_slots(|slot, key, value| {
             let Some(&(backend, _)) = named.get(&(key.group(), value.backend())) else { return Ok(()) };
             // Only a client with SNAT costs a lookup on every walk.
             let mapped =
                 ids.mapping_key(key, value).map(|_| replica.portable(&ids, key, value)).transpose()?;
             let snat = mapped.flatten().and_then(|it| it.snat);
-            if marks.note(slot, fingerprint(key, value, backend, snat))
+            let learned =
+                if ids.learns_ids(key.group()) { cursor.ids_at(slot, key, value)? } else { LearnedIds::NONE };
+            if marks.note(slot.0, fingerprint(key, value, backend, snat) ^ learned.digest() as u32)
                 && let Some(it) = ids.to_portable(key, value)
             {
                 let vip = it.frontend.map_or(0, |vip| writer.number_vip(vip));
@@ -83,6 +87,7 @@ impl Journal {
                     tick: it.tick,
                     established: it.established,
                     snat: snat.map(|it| (it.mapped, it.made_at)),
+                    ids: learned,
                 })?;
             }
             Ok(())

@@ -31,10 +31,12 @@ pub fn restore(engine: &mut Engine, folder: &StateDir) -> Option<AwaitedBackends
 /// Each association keeps its tick, so a peer's copy that was used since then wins as in any other conflict.
 fn merge(file: &SnapshotFile, importer: &Importer) -> Result<()> {
     let (ids, now) = (importer.id_map(), clock::tick());
-    let prepare = |saved| importer.prepare(&ids, &portable(&saved, now)).transpose();
-    let mut updates = file.associations().filter_map(prepare).peekable();
-    while updates.peek().is_some() {
-        importer.merge(&mut updates.by_ref().take(BATCH).collect::<Result<Vec<_>>>()?)?;
+    let mut associations = file.associations().map(|saved| portable(&saved, now)).peekable();
+    while associations.peek().is_some() {
+        let batch = Vec::from_iter(associations.by_ref().take(BATCH));
+        let updates = batch.iter().filter_map(|association| importer.prepare(&ids, association).transpose());
+        importer.merge(&mut updates.collect::<Result<Vec<_>>>()?)?;
+        importer.adopt_ids(&ids, &batch)?;
     }
     info!(age_seconds = now.saturating_sub(file.tick), "restored the associations from a snapshot");
     Ok(())
@@ -50,6 +52,7 @@ fn portable(saved: &SavedAssociation, now: u32) -> Association {
         tick: saved.tick.clamp(1, now),
         established: saved.established,
         snat: saved.snat.map(|(mapped, made_at)| SnatMapping { mapped, made_at }),
+        ids: saved.ids,
     }
 }
 

@@ -8,7 +8,7 @@ use ulb_core::desired::{
 use ulb_crds::config::{
     BackendsConfig, BalancerConfig, HealthCheckConfig, PortConfig, PortTarget, WeightedService,
 };
-use ulb_crds::{ConnectionId, ProbeProtocol, limits};
+use ulb_crds::{ConnectionId, Dtls, ProbeProtocol, limits};
 use ulb_layout::connection_id::{IdFormat, IdProtocol, MAX_SERVER_ID_LENGTH};
 
 const _: () = assert!(
@@ -128,14 +128,15 @@ fn split(config: &BalancerConfig) -> Option<Split> {
     Some(Split { services: services.iter().map(service).collect(), dropped_weight, drops_unserved })
 }
 
-fn connection_id(ConnectionId { dtls, quic_lb }: ConnectionId) -> Option<IdFormat> {
-    let dtls = dtls.map(|dtls| IdFormat {
-        protocol: IdProtocol::DTLS,
-        length: dtls.length,
-        server_id_length: dtls.server_id_length,
-        config_id: 0,
+fn connection_id(ConnectionId { dtls, quic, quic_lb, wire_guard }: ConnectionId) -> Option<IdFormat> {
+    let dtls = dtls.map(|Dtls { length, server_id_length }| match server_id_length {
+        Some(server_id_length) => {
+            IdFormat { protocol: IdProtocol::DTLS, length, server_id_length, config_id: 0 }
+        }
+        None => IdFormat::learned(IdProtocol::STOCK_DTLS, length),
     });
-    dtls.or(quic_lb.map(|quic| IdFormat {
+    let quic = quic.map(|quic| IdFormat::learned(IdProtocol::STOCK_QUIC, quic.length));
+    dtls.or(quic).or(wire_guard.map(|_| IdFormat::WIREGUARD)).or(quic_lb.map(|quic| IdFormat {
         protocol: IdProtocol::QUIC_LB,
         length: quic.length(),
         server_id_length: quic.server_id_length,

@@ -10,6 +10,7 @@ mod fragments;
 mod hand_off;
 mod headers;
 mod homes;
+mod learned_ids;
 mod limits;
 mod loads;
 mod model;

@@ -84,6 +84,7 @@ fn merge_copy(rig: &Rig, client: u16, server: &Backend, mapped: SocketAddr, made
         tick: FIRST_TICK,
         established: true,
         snat: Some(SnatMapping { mapped, made_at }),
+        ids: Default::default(),
     };
     adopt(rig.maps().snat.tables().as_deref(), &ids, &copy).unwrap();
     let (key, value) = ids.to_entry(&copy).unwrap();

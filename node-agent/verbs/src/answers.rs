@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::rebalance::{LevelledBackend, Rebalanced};
 pub use self::routes::{BgpSession, MissingRoute, NodeRoutes};
+use crate::HeldId;
 
 /// One node's view of a balancer.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -149,6 +150,9 @@ pub struct Association {
     /// The address and port from which the backend sees the client, under `snat`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snat: Option<SocketAddr>,
+    /// The connection ids that ulb has learned from the client, the latest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub learned_ids: Vec<HeldId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -165,7 +169,7 @@ pub struct Explanation {
     /// The source that the backend sees under `snat`, if the client has one yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snat: Option<SocketAddr>,
-    /// What chose the backend: `connection_id`, `association` or `pick`.
+    /// What chose the backend: `connection_id`, `learned_id`, `association` or `pick`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decided_by: Option<String>,
     /// The server id in the packet's connection id.

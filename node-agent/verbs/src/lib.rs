@@ -9,6 +9,7 @@ pub mod answers;
 pub mod archive;
 pub mod check;
 mod filter;
+mod held_id;
 mod hex;
 mod name;
 mod print;
@@ -21,6 +22,7 @@ mod verb;
 pub mod wire;
 
 pub use filter::{Clients, Filter};
+pub use held_id::HeldId;
 pub use hex::Hex;
 pub use name::{BalancerName, Kind};
 pub use print::{BalancerList, Format, Listed, Printer};

@@ -7,17 +7,18 @@ use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 use ulb_testbed::recipes::quic;
 
-/// A QUIC server with QUIC-LB's connection ids, which sends back what it is sent.
+/// A QUIC server that sends back what it is sent.
 #[derive(Parser)]
 struct Options {
     name: String,
-    server_id: u32,
     port: u16,
+    /// With this, its connection ids are QUIC-LB's. Without, they are quinn's own.
+    server_id: Option<u32>,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let Options { name, server_id, port } = Options::parse();
+    let Options { name, port, server_id } = Options::parse();
     let socket =
         UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port)).with_context(|| format!("bind port {port}"))?;
     // A container's first process gets no default action for a signal.

@@ -1,6 +1,7 @@
 // A DTLS 1.2 server and client with connection ids (RFC 9146), on Mbed TLS.
 //
-//   ulb-dtls server NAME SERVER_ID PORT       serves one session at a time
+//   ulb-dtls server NAME PORT [SERVER_ID]     without a server id, its connection ids are all random
+//   ulb-dtls device ADDRESS PORT              shakes hands, then speaks once for each line of its input
 //   ulb-dtls client ADDRESS PORT SOURCE...    shakes hands once, then speaks from each source in turn
 //
 // The server answers as the echo backend does, and a moment later writes again, unasked.
@@ -22,12 +23,21 @@
 // As in deploy/examples/dtls.yaml.
 enum { ID_LENGTH = 6 };
 enum { TIMEOUT_MS = 20000 };
+// The server keeps the latest so many.
+enum { SESSIONS = 16 };
+enum { NO_SERVER_ID = -1 };
 
 #define CHECK(call) check((call), #call)
 
+struct session {
+    mbedtls_ssl_context ssl;
+    mbedtls_timing_delay_context timer;
+    unsigned char id[ID_LENGTH];
+    struct sockaddr_in6 peer;
+};
+
 static mbedtls_ssl_config config;
-static mbedtls_ssl_context session;
-static mbedtls_timing_delay_context timer;
+static struct session sessions[SESSIONS];
 static mbedtls_net_context net = {.fd = -1};
 
 static int check(int result, const char *call) {
@@ -59,18 +69,19 @@ static void set_up(int role, size_t id_length) {
     if (role == MBEDTLS_SSL_IS_CLIENT) {
         mbedtls_ssl_conf_read_timeout(&config, TIMEOUT_MS);
     }
-    mbedtls_ssl_init(&session);
-    CHECK(mbedtls_ssl_setup(&session, &config));
-    mbedtls_ssl_set_timer_cb(&session, &timer, mbedtls_timing_set_delay, mbedtls_timing_get_delay);
+    for (struct session *it = sessions; it < sessions + SESSIONS; it++) {
+        mbedtls_ssl_init(&it->ssl);
+        CHECK(mbedtls_ssl_setup(&it->ssl, &config));
+        mbedtls_ssl_set_timer_cb(&it->ssl, &it->timer, mbedtls_timing_set_delay, mbedtls_timing_get_delay);
+    }
 }
 
-static struct sockaddr_in6 peer;
 static unsigned char datagram[2048];
 static size_t unread;
 
-static int send_to_peer(void *unused, const unsigned char *bytes, size_t length) {
-    (void)unused;
-    return sendto(net.fd, bytes, length, 0, (struct sockaddr *)&peer, sizeof peer);
+static int send_to_peer(void *session, const unsigned char *bytes, size_t length) {
+    const struct sockaddr_in6 *peer = &((struct session *)session)->peer;
+    return sendto(net.fd, bytes, length, 0, (const struct sockaddr *)peer, sizeof *peer);
 }
 
 static int take_datagram(void *unused, unsigned char *bytes, size_t room) {
@@ -86,41 +97,55 @@ static int is_client_hello(void) {
            datagram[13] == MBEDTLS_SSL_HS_CLIENT_HELLO;
 }
 
-static void start_session(unsigned char server_id) {
-    unsigned char id[ID_LENGTH] = {server_id};
-    CHECK(fill_randomly(NULL, id + 1, ID_LENGTH - 1));
-    CHECK(mbedtls_ssl_session_reset(&session));
-    CHECK(mbedtls_ssl_set_cid(&session, MBEDTLS_SSL_CID_ENABLED, id, ID_LENGTH));
+static struct session *start_session(int server_id, const struct sockaddr_in6 *sender) {
+    static unsigned started;
+    struct session *it = &sessions[started++ % SESSIONS];
+    it->peer = *sender;
+    CHECK(fill_randomly(NULL, it->id, ID_LENGTH));
+    if (server_id != NO_SERVER_ID) {
+        it->id[0] = server_id;
+    }
+    CHECK(mbedtls_ssl_session_reset(&it->ssl));
+    CHECK(mbedtls_ssl_set_cid(&it->ssl, MBEDTLS_SSL_CID_ENABLED, it->id, ID_LENGTH));
+    mbedtls_ssl_set_bio(&it->ssl, it, send_to_peer, take_datagram, NULL);
+    return it;
 }
 
-static void say(const char *name, const char *text) {
+// By the datagram's connection id if it has one, and else by its sender.
+static struct session *find_session(const struct sockaddr_in6 *sender) {
+    int has_id = unread >= 11 + ID_LENGTH && datagram[0] == MBEDTLS_SSL_MSG_CID;
+    for (struct session *it = sessions; it < sessions + SESSIONS && it->peer.sin6_port != 0; it++) {
+        if (has_id ? memcmp(it->id, datagram + 11, ID_LENGTH) == 0 : memcmp(&it->peer, sender, sizeof *sender) == 0) {
+            return it;
+        }
+    }
+    return NULL;
+}
+
+static void say(struct session *session, const char *name, const char *text) {
     char address[INET6_ADDRSTRLEN], line[512];
-    inet_ntop(AF_INET6, &peer.sin6_addr, address, sizeof address);
-    snprintf(line, sizeof line, "%s [%s]:%d %s", name, address, ntohs(peer.sin6_port), text);
-    CHECK(mbedtls_ssl_write(&session, (unsigned char *)line, strlen(line)));
+    inet_ntop(AF_INET6, &session->peer.sin6_addr, address, sizeof address);
+    snprintf(line, sizeof line, "%s [%s]:%d %s", name, address, ntohs(session->peer.sin6_port), text);
+    CHECK(mbedtls_ssl_write(&session->ssl, (unsigned char *)line, strlen(line)));
 }
 
-static void serve(const char *name, int server_id, int port) {
+static void serve(const char *name, int port, int server_id) {
     struct sockaddr_in6 own = {.sin6_family = AF_INET6, .sin6_port = htons(port)}, sender;
     net.fd = CHECK(socket(AF_INET6, SOCK_DGRAM, 0));
     CHECK(bind(net.fd, (struct sockaddr *)&own, sizeof own));
     set_up(MBEDTLS_SSL_IS_SERVER, ID_LENGTH);
-    mbedtls_ssl_set_bio(&session, NULL, send_to_peer, take_datagram, NULL);
     puts("listening");
     for (;;) {
         socklen_t size = sizeof sender;
         unread = CHECK(recvfrom(net.fd, datagram, sizeof datagram, 0, (struct sockaddr *)&sender, &size));
-        if (is_client_hello()) {
-            peer = sender;
-            start_session(server_id);
-        }
+        struct session *session = is_client_hello() ? start_session(server_id, &sender) : find_session(&sender);
         char text[256] = {0};
         // Only a record that is new and authentic may change the peer's address.
-        if (mbedtls_ssl_read(&session, (unsigned char *)text, sizeof text - 1) > 0) {
-            peer = sender;
-            say(name, text);
+        if (session != NULL && mbedtls_ssl_read(&session->ssl, (unsigned char *)text, sizeof text - 1) > 0) {
+            session->peer = sender;
+            say(session, name, text);
             usleep(5000);
-            say(name, "unasked");
+            say(session, name, "unasked");
         }
     }
 }
@@ -138,24 +163,40 @@ static void move_to(const struct addrinfo *source, const struct addrinfo *server
     CHECK(connect(net.fd, server->ai_addr, server->ai_addrlen));
 }
 
-static void print_record(void) {
-    char text[512] = {0};
-    CHECK(mbedtls_ssl_read(&session, (unsigned char *)text, sizeof text - 1));
-    puts(text);
+static mbedtls_ssl_context *shake_hands(void) {
+    mbedtls_ssl_context *ssl = &sessions[0].ssl;
+    set_up(MBEDTLS_SSL_IS_CLIENT, 0);
+    CHECK(mbedtls_ssl_set_cid(ssl, MBEDTLS_SSL_CID_ENABLED, NULL, 0));
+    mbedtls_ssl_set_bio(ssl, &net, mbedtls_net_send, NULL, mbedtls_net_recv_timeout);
+    CHECK(mbedtls_ssl_handshake(ssl));
+    return ssl;
+}
+
+// Prints the server's two records.
+static void speak(mbedtls_ssl_context *ssl) {
+    CHECK(mbedtls_ssl_write(ssl, (const unsigned char *)"hello", 5));
+    for (int record = 0; record < 2; record++) {
+        char text[512] = {0};
+        CHECK(mbedtls_ssl_read(ssl, (unsigned char *)text, sizeof text - 1));
+        puts(text);
+    }
 }
 
 static void roam(const struct addrinfo *server, char **sources) {
-    set_up(MBEDTLS_SSL_IS_CLIENT, 0);
-    CHECK(mbedtls_ssl_set_cid(&session, MBEDTLS_SSL_CID_ENABLED, NULL, 0));
-    mbedtls_ssl_set_bio(&session, &net, mbedtls_net_send, NULL, mbedtls_net_recv_timeout);
+    mbedtls_ssl_context *ssl = NULL;
     for (char **source = sources; *source != NULL; source++) {
         move_to(parse(*source, NULL), server);
-        if (source == sources) {
-            CHECK(mbedtls_ssl_handshake(&session));
-        }
-        CHECK(mbedtls_ssl_write(&session, (const unsigned char *)"hello", 5));
-        print_record();
-        print_record();
+        ssl = ssl != NULL ? ssl : shake_hands();
+        speak(ssl);
+    }
+}
+
+static void speak_on_request(const struct addrinfo *server) {
+    net.fd = CHECK(socket(server->ai_family, SOCK_DGRAM, 0));
+    CHECK(connect(net.fd, server->ai_addr, server->ai_addrlen));
+    mbedtls_ssl_context *ssl = shake_hands();
+    while (getchar() == '\n') {
+        speak(ssl);
     }
 }
 
@@ -163,12 +204,14 @@ int main(int count, char **arguments) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     // A container's first process gets no default action for a signal.
     signal(SIGTERM, _exit);
-    if (count == 5 && strcmp(arguments[1], "server") == 0) {
-        serve(arguments[2], atoi(arguments[3]), atoi(arguments[4]));
+    if ((count == 4 || count == 5) && strcmp(arguments[1], "server") == 0) {
+        serve(arguments[2], atoi(arguments[3]), count == 5 ? atoi(arguments[4]) : NO_SERVER_ID);
+    } else if (count == 4 && strcmp(arguments[1], "device") == 0) {
+        speak_on_request(parse(arguments[2], arguments[3]));
     } else if (count >= 5 && strcmp(arguments[1], "client") == 0) {
         roam(parse(arguments[2], arguments[3]), arguments + 4);
     } else {
-        fputs("usage: ulb-dtls server NAME SERVER_ID PORT | client ADDRESS PORT SOURCE...\n", stderr);
+        fputs("usage: ulb-dtls server NAME PORT [SERVER_ID] | device ADDRESS PORT | client ADDRESS PORT SOURCE...\n", stderr);
         return 2;
     }
     return 0;

@@ -1,5 +1,6 @@
 //! Mbed TLS with connection ids: see `dtls.c`.
 
+use std::io::{PipeWriter, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
@@ -7,13 +8,14 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::learned::Talk;
 use super::{Environment, MOVES};
-use crate::{Answer, Host, Process, checkout};
+use crate::{Answer, Host, Process, checkout, wait_until};
 
 pub const PORT: u16 = 5684;
 
 pub fn with_outside_servers(environment: &Environment) -> Result<()> {
-    let _servers = environment.start(serve)?;
+    let _servers = environment.start(|host, id| serve(host, Some(id)))?;
     environment.control.apply(&environment.balancer("dtls.yaml", "dtls")?)?;
     check(&environment.client, &environment.sources, environment.frontend(PORT), &environment.names())
 }
@@ -46,11 +48,38 @@ fn session(client: &Host, sources: &[IpAddr], vip: SocketAddr) -> Result<String>
     Ok(records[0].server.clone())
 }
 
-fn serve(host: &Host, id: u8) -> Result<Process> {
+pub(super) fn serve(host: &Host, id: Option<u8>) -> Result<Process> {
     let mut command = Command::new(program()?);
-    let server = host.spawn(command.args(["server", host.name(), &id.to_string(), &PORT.to_string()]))?;
+    let server = host
+        .spawn(command.args(["server", host.name(), &PORT.to_string()]).args(id.map(|id| id.to_string())))?;
     server.wait_for_log("listening")?;
     Ok(server)
+}
+
+/// A client that is silent between questions.
+pub(super) struct Device {
+    questions: PipeWriter,
+    process: Process,
+}
+
+impl Device {
+    pub fn connect(host: &Host, server: SocketAddr) -> Result<Self> {
+        let ((input, questions), mut command) = (std::io::pipe()?, Command::new(program()?));
+        command.args(["device", &server.ip().to_string(), &server.port().to_string()]).stdin(input);
+        Ok(Self { questions, process: host.spawn_with_input(&mut command)? })
+    }
+}
+
+impl Talk for Device {
+    fn ask(&mut self) -> Result<Answer> {
+        let before = self.process.log().len();
+        self.questions.write_all(b"\n")?;
+        wait_until("two records", || {
+            ensure!(self.process.is_running(), "{}", self.process.log());
+            Ok(self.process.log()[before..].ends_with(" unasked\n"))
+        })?;
+        Answer::parse(&self.process.log().as_bytes()[before..])
+    }
 }
 
 pub(super) fn program() -> Result<PathBuf> {

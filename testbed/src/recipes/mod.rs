@@ -6,6 +6,7 @@ pub mod dns;
 pub mod dtls;
 mod environment;
 pub mod health;
+pub mod learned;
 pub mod quic;
 pub mod range;
 pub mod rtp;
@@ -55,7 +56,7 @@ fn load_servers(tenant: &Tenant) -> Result<()> {
     if labs.insert(tenant.cluster.lab().dir().into()) {
         let programs =
             [dtls::program()?, program("ulb-quic")?, installed("dnsmasq")?, installed(coap::SERVER)?];
-        tenant.cluster.load_files(IMAGE, &programs)?;
+        tenant.cluster.load_files(IMAGE, &[&programs[..], &learned::wireguard::programs()?].concat())?;
     }
     Ok(())
 }

@@ -23,6 +23,7 @@ mod client_rate;
 mod doctor;
 mod forwarding;
 mod large_files;
+mod learned_ids;
 mod level;
 mod lifecycle;
 mod limits;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use ulb_testbed::recipes::health::{self, HealthView};
-use ulb_testbed::recipes::{Control, Environment, Server, dns, dtls, quic, range, turn, weights};
+use ulb_testbed::recipes::{Control, Environment, Server, dns, dtls, learned, quic, range, turn, weights};
 use ulb_testbed::{Clients, EchoServer, Host, Process, wait_until};
 
 use crate::site::{Site, Variant, served_by};
@@ -35,6 +35,9 @@ macro_rules! on_a_single_host {
 on_a_single_host! {
     a_dtls_session_follows_its_client: dtls::with_outside_servers, [v4_native, v6_offload];
     a_quic_transfer_follows_its_client: quic::with_outside_servers, [v6_native, v4_offload];
+    a_wireguard_tunnel_follows_its_learned_ids: learned::with_wireguard, [v4_native];
+    a_dtls_session_follows_its_learned_id: learned::with_dtls, [v6_native];
+    a_quic_transfer_follows_its_learned_id: learned::with_quic, [v4_offload];
     one_senders_queries_spread: dns::with_outside_servers, [v4_native, v6_offload];
     a_range_has_10000_ports: range::with_outside_servers, [v4_native];
     coturn_relays_to_one_peer_and_between_servers: turn::with_outside_servers, [v4_native, v6_offload];

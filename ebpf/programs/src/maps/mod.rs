@@ -3,6 +3,7 @@
 
 pub mod counters;
 mod host;
+pub mod learned_ids;
 pub mod snat;
 
 use aya_ebpf::Global;

@@ -1,11 +1,14 @@
 //! Finding and changing entries of the tables that `ulb_layout::table` lays out.
 
+mod numbers;
 mod slot;
 
 use ulb_layout::table::{CANDIDATES, Geometry, Key, SLOTS, Value};
 use ulb_layout::{GroupId, TableUpdate, UpdateFlags};
 
-use self::slot::{BucketRef, SlotRef};
+pub use self::numbers::{NO_SLOT, ulb_find_slot};
+use self::slot::BucketRef;
+pub use self::slot::SlotRef;
 use crate::atomic::Word;
 use crate::maps::{self, HostRef, counters};
 use crate::verifier::{minimum, non_null, sign};
@@ -61,7 +64,7 @@ pub extern "C" fn ulb_merge(request: &mut TableUpdate) -> u64 {
 
 impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
     #[inline(always)]
-    fn geometry() -> Geometry {
+    pub fn geometry() -> Geometry {
         let [main, overflow] = match (ASSOCIATIONS, W) {
             (true, 1) => &maps::ASSOCIATIONS_V4_GEOMETRY,
             (true, _) => &maps::ASSOCIATIONS_V6_GEOMETRY,
@@ -73,8 +76,12 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
     /// One of the buckets of the key with this hash.
     #[inline(always)]
     fn bucket(hash: u64, candidate: usize) -> Option<BucketRef<W>> {
+        Self::bucket_at(Self::geometry().bucket(hash, candidate))
+    }
+
+    #[inline(always)]
+    fn bucket_at(index: u32) -> Option<BucketRef<W>> {
         const { assert!(W == 3 || W == 1 && ASSOCIATIONS) };
-        let index = Self::geometry().bucket(hash, candidate);
         let bucket = match (ASSOCIATIONS, W) {
             (true, 1) => maps::ASSOCIATIONS_V4.get_ptr_mut(index)?.cast(),
             (true, _) => maps::ASSOCIATIONS_V6.get_ptr_mut(index)?.cast(),

@@ -47,6 +47,11 @@ impl<const W: usize> SlotRef<W> {
         Value(self.word(W).load())
     }
 
+    #[inline(always)]
+    pub(super) fn key(self) -> Key<W> {
+        Key(core::array::from_fn(|index| self.word(index).load()))
+    }
+
     /// The group in an association's key.
     #[inline(always)]
     pub(super) fn group(self) -> GroupId {

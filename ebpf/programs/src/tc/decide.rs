@@ -106,7 +106,8 @@ pub fn for_frontend(skb: &Skb, ctx: &mut SkbContext, frontend: &Frontend) {
 extern "C" fn ulb_decide_for_client(skb: &Skb, ctx: &mut SkbContext) -> Done {
     let Some(ctx) = non_null(ctx) else { return Done::Done };
     if ctx.kind == Kind::Udp
-        && maps::frontend(ctx.packet.frontend).is_some_and(|it| it.has(FrontendFlags::CONNECTION_ID))
+        && maps::frontend(ctx.packet.frontend)
+            .is_some_and(|it| it.has(FrontendFlags::CONNECTION_ID | FrontendFlags::LEARNS_IDS))
     {
         peek_at_payload(skb, ctx);
     }

@@ -1,14 +1,16 @@
 //! Finding the backend for a client's packet.
 
 use ulb_decide::{PacketContext, Verdict, association_is_enough, refreshed};
+use ulb_layout::table::Value;
 use ulb_layout::{Backend, Frontend, FrontendFlags, FrontendId, TableUpdate};
 
 use super::action::XdpAction;
 use super::context::ContextSlot;
 use super::frame::Frame;
+use super::learned_ids;
 use crate::ip::{End, IpHeader};
 use crate::maps::{self, Entry, HostRef};
-use crate::table::Associations;
+use crate::table::{Associations, SlotRef};
 use crate::{client, observe, own_ports};
 
 /// The common case: a well-formed packet whose association lies in its first bucket, or whose port has an owner.
@@ -22,6 +24,9 @@ pub fn fast_path<const F: usize>(
 ) -> Option<Entry<Backend>> {
     let flags = ip.check_plain_udp(frame.linear_length_from(ip));
     if !association_is_enough(&frontend, flags) {
+        if frontend.has(FrontendFlags::LEARNS_IDS) {
+            return learned_ids::fast_path(frame, host, ip, frontend, flags);
+        }
         return super::own_ports::fast_path(host, ip, frontend, flags);
     }
     follow_association(host, ip, frontend)
@@ -35,7 +40,17 @@ pub fn follow_association<const F: usize>(
     frontend: Entry<Frontend>,
 ) -> Option<Entry<Backend>> {
     let key = frontend.association_key::<F>(ip.address(End::Source), ip.port(End::Source));
-    let (slot, old) = Associations::<F>::find_in_first_bucket(host, &key)?;
+    refresh(host, ip, frontend, Associations::<F>::find_in_first_bucket(host, &key)?)
+}
+
+/// Returns the association's backend, unless that is gone.
+#[inline(always)]
+pub fn refresh<const F: usize>(
+    host: HostRef,
+    ip: IpHeader<F>,
+    frontend: Entry<Frontend>,
+    (slot, old): (SlotRef<F>, Value),
+) -> Option<Entry<Backend>> {
     let backend = maps::backend_of(frontend.group, old.backend())?;
     let new = refreshed(backend.id, frontend.id, host.tick());
     if new != old && slot.update(old, new) && host.is_reporting() {
@@ -71,7 +86,7 @@ fn decide<const F: usize>(frame: &Frame, frontend: FrontendId, packet: &mut Pack
         return Verdict::Pass;
     }
     packet.frontend = frontend.id;
-    if frontend.has(FrontendFlags::CONNECTION_ID) {
+    if frontend.has(FrontendFlags::CONNECTION_ID | FrontendFlags::LEARNS_IDS) {
         frame.peek_at_payload(ip, packet);
     }
     client::decide(packet)

@@ -6,6 +6,7 @@ mod context;
 mod dnat;
 mod frame;
 mod hand_off;
+mod learned_ids;
 mod own_ports;
 mod proxy_protocol;
 mod reply;

@@ -78,6 +78,15 @@ pub struct Balancer {
 }
 
 impl Balancer {
+    pub fn learns_ids(&self) -> bool {
+        self.connection_id.is_some_and(IdFormat::is_learned)
+    }
+
+    /// Whether its connection ids hold server ids.
+    pub fn reads_server_ids(&self) -> bool {
+        self.connection_id.is_some() && !self.learns_ids()
+    }
+
     /// The part of a [`Self::backend_digest`] that outlasts a change of affinity.
     pub const LASTING_DIGEST_BITS: u64 = (1 << 40) - 1;
 

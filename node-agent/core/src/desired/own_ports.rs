@@ -44,7 +44,7 @@ impl Balancer {
     /// By server id, the index in `backends` of the backend that it names: of several, the one in the best state.
     pub fn server_ids(&self, family: Family) -> BTreeMap<u64, usize> {
         let (mut seen, mut named) = (BTreeSet::new(), BTreeMap::new());
-        if self.connection_id.is_none() && self.own_ports.is_empty() {
+        if !self.reads_server_ids() && self.own_ports.is_empty() {
             return BTreeMap::new();
         }
         let of_family = self.backends.iter().enumerate().filter(|(_, it)| Family::of(it.address) == family);

@@ -6,7 +6,7 @@ pub enum Protocol {
     V1,
     /// Ticks are exact, digests cover the frontend, reply records can be revoked, and there is presence.
     V2,
-    /// Entries and digests have SNAT mappings, and a catch-up has the resting ports.
+    /// Entries and digests have SNAT mappings and learned ids, and a catch-up has the resting ports.
     V3,
 }
 

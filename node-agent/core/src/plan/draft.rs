@@ -204,7 +204,8 @@ fn frontend(
             (network.addresses.contains_key(&vip.address), FrontendFlags::HOST_ADDRESS),
             (!balancer.server_initiated.is_empty(), FrontendFlags::SERVER_INITIATED),
             (balancer.affinity == Affinity::None, FrontendFlags::PER_PACKET),
-            (balancer.connection_id.is_some(), FrontendFlags::CONNECTION_ID),
+            (balancer.reads_server_ids(), FrontendFlags::CONNECTION_ID),
+            (balancer.learns_ids(), FrontendFlags::LEARNS_IDS),
             (balancer.reply_path == ReplyPath::ViaIngress, FrontendFlags::VIA_INGRESS),
             (balancer.proxy_protocol, FrontendFlags::PROXY_PROTOCOL),
             (!balancer.snat.is_empty(), FrontendFlags::SNAT),
@@ -241,8 +242,7 @@ fn locate(balancer: &Balancer, backend: &desired::Backend, context: &DraftContex
         _ if network.addresses.contains_key(&backend.address) => Backend::local(address, None),
         (Place::Node(_), _) => Backend::local(address, pod_link::of(backend.address, network)),
         (Place::Outside, _) => {
-            let may_lack_association =
-                balancer.affinity == Affinity::None || balancer.connection_id.is_some();
+            let may_lack_association = balancer.affinity == Affinity::None || balancer.reads_server_ids();
             let needs_reply_record =
                 may_lack_association || context.shared_senders.contains(&backend.address);
             Backend::outside(address, hop_to(backend.address), needs_reply_record)

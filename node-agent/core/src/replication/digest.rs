@@ -41,6 +41,7 @@ impl Digest {
         let state = state ^ frontend.map_or(0, |frontend| key(frontend).client_hash());
         let snat = association.snat.filter(|_| protocol >= Protocol::V3);
         let state = state ^ snat.map_or(0, |snat| mix(key(snat.mapped).client_hash()));
+        let state = state ^ if protocol >= Protocol::V3 { association.ids.digest() } else { 0 };
         self.sums[bucket] =
             self.sums[bucket].wrapping_add(mix(mix(hash ^ association.backend) ^ state) as u32);
     }

@@ -1,6 +1,7 @@
 //! An association on its way to a peer.
 
 use bytes::{Buf, BufMut};
+use ulb_layout::learned_ids::{HELD, LearnedId, LearnedIds};
 
 use super::groups::ReplicatedGroups;
 use crate::peer::Protocol;
@@ -23,7 +24,7 @@ pub struct Entry {
 
 impl Entry {
     pub(super) fn removal(association: Association) -> Self {
-        let association = Association { snat: None, ..association };
+        let association = Association { snat: None, ids: LearnedIds::NONE, ..association };
         Self { association, removed: true, by_home: false, renewed: false, yields: false }
     }
 
@@ -33,6 +34,9 @@ impl Entry {
             (self.association.tick, self.yields) = (groups.period(&self.association), false);
         }
         self.association.snat.take_if(|_| protocol < Protocol::V3);
+        if protocol < Protocol::V3 {
+            self.association.ids = LearnedIds::NONE;
+        }
         self
     }
 
@@ -48,7 +52,8 @@ impl Entry {
 
 impl Wire for Entry {
     fn put(&self, out: &mut Vec<u8>) {
-        let Association { group, client, backend, frontend, tick, established, snat } = &self.association;
+        let Association { group, client, backend, frontend, tick, established, snat, ids } =
+            &self.association;
         let Self { removed, by_home, renewed, yields, .. } = *self;
         out.put_u8(flags([
             removed,
@@ -58,6 +63,7 @@ impl Wire for Entry {
             frontend.is_some(),
             yields,
             snat.is_some(),
+            !ids.is_empty(),
         ]));
         out.put_u64(*group);
         out.put_u64(*backend);
@@ -65,10 +71,12 @@ impl Wire for Entry {
         client.put(out);
         put_all(frontend, out);
         put_all(snat, out);
+        put_all((!ids.is_empty()).then_some(ids), out);
     }
 
     fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
-        let [removed, by_home, renewed, established, has_frontend, yields, has_snat] = take_flags(input)?;
+        let [removed, by_home, renewed, established, has_frontend, yields, has_snat, has_ids] =
+            take_flags(input)?;
         let (group, backend, tick) = (input.try_get_u64()?, input.try_get_u64()?, input.try_get_u32()?);
         if tick >> 30 != 0 {
             return Err(Malformed);
@@ -76,7 +84,8 @@ impl Wire for Entry {
         let client = Wire::take(input)?;
         let frontend = has_frontend.then(|| Wire::take(input)).transpose()?;
         let snat = has_snat.then(|| Wire::take(input)).transpose()?;
-        let association = Association { group, client, backend, frontend, tick, established, snat };
+        let ids = has_ids.then(|| Wire::take(input)).transpose()?.unwrap_or_default();
+        let association = Association { group, client, backend, frontend, tick, established, snat, ids };
         Ok(Self { association, removed, by_home, renewed, yields })
     }
 }
@@ -89,5 +98,25 @@ impl Wire for SnatMapping {
 
     fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
         Ok(Self { mapped: Wire::take(input)?, made_at: input.try_get_u32()? })
+    }
+}
+
+/// Their number, and then each one's flag and bytes.
+impl Wire for LearnedIds {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.put_u8(self.iter().count() as u8);
+        for (id, is_contested) in self.iter() {
+            out.put_u8(flags([is_contested]));
+            out.put_u64_le(id.word());
+        }
+    }
+
+    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
+        let mut ids = [(LearnedId::NONE, false); HELD];
+        for place in ids.get_mut(..input.try_get_u8()?.into()).ok_or(Malformed)? {
+            let [is_contested] = take_flags(input)?;
+            *place = (LearnedId::new(input.try_get_u64_le()?).ok_or(Malformed)?, is_contested);
+        }
+        Ok(Self::of(ids.into_iter()))
     }
 }

@@ -44,7 +44,7 @@ pub struct Replicator {
     waiting: VecDeque<(u32, Entry)>,
     /// For each group and backend, one of the entries that were dropped after waiting.
     missed: BTreeMap<(u64, u64), Association>,
-    /// Reports that a later change of frontend, in the same tick, may have outdated.
+    /// Reports that a later change of frontend or of ids, in the same tick, may have outdated.
     unsettled: VecDeque<Association>,
 }
 
@@ -163,7 +163,9 @@ impl Replicator {
             !known
         });
         while let Some(reported) = self.unsettled.pop_front_if(|it| it.tick + CLOCK_LAG < tick) {
-            let latest = table.find(&reported)?.filter(|latest| latest.frontend != reported.frontend);
+            let latest = table
+                .find(&reported)?
+                .filter(|it| (it.frontend, it.ids) != (reported.frontend, reported.ids));
             effects.winners.extend(latest.map(|latest| self.just_seen(latest, groups)));
         }
         self.tombstones.expire(tick);

@@ -51,6 +51,7 @@ impl Tombstones {
             tick,
             established: false,
             snat: None,
+            ids: Default::default(),
         })
     }
 

@@ -71,8 +71,16 @@ impl SimulatedKernel {
         let frontend = Some(SocketAddr::new(crate::world::VIP, port));
         let old = self.get((group, client));
         let backend = old.map_or(pick, |old| old.backend);
-        let new =
-            Association { group, client, backend, frontend, tick, established: old.is_some(), snat: None };
+        let new = Association {
+            group,
+            client,
+            backend,
+            frontend,
+            tick,
+            established: old.is_some(),
+            snat: None,
+            ids: Default::default(),
+        };
         self.table.borrow_mut().insert((group, client), new);
         if old.is_none_or(|old| key(client).is_news(value(&old), value(&new), shift)) {
             self.reports.push((new, false));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use ulb_core::plan::Family;
 use ulb_layout::connection_id::NamedBy;
+use ulb_layout::learned_ids::IdCounters;
 use ulb_layout::{BackendCounters, BackendId, GroupCounters, GroupId, UntranslatedReply};
 
 use crate::dataplane::Maps;
@@ -60,6 +61,11 @@ impl Counters {
 
     pub fn clear_named_by(&self, backend: BackendId) -> Result<()> {
         self.0.named_by.put(&backend.into(), &NamedBy::default())
+    }
+
+    /// `None` unless the group learns ids.
+    pub fn learned_ids(&self, group: GroupId) -> Result<Option<IdCounters>> {
+        self.0.learned_ids.counters(group)
     }
 
     /// How many associations the family's table has room for.

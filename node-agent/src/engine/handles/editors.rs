@@ -39,6 +39,15 @@ impl Importer {
         Ok(ids.to_entry(association).ok().map(|(key, value)| TableUpdate::new(key, value)))
     }
 
+    /// Gives associations that have been merged their learned ids.
+    pub fn adopt_ids<'a>(
+        &self,
+        ids: &IdMap,
+        merged: impl IntoIterator<Item = &'a Association>,
+    ) -> Result<()> {
+        self.merger.merge_ids(&Vec::from_iter(merged.into_iter().filter_map(|it| ids.to_ids_update(it))))
+    }
+
     /// Blocks while it replaces each update by what the table then holds.
     pub fn merge(&self, updates: &mut [TableUpdate]) -> Result<()> {
         self.merger.merge(updates)

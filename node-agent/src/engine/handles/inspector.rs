@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio::sync::watch;
 use ulb_core::portable::{Association, IdMap};
+use ulb_layout::learned_ids::{LearnedId, LearnedIds};
 use ulb_layout::loads::{LoadKey, MAX_PARTS, point};
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{
@@ -43,10 +44,29 @@ impl Inspector {
         self.maps.association(&Key::association(group, client.ip().into(), Port::new(client.port())))
     }
 
-    /// An entry with its SNAT mapping. `None` if its group or backend is gone.
+    /// An entry with its SNAT mapping and its learned ids. `None` if its group or backend is gone.
     pub fn portable(&self, ids: &IdMap, key: &Key<3>, value: Value) -> Result<Option<Association>> {
         let tables = ids.mapping_key(key, value).and_then(|_| self.maps.snat.tables());
-        snat::portable(tables.as_deref(), ids, key, value)
+        let mut association = snat::portable(tables.as_deref(), ids, key, value)?;
+        if let Some(association) = association.as_mut().filter(|_| ids.learns_ids(key.group())) {
+            association.ids = self.learned_ids(key, value)?;
+        }
+        Ok(association)
+    }
+
+    pub fn learned_ids(&self, key: &Key<3>, value: Value) -> Result<LearnedIds> {
+        self.maps.learned_ids.tables().ids_of(&self.maps, key, value)
+    }
+
+    /// The association to which a learned id leads the frontend's clients.
+    pub fn holder_of(&self, frontend: &Frontend, id: LearnedId) -> Result<Option<TableEntry>> {
+        let group = (frontend.group, frontend.address.is_v4());
+        for (key, value) in self.maps.learned_ids.tables().holders(&self.maps, group, id)? {
+            if self.backend(frontend.group, value.backend())?.is_some() {
+                return Ok(Some(TableEntry::new(&key, value)));
+            }
+        }
+        Ok(None)
     }
 
     /// The address and port from which the entry's backend sees its client, under SNAT.

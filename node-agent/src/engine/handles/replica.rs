@@ -10,11 +10,13 @@ use tokio::sync::broadcast;
 use ulb_core::desired::Place;
 use ulb_core::portable::{Association, IdMap};
 use ulb_core::snat::RestingPort;
+use ulb_layout::learned_ids::SlotNumber;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{GroupId, TableUpdate};
 
 use super::editors::Importer;
 use super::inspector::Inspector;
+use crate::dataplane::IdCursor;
 use crate::engine::entry::TableEntry;
 use crate::engine::level::Moved;
 use crate::engine::snat;
@@ -61,11 +63,21 @@ impl Replica {
     }
 
     /// As [`Self::walk`], with a number for each slot of both tables. The numbers ascend.
-    pub fn walk_slots(&self, mut visit: impl FnMut(u32, &Key<3>, Value) -> Result<()>) -> Result<()> {
-        const FIRST_OF_IPV6: u32 = 1 << 31;
-        let maps = &self.inspector.maps;
-        maps.associations_v4.walk_slots(|slot, key, value| visit(slot, &key.widen(), value))?;
-        maps.associations_v6.walk_slots(|slot, key, value| visit(FIRST_OF_IPV6 + slot, key, value))
+    pub fn walk_slots(&self, visit: impl FnMut(SlotNumber, &Key<3>, Value) -> Result<()>) -> Result<()> {
+        self.inspector.maps.walk_slots(visit)
+    }
+
+    pub fn id_cursor(&self) -> IdCursor {
+        self.inspector.maps.learned_ids.tables().cursor()
+    }
+
+    /// See [`Importer::adopt_ids`].
+    pub fn adopt_ids<'a>(
+        &self,
+        ids: &IdMap,
+        merged: impl IntoIterator<Item = &'a Association>,
+    ) -> Result<()> {
+        self.importer.adopt_ids(ids, merged)
     }
 
     /// How many associations belong to the balancers whose UIDs are `chosen`.

@@ -10,7 +10,8 @@ use ulb_layout::{
 };
 
 use super::facts::{ClientFacts, LiveBackend};
-use super::payload::ServerId;
+use super::learned_ids::IdLookup;
+use super::payload::{NOT_FOUND, NOT_GIVEN, ServerId};
 
 pub struct DryRun<'a> {
     pub result: Result<Decision, DropReason>,
@@ -26,8 +27,14 @@ pub struct DryRun<'a> {
 pub fn run(client: SocketAddr, to: SocketAddr, facts: &ClientFacts) -> DryRun<'_> {
     let flow = Flow { source: client.into(), destination: to.into() };
     let mut packet = PacketContext { flow, ..PacketContext::default() };
-    let mut narrator =
-        Narrator { facts, why: Vec::new(), has_association: false, decided_by: None, dropped: None };
+    let mut narrator = Narrator {
+        facts,
+        why: Vec::new(),
+        has_association: false,
+        has_looked_up_id: false,
+        decided_by: None,
+        dropped: None,
+    };
     let verdict = match ulb_decide::steer(&mut narrator, &facts.frontend, &mut packet) {
         Verdict::Undecided if packet.is(PacketFlags::OWN_PORT) => {
             ulb_decide::steer_by_port(&mut narrator, &facts.frontend, &mut packet)
@@ -63,6 +70,7 @@ struct Narrator<'a> {
     why: Vec<String>,
     /// Whether the decision has asked for the client's association, and found one.
     has_association: bool,
+    has_looked_up_id: bool,
     decided_by: Option<&'static str>,
     dropped: Option<DropReason>,
 }
@@ -169,9 +177,9 @@ impl PortOwners for Narrator<'_> {
 }
 
 impl Datapath for Narrator<'_> {
-    /// No step that a dry run shows depends on the time.
+    /// Only the association's age matters, so it has the tick 0.
     fn now(&self) -> u32 {
-        0
+        self.facts.association.as_ref().map_or(0, |association| association.idle)
     }
 
     fn is_in_source_ranges(&mut self, _: Address) -> bool {
@@ -195,10 +203,8 @@ impl Datapath for Narrator<'_> {
     fn backend_by_connection_id(&mut self, _: &PacketContext) -> Option<BackendId> {
         let named = self.facts.named.as_ref();
         self.say(match (self.facts.server_id, named) {
-            (ServerId::NotGiven, _) => {
-                "This is for a packet with no connection id: see --connection-id.".into()
-            }
-            (ServerId::NotFound, _) => "The payload has no connection id of the balancer's format.".into(),
+            (ServerId::NotGiven, _) => NOT_GIVEN.into(),
+            (ServerId::NotFound, _) => NOT_FOUND.into(),
             (ServerId::Found(id), None) => {
                 format!("Its connection id has the server id {id}, which no backend has.")
             }
@@ -215,7 +221,32 @@ impl Datapath for Narrator<'_> {
         let kind = if association.established { "an established" } else { "an" };
         self.say(format!("The client has {kind} association with {name}, idle for {idle} s."));
         self.has_association = true;
-        Some(Value::new(backend.id, 0, self.now(), association.established))
+        Some(Value::new(backend.id, 0, 0, association.established))
+    }
+
+    fn backend_by_learned_id(&mut self, _: &mut PacketContext) -> Option<BackendId> {
+        let named = self.facts.named.as_ref();
+        self.say(self.facts.learned_id.sentence(named.map_or("", |named| &named.config.name)));
+        self.has_looked_up_id = true;
+        named.map(|named| named.id)
+    }
+
+    fn learn_id(&mut self, packet: &mut PacketContext) {
+        if !self.has_looked_up_id {
+            self.backend_by_learned_id(packet);
+        }
+        match self.facts.learned_id {
+            IdLookup::HeldBy(_, backend, _) if backend != packet.backend => {
+                self.say("An id does not steer a client that has sent in the last five minutes.");
+            }
+            IdLookup::Unknown(_) => self.say("Its association learns that id."),
+            _ => {}
+        }
+    }
+
+    fn note_steered(&mut self, _: &mut PacketContext) {
+        self.note_reason(Reason::ConnectionId);
+        self.decided_by = Some("learned_id");
     }
 
     fn has_other_home(&mut self, _: &Endpoint, _: &mut Address) -> bool {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use ulb_core::desired;
 use ulb_layout::{Backend, BackendId, Frontend, NodeRoute, Scheduler};
 
+use super::learned_ids::IdLookup;
 use super::payload::ServerId;
 
 pub struct ClientFacts {
@@ -12,7 +13,8 @@ pub struct ClientFacts {
     pub is_in_source_ranges: bool,
     pub has_own_flow: bool,
     pub server_id: ServerId,
-    /// The backend that has that server id.
+    pub learned_id: IdLookup,
+    /// The backend that has that server id, or to which that learned id leads.
     pub named: Option<LiveBackend>,
     /// The backend whose own port the packet is for.
     pub port_owner: Option<LiveBackend>,

@@ -4,6 +4,7 @@
 mod address;
 mod dry_run;
 mod facts;
+mod learned_ids;
 mod payload;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ use ulb_verbs::answers::Explanation;
 use ulb_verbs::{Explain, Sender};
 
 use self::facts::{ClientAssociation, ClientFacts, LiveBackend};
+use self::learned_ids::IdLookup;
 use super::agent::Agent;
 use super::subject::Subject;
 use super::verdict::packet_verdict;
@@ -133,6 +135,7 @@ fn gather(
     let group = inspector.group(frontend.group)?;
     let server_id = payload::server_id(verb, balancer.connection_id)?;
     let named = server_id.id().map(|id| inspector.backend_with_server_id(frontend.group, id));
+    let learned_id = IdLookup::of(inspector, (verb, balancer.connection_id), frontend, keyed)?;
     let held = inspector.counters().associations(frontend.group)?;
     let block = frontend.block_of(Port::new(to.port())).filter(|_| frontend.has(FrontendFlags::OWN_PORTS));
     let owner = block.map(|id| inspector.backend_with_server_id(frontend.group, id.into()));
@@ -143,7 +146,8 @@ fn gather(
         is_in_source_ranges: inspector.is_in_source_ranges(frontend.group, client.address)?,
         has_own_flow: inspector.is_open(&OwnFlow::new(id, Port::new(to.port()), &client))?,
         server_id,
-        named: live_backend(named.transpose()?.flatten())?,
+        named: live_backend(named.transpose()?.flatten().or(learned_id.backend()))?,
+        learned_id,
         port_owner: live_backend(owner.transpose()?.flatten())?,
         association: association.transpose()?,
         other_home: other_home(agent, frontend, keyed)?,

@@ -7,6 +7,7 @@ use ulb_layout::{Backend, BackendId, Frontend, FrontendFlags, Hop, NodeRoute, Po
 
 use super::dry_run;
 use super::facts::{ClientAssociation, ClientFacts, LiveBackend};
+use super::learned_ids::IdLookup;
 use super::payload::ServerId;
 
 const NAMES: [&str; 3] = ["old", "new", "named"];
@@ -62,6 +63,7 @@ fn facts(change: impl FnOnce(&mut ClientFacts)) -> ClientFacts {
         has_own_flow: false,
         association: None,
         server_id: ServerId::NotGiven,
+        learned_id: IdLookup::NotGiven,
         named: None,
         port_owner: None,
         other_home: None,

@@ -19,7 +19,7 @@ use ulb_core::image::Write;
 use ulb_core::plan::{HandOffDevice, Placed, Planner};
 use ulb_core::portable::IdMap;
 use ulb_layout::table::{Key, Value};
-use ulb_layout::{BackendCounters, BackendId, GroupCounters, Host, Uplink, UplinkMode};
+use ulb_layout::{BackendCounters, BackendId, GroupCounters, GroupId, Host, Uplink, UplinkMode};
 
 pub use self::cpus::on_two_cpus;
 pub use self::datagram::{Datagram, ETHERNET, frame_on};
@@ -205,7 +205,12 @@ impl Rig<'_> {
 
     /// Of the scene's balancer.
     pub fn group_counters(&self) -> GroupCounters {
-        self.maps().group_counters(self.planner.placed()["echo"].groups[0].id).unwrap()
+        self.maps().group_counters(self.group_id()).unwrap()
+    }
+
+    /// Of the scene's balancer.
+    pub fn group_id(&self) -> GroupId {
+        self.planner.placed()["echo"].groups[0].id
     }
 
     pub fn empty_tables(&self) {
@@ -240,6 +245,7 @@ impl Rig<'_> {
         self.program(&[]);
         self.empty_tables();
         self.maps().snat.release_if_unused().unwrap();
+        self.maps().learned_ids.release_if_unused().unwrap();
         self.restart_planner();
         self.maps().write(&Write::ResetGroupCounters(0)).unwrap();
         self.forget_recent_senders();

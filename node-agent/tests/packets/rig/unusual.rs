@@ -14,10 +14,15 @@ impl Datagram {
     /// The first has up to the UDP header, and the second the payload. In IPv6, options come after the
     /// fragment header.
     pub fn fragments(&self) -> [Vec<u8>; 2] {
+        self.fragments_split_at(0)
+    }
+
+    /// The first also has this much of the payload, which is a multiple of 8.
+    pub fn fragments_split_at(&self, length: usize) -> [Vec<u8>; 2] {
         let packet = self.packet();
         [false, true].map(|is_last| {
             let part = |data: &[u8]| {
-                let (first, last) = data.split_at(data.len() - self.payload.len());
+                let (first, last) = data.split_at(data.len() - self.payload.len() + length);
                 let offset = (if is_last { first.len() as u16 / 8 } else { 0 }).try_into().unwrap();
                 (offset, if is_last { last } else { first }.to_vec())
             };

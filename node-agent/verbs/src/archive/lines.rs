@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::HeldId;
+
 pub const FORMAT: &str = "ulb-associations";
 pub const VERSION: u64 = 1;
 
@@ -27,6 +29,9 @@ pub struct Entry {
     /// The address and port from which the backend sees the client, under `snat`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snat: Option<SocketAddr>,
+    /// The connection ids that ulb has learned from the client, the latest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub learned_ids: Vec<HeldId>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::lines::{End, Entry, FORMAT, Start, VERSION};
+use crate::HeldId;
 use crate::text::plain;
 
 const LONGEST_LINE: u64 = 1024;
@@ -117,5 +118,6 @@ fn checked(entry: Entry) -> Result<Entry> {
         "the client and its SNAT address differ in family"
     );
     ensure!(!entry.backend.is_empty(), "the backend is empty");
+    HeldId::check(&entry.learned_ids)?;
     Ok(Entry { client, vip, snat, ..entry })
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use crate::answers::{Association, Event};
-use crate::text;
+use crate::{HeldId, text};
 
 pub trait Row {
     fn heading() -> String;
@@ -19,7 +19,10 @@ impl Row for Association {
         let vip = self.vip.as_ref().map_or(&"-" as &dyn Display, |vip| vip);
         let (idle, established) = (text::age(self.idle_seconds), text::yes_or_no(self.established));
         let seen_as = self.snat.map(|mapped| format!(", which sees {mapped}")).unwrap_or_default();
-        association_line([&self.client, vip, &idle, &established, &self.backend]) + &seen_as
+        let id = |held: &HeldId| held.id.clone() + if held.contested { " (contested)" } else { "" };
+        let ids = Vec::from_iter(self.learned_ids.iter().map(id)).join(", ");
+        let ids = if ids.is_empty() { ids } else { format!(", with the ids {ids}") };
+        association_line([&self.client, vip, &idle, &established, &self.backend]) + &seen_as + &ids
     }
 }
 

@@ -85,6 +85,7 @@ fn a_row_is_written_before_the_answer_ends() {
         idle_seconds: 3725,
         established: true,
         snat: None,
+        learned_ids: Vec::new(),
     };
     printer.add("node1", Record::Association(row)).unwrap();
     printer.flush().unwrap();
@@ -104,6 +105,7 @@ fn an_export_has_each_client_once_and_needs_a_node_that_has_them_all() {
         idle_seconds: 0,
         established: true,
         snat: None,
+        learned_ids: Vec::new(),
     };
     let mut out = Vec::new();
     assert!(Printer::new(verb.clone(), Format::Text, ["a"], &mut out).finish().is_err());

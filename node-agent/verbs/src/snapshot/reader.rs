@@ -5,8 +5,10 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::{Buf, Bytes};
+use ulb_layout::learned_ids::LearnedIds;
 
 use super::{END, LAG, MAGIC, NAMES, Names, RECORDS, Record, SavedBackend, VERSION};
+use crate::HeldId;
 use crate::archive::Entry;
 use crate::text::plain;
 
@@ -29,6 +31,7 @@ pub struct SavedAssociation<'a> {
     pub established: bool,
     /// See [`Record::snat`].
     pub snat: Option<(SocketAddr, u32)>,
+    pub ids: LearnedIds,
 }
 
 #[derive(Default)]
@@ -72,9 +75,9 @@ impl SnapshotFile {
     /// The latest first. Of a client's several, that one counts.
     pub fn associations(&self) -> impl Iterator<Item = SavedAssociation<'_>> {
         let records = self.records.iter().rev().flat_map(|frame| records(frame).map_while(Result::ok));
-        records.filter_map(|Record { client, backend, vip, tick, established, snat }| {
+        records.filter_map(|Record { client, backend, vip, tick, established, snat, ids }| {
             let (backend, vip) = (self.backends.get(&backend)?, self.vips.get(&vip).copied());
-            Some(SavedAssociation { client, backend, vip, tick, established, snat })
+            Some(SavedAssociation { client, backend, vip, tick, established, snat, ids })
         })
     }
 
@@ -104,6 +107,8 @@ impl SnapshotFile {
             idle_seconds: self.tick.saturating_sub(it.tick).saturating_sub(LAG),
             established: it.established,
             snat: it.snat.map(|(mapped, _)| mapped),
+            // The file does not say how long ids are, and zeroes at the end change nothing.
+            learned_ids: HeldId::list(it.ids, 8),
         }))
     }
 }

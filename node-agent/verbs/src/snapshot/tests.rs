@@ -17,7 +17,15 @@ fn backend(balancer: &str, identity: &str) -> Option<SavedBackend> {
 }
 
 fn record(client: &str, backend: u32, tick: u32) -> Record {
-    Record { client: client.parse().unwrap(), backend, vip: 1, tick, established: tick > 100, snat: None }
+    Record {
+        client: client.parse().unwrap(),
+        backend,
+        vip: 1,
+        tick,
+        established: tick > 100,
+        snat: None,
+        ids: Default::default(),
+    }
 }
 
 /// Two saves, and the length of the first.
@@ -58,6 +66,7 @@ fn a_later_save_replaces_a_clients_backend_and_ends_a_removed_backends_clients()
         idle_seconds,
         established,
         snat: None,
+        learned_ids: Vec::new(),
     };
     let expected = [entry("192.0.2.1:1", "b", 2, true), entry("[2001:db8::2]:2", "a", 20, false)];
     assert_eq!(Vec::from_iter(file.entries(Some("default"), Some("coap")).unwrap()), expected);
@@ -67,10 +76,16 @@ fn a_later_save_replaces_a_clients_backend_and_ends_a_removed_backends_clients()
 }
 
 #[test]
-fn a_record_keeps_its_snat_mapping_in_both_families() {
+fn a_record_keeps_its_snat_mapping_and_its_ids_in_both_families() {
+    let held = [("01", false), ("02", true), ("00", false)];
+    let ids = crate::HeldId::collect(&held.map(|(id, contested)| crate::HeldId { id: id.into(), contested }));
     let mut bytes = Vec::new();
     let records = [("192.0.2.1:1", "10.0.0.200:2000"), ("[2001:db8::2]:2", "[fd00::200]:65535")].map(
-        |(client, mapped)| Record { snat: Some((mapped.parse().unwrap(), 90)), ..record(client, 1, 100) },
+        |(client, mapped)| Record {
+            snat: Some((mapped.parse().unwrap(), 90)),
+            ids,
+            ..record(client, 1, 100)
+        },
     );
     records.iter().for_each(|record| record.put(&mut bytes));
     let mut input = &bytes[..];

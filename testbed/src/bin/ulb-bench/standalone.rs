@@ -36,12 +36,17 @@ pub fn start_agent(options: &Options, host: &Host, more_flags: &str) -> Result<P
 
 /// The same balancer, with SNAT.
 pub fn start_agent_with_snat(options: &Options, host: &Host) -> Result<Process> {
-    let fields = json!({
-        "ports": [{"port": VIP.port()}],
-        "algorithm": "RoundRobin",
-        "backends": {"static": SERVERS.map(|address| json!({"address": address}))},
-        "snat": {"addresses": ["10.0.0.200/30"]},
-    });
+    start_with_fields(options, host, json!({"snat": {"addresses": ["10.0.0.200/30"]}}))
+}
+
+/// The same balancer, which learns WireGuard's ids.
+pub fn start_agent_learning_ids(options: &Options, host: &Host) -> Result<Process> {
+    start_with_fields(options, host, json!({"connectionId": {"wireGuard": {}}}))
+}
+
+fn start_with_fields(options: &Options, host: &Host, mut fields: Value) -> Result<Process> {
+    (fields["ports"], fields["algorithm"]) = (json!([{"port": VIP.port()}]), json!("RoundRobin"));
+    fields["backends"] = json!({"static": SERVERS.map(|address| json!({"address": address}))});
     start_agent_with_spec(options, host, fields)
 }
 

@@ -1,16 +1,19 @@
 //! A `quinn` transfer that outlasts changes of the client's address.
 
+mod device;
 mod server;
 mod tls;
 
 use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use quinn::{Endpoint, EndpointConfig, RecvStream, SendStream, TokioRuntime, TransportConfig};
 use tokio::time::timeout;
 
+pub(super) use self::device::Device;
 pub use self::server::serve;
 use super::{Environment, MOVES, wait_until_reached};
 use crate::{Answer, DEADLINE, Host, Process, program};
@@ -22,14 +25,15 @@ const CHUNK: usize = 16 * 1024;
 const LABEL: usize = 128;
 
 pub fn with_outside_servers(environment: &Environment) -> Result<()> {
-    let _servers = environment.start(start)?;
+    let _servers = environment.start(|host, id| start(host, Some(id)))?;
     environment.control.apply(&environment.balancer("quic.yaml", "quic")?)?;
     check(&environment.client, &environment.sources, environment.frontend(PORT), &environment.names())
 }
 
-fn start(host: &Host, id: u8) -> Result<Process> {
+pub(super) fn start(host: &Host, id: Option<u8>) -> Result<Process> {
     let mut command = Command::new(program("ulb-quic")?);
-    let server = host.spawn(command.args([host.name(), &id.to_string(), &SERVER_PORT.to_string()]))?;
+    let server =
+        host.spawn(command.args([host.name(), &SERVER_PORT.to_string()]).args(id.map(|id| id.to_string())))?;
     server.wait_for_log("listening")?;
     Ok(server)
 }
@@ -86,6 +90,7 @@ impl Transfer {
         let (mut config, mut transport) = (tls::client()?, TransportConfig::default());
         // Without checksum offload, Linux's NAT gives a segmented send wrong checksums.
         transport.enable_segmentation_offload(false);
+        transport.keep_alive_interval(Some(Duration::from_secs(5)));
         config.transport_config(transport.into());
         let endpoint = Endpoint::new(EndpointConfig::default(), None, socket, Arc::new(TokioRuntime))?;
         let (send, receive) = endpoint.connect_with(config, vip, "server.test")?.await?.open_bi().await?;

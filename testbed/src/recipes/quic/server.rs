@@ -1,4 +1,4 @@
-//! A `quinn` server whose connection ids follow QUIC-LB's plaintext form.
+//! A `quinn` server whose connection ids are quinn's own, or follow QUIC-LB's plaintext form.
 
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
@@ -34,9 +34,11 @@ impl ConnectionIdGenerator for QuicLb {
     }
 }
 
-pub async fn serve(socket: UdpSocket, name: &str, server_id: u32) -> Result<()> {
+pub async fn serve(socket: UdpSocket, name: &str, server_id: Option<u32>) -> Result<()> {
     let mut config = EndpointConfig::default();
-    config.cid_generator(move || Box::new(QuicLb { server_id }));
+    if let Some(server_id) = server_id {
+        config.cid_generator(move || Box::new(QuicLb { server_id }));
+    }
     let endpoint = Endpoint::new(config, Some(tls::server()?), socket, Arc::new(TokioRuntime))?;
     println!("listening");
     while let Some(incoming) = endpoint.accept().await {

@@ -14,6 +14,7 @@ pub const BY_ADDRESS: &str = "by-address";
 pub const PER_PACKET: &str = "per-packet";
 pub const PROBED: &str = "probed";
 pub const OWN_PORTS: &str = "own-ports";
+pub const LEARNING: &str = "learning";
 
 fn balancer(tenant: &Tenant, name: &str, fields: Value) -> Value {
     manifests::balancer(name, &tenant.more_vips()[..1], fields)
@@ -88,6 +89,7 @@ pub fn apply_working_balancers(tenant: &Tenant) -> Result<((EchoServer, [Outside
     });
     let mut per_packet = probed(json!([silent]));
     per_packet["affinity"] = json!({"by": "None"});
+    let learning = tenant.more_vips()[0];
     let snat = json!({"addresses": [format!("{}/32", tenant.more_vips()[0])]});
     let own_ports = json!({
         "ports": [{"port": 7000, "endPort": 7009, "portsPerBackend": 5}],
@@ -96,6 +98,11 @@ pub fn apply_working_balancers(tenant: &Tenant) -> Result<((EchoServer, [Outside
     tenant.apply(&[
         balancer(tenant, OWN_PORTS, own_ports),
         balancer(tenant, "snat", json!({"backends": {"static": [alive]}, "snat": snat})),
+        manifests::balancer(
+            LEARNING,
+            &[learning],
+            json!({"backends": {"static": [alive]}, "connectionId": {"wireGuard": {}}}),
+        ),
         tenant.pool(&tenant.vips, json!({})),
         manifests::balancer(MAIN, &tenant.vips[..1], main),
         balancer(tenant, BY_ADDRESS, by_address),
@@ -113,6 +120,15 @@ pub fn apply_working_balancers(tenant: &Tenant) -> Result<((EchoServer, [Outside
         let listed =
             tenant.cluster.control.run(kubectl.args(["associations", MAIN, "-n", &tenant.namespace]))?;
         ensure!(!listed.is_empty(), "there is none");
+        Ok(())
+    })?;
+    tenant.wait_until_ready(LEARNING)?;
+    wait_for("a learned id", || {
+        socket.send_to(&[4; 32], (learning, PORT))?;
+        for node in tenant.cluster.nodes.iter().map(|node| node.name()) {
+            let rows = tenant.ask_agents(&format!("associations {LEARNING} --node {node}"))?;
+            ensure!(rows.iter().any(|row| row["learnedIds"].is_array()), "{node} has none");
+        }
         Ok(())
     })?;
     Ok(((echo, hosts), socket.local_addr()?))

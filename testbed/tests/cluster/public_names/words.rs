@@ -9,7 +9,7 @@ use ulb_public_names::Names;
 use ulb_testbed::cluster::Tenant;
 use ulb_testbed::program;
 
-use super::scenario::{BY_ADDRESS, MAIN, OWN_PORTS, PER_PACKET, PROBED};
+use super::scenario::{BY_ADDRESS, LEARNING, MAIN, OWN_PORTS, PER_PACKET, PROBED};
 
 const KEYS: [&str; 7] = ["affinity", "decidedBy", "decision", "health", "role", "state", "xdpMode"];
 /// The verbs spell these keys' values as these metrics' labels do.
@@ -25,6 +25,7 @@ pub fn names(tenant: &Tenant, client: SocketAddr) -> Result<Names> {
         format!("explain {MAIN} --client {stranger}"),
         format!("explain {MAIN} --client {stranger} --connection-id 07000000"),
         format!("explain {OWN_PORTS} --client {stranger}"),
+        format!("explain {LEARNING} --client {stranger} --connection-id 04040404"),
         // This client is outside the balancer's source ranges.
         format!("explain {BY_ADDRESS} --client {client}"),
     ];

@@ -1,6 +1,7 @@
 //! Two hosts with `--peer`.
 
 mod failover;
+mod learned_ids;
 mod mistakes;
 mod routed;
 mod snapshots;

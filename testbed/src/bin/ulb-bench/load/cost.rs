@@ -119,7 +119,7 @@ impl Baseline {
 }
 
 impl Route<'_> {
-    fn warm_up(&self, core: Core) -> Result<()> {
+    pub fn warm_up(&self, core: Core) -> Result<()> {
         self.turn(core)?;
         if self.keeps_clients {
             let (generator, clients) = (&self.generator, self.generator.clients);

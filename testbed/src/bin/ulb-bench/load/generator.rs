@@ -91,15 +91,15 @@ impl Generator {
 }
 
 /// Clients are 100.64.0.0/16, on a few ports. Each word that is filled in gets its complement
-/// elsewhere, so that both checksums stay right.
+/// elsewhere, so that both checksums stay right. In the payload, those make up the client's receiver index.
 fn frame_of(client: u32, mut frame: Frame) -> Frame {
     const IP_ID: usize = 18;
     const SOURCE_HOST: usize = 28;
     const SOURCE_PORT: usize = 34;
-    const PAYLOAD: usize = 42;
+    const INDEX: usize = 46;
     let (host, port) = (client as u16, FIRST_PORT + (client >> 16) as u16);
     for (at, word) in
-        [(SOURCE_HOST, host), (IP_ID, !host), (PAYLOAD, !host), (SOURCE_PORT, port), (PAYLOAD + 2, !port)]
+        [(SOURCE_HOST, host), (IP_ID, !host), (INDEX, !host), (SOURCE_PORT, port), (INDEX + 2, !port)]
     {
         [frame[at], frame[at + 1]] = word.to_be_bytes();
     }
@@ -108,12 +108,14 @@ fn frame_of(client: u32, mut frame: Frame) -> Frame {
 
 fn frame(from: [u8; 6], to: [u8; 6], (source, target): Flow) -> Frame {
     const UDP: u8 = 17;
+    /// The payload starts as WireGuard's data does.
+    const START: &[u8] = &[4, 0, 0, 0];
     let (ip_length, udp_length) = (LENGTH as u8 - 14, LENGTH as u8 - 34);
     let addresses = [source.ip().octets(), target.ip().octets()].concat();
     let ip = |sum: [u8; 2]| [&[0x45, 0, 0, ip_length, 0, 0, 0, 0, 64, UDP][..], &sum, &addresses].concat();
     let udp = |sum| [source.port().to_be_bytes(), target.port().to_be_bytes(), [0, udp_length], sum].concat();
-    let udp_sum = checksum(&[&addresses[..], &[0, UDP, 0, udp_length], &udp([0; 2])].concat());
-    let headers = [&to[..], &from, &[8, 0], &ip(checksum(&ip([0; 2]))), &udp(udp_sum)].concat();
+    let udp_sum = checksum(&[&addresses[..], &[0, UDP, 0, udp_length], &udp([0; 2]), START].concat());
+    let headers = [&to[..], &from, &[8, 0], &ip(checksum(&ip([0; 2]))), &udp(udp_sum), START].concat();
     let mut frame = [0; LENGTH];
     frame[..headers.len()].copy_from_slice(&headers);
     frame

@@ -2,6 +2,7 @@ mod bgp;
 mod cluster;
 mod failover;
 mod growth;
+mod ids;
 mod ladder;
 mod limit;
 mod own_ports;
@@ -29,6 +30,8 @@ pub enum Part {
     Limit,
     /// CPU a packet with SNAT in each direction, beside plain forwarding and masquerade.
     Snat,
+    /// CPU a packet with a learned id, beside a known client's without.
+    Ids,
     /// CPU, round trips and endpoint changes, beside kube-proxy.
     Cluster,
     /// 100 and 1,000 balancers.
@@ -57,6 +60,7 @@ impl Part {
             Self::Ladder => ladder::run(options),
             Self::Limit => limit::run(options, core),
             Self::Snat => snat::run(options, core),
+            Self::Ids => ids::run(options, core),
             Self::Cluster => cluster::run(options, core, bench.stage()?),
             Self::Growth => growth::run(options, bench.stage()?),
             Self::Services => services::run(options, bench.stage()?),

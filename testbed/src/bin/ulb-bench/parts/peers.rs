@@ -1,4 +1,4 @@
-//! The systems of the `limit` part. Each gets a host, with one cable to a host that plays the
+//! The systems of the parts `limit` and `ids`. Each gets a host, with one cable to a host that plays the
 //! clients and both servers.
 
 use std::fs;
@@ -11,7 +11,7 @@ use ulb_testbed::{Host, Lab, Process, wait_for};
 use crate::cpu::Core;
 use crate::load::{Generator, Hook, Receiver, Route, Sink};
 use crate::options::Options;
-use crate::standalone::{CAPACITY, SERVERS, VIP, start_agent, wire};
+use crate::standalone::{CAPACITY, SERVERS, VIP, start_agent, start_agent_learning_ids, wire};
 
 /// Each session takes a socket and one of the host's ephemeral ports.
 const NGINX_SESSIONS: u32 = 8192;
@@ -19,6 +19,7 @@ const NGINX_SESSIONS: u32 = 8192;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum System {
     Ulb,
+    UlbLearningIds,
     Nftables,
     Nginx,
 }
@@ -27,19 +28,20 @@ impl System {
     pub fn name(self) -> &'static str {
         match self {
             Self::Ulb => "ulb",
+            Self::UlbLearningIds => "ulb with learned ids",
             Self::Nftables => "nftables DNAT",
             Self::Nginx => "nginx stream",
         }
     }
 
     fn hook(self) -> Hook {
-        if self == Self::Ulb { Hook::Xdp } else { Hook::Tc }
+        if matches!(self, Self::Ulb | Self::UlbLearningIds) { Hook::Xdp } else { Hook::Tc }
     }
 
     /// How many clients it can remember here.
     fn room(self) -> Result<u32> {
         Ok(match self {
-            Self::Ulb => CAPACITY,
+            Self::Ulb | Self::UlbLearningIds => CAPACITY,
             // This limit is the whole machine's, and not ours to raise.
             Self::Nftables => {
                 fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_max")?.trim().parse()?
@@ -66,6 +68,7 @@ impl Rig {
         let sink = Sink::attach(&far, system.hook())?;
         let process = match system {
             System::Ulb => Some(start_agent(options, &balancer, "")?),
+            System::UlbLearningIds => Some(start_agent_learning_ids(options, &balancer)?),
             System::Nftables => start_nftables(&balancer).map(|()| None)?,
             System::Nginx => Some(start_nginx(&balancer, core, clients <= NGINX_SESSIONS)?),
         };
