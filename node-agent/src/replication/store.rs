@@ -10,7 +10,9 @@ use tokio::sync::{broadcast, watch};
 use tokio::task::spawn_blocking;
 use ulb_core::peer::{BalancerHash, Protocol};
 use ulb_core::portable::Association;
-use ulb_core::replication::{Digest, Entry, MAX_BATCH, MergeEffects, ReplicatedGroups, Replicator};
+use ulb_core::replication::{
+    Digest, Entry, MAX_BATCH, MergeEffects, ReplicatedGroups, Replicator, removal_batches,
+};
 use ulb_layout::{TableUpdate, UpdateFlags};
 
 use super::assignment::Assignment;
@@ -154,7 +156,11 @@ impl Store {
         let groups = self.groups();
         let is_wanted = |entry: &Entry| groups.is_among(entry.association.group, balancers);
         let removals: Vec<_> = self.replicator().removals().filter(is_wanted).collect();
-        removals.chunks(MAX_BATCH).try_for_each(|batch| send(batch.to_vec()))?;
+        for batch in removal_batches(&removals) {
+            let entries =
+                self.replicator().with_successors(batch, &KernelTable::new(&self.replica), &groups)?;
+            send(entries)?;
+        }
 
         let (ours, mut batch) = (self.sum_up(balancers, theirs.blank(), protocol)?, Vec::new());
         self.walk(balancers, |association| {

@@ -15,5 +15,5 @@ pub use self::digest::Digest;
 pub use self::entry::Entry;
 pub use self::groups::ReplicatedGroups;
 pub use self::messages::{MAX_BATCH, Request, Response};
-pub use self::replicator::{MergeEffects, Replicator};
+pub use self::replicator::{MergeEffects, Replicator, removal_batches};
 pub use self::table::{Insertion, ReplicaTable};

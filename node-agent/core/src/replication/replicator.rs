@@ -16,6 +16,7 @@ use std::mem::take;
 
 use super::entry::Entry;
 use super::groups::ReplicatedGroups;
+use super::messages::MAX_BATCH;
 use super::table::{Insertion, ReplicaTable};
 use super::tombstones::Tombstones;
 use crate::portable::Association;
@@ -108,9 +109,25 @@ impl Replicator {
         [Entry::removal(Association { tick, ..old }), self.entry(moved(old, backend), groups)]
     }
 
-    /// The tombstones, which a catch-up sends first.
+    /// The tombstones, which a catch-up sends first, in [`removal_batches`].
     pub fn removals(&self) -> impl Iterator<Item = Entry> {
         self.tombstones.all().map(Entry::removal)
+    }
+
+    /// Follows each of these tombstones with its client's present association, if there is one. A follower that has
+    /// missed a move then makes it in one step too.
+    pub fn with_successors<T: ReplicaTable>(
+        &self,
+        removals: &[Entry],
+        table: &T,
+        groups: &ReplicatedGroups,
+    ) -> Result<Vec<Entry>, T::Error> {
+        let mut entries = Vec::new();
+        for removal in removals {
+            entries.push(*removal);
+            entries.extend(table.find(&removal.association)?.map(|it| self.entry(it, groups)));
+        }
+        Ok(entries)
     }
 
     pub fn waiting(&self) -> usize {
@@ -237,6 +254,18 @@ impl Replicator {
         }
         self.missed.insert((association.group, association.backend), association);
     }
+}
+
+/// Splits [`Replicator::removals`] so that each batch has room for [successors](Replicator::with_successors). One client's
+/// tombstones stay together, or its successor would be in conflict with a copy that only a later batch ends.
+pub fn removal_batches(mut removals: &[Entry]) -> impl Iterator<Item = &[Entry]> {
+    std::iter::from_fn(move || {
+        let client =
+            |index: usize| removals.get(index).map(|it| (it.association.group, it.association.client));
+        let most = removals.len().min(MAX_BATCH / 2);
+        let end = (1..=most).rfind(|end| client(end - 1) != client(*end)).unwrap_or(most);
+        removals.split_off(..end).filter(|batch| !batch.is_empty())
+    })
 }
 
 /// A SNAT mapping counts for one server only.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ulb_core::election::PeerStatus;
 use ulb_core::peer::codec::Wire;
 use ulb_core::peer::{BalancerHash, Copied, CopySource, Protocol};
-use ulb_core::replication::{Digest, Entry, Response};
+use ulb_core::replication::{Digest, Entry, Response, removal_batches};
 
 use crate::world::{Simulation, index};
 
@@ -141,6 +141,16 @@ impl Simulation {
         self.agent(node).election.note_copied(Copied { peer: peer.to_owned(), epoch, balancers });
     }
 
+    /// The batches with which a catch-up begins.
+    pub fn removals_for_catch_up(&self, from: usize) -> Vec<Vec<Entry>> {
+        let (sender, kernel) = (self.nodes[from].agent.as_ref().unwrap(), &self.nodes[from].kernel);
+        let removals = Vec::from_iter(sender.replicator.removals());
+        let batches = removal_batches(&removals);
+        batches
+            .map(|batch| sender.replicator.with_successors(batch, kernel, &sender.groups).unwrap())
+            .collect()
+    }
+
     fn catch_up(&self, from: usize, to: usize, stream: &mut Stream) {
         let [(sender, offered), (follower, held)] =
             [from, to].map(|it| (self.nodes[it].agent.as_ref().unwrap(), &self.nodes[it].kernel));
@@ -155,8 +165,8 @@ impl Simulation {
         offered.iter().for_each(|it| ours.add(it, &sender.groups, protocol));
         let missing =
             offered.into_iter().filter(|it| theirs.may_lack(it, &ours) || sender.replicator.is_renewed(it));
-        let entries =
-            sender.replicator.removals().chain(missing.map(|it| sender.replicator.entry(it, &sender.groups)));
+        let removals = self.removals_for_catch_up(from).into_iter().flatten();
+        let entries = removals.chain(missing.map(|it| sender.replicator.entry(it, &sender.groups)));
         let entries: Vec<_> = entries.map(|it| it.sent_in(protocol, &sender.groups)).collect();
         self.caught_up_entries.set(self.caught_up_entries.get() + entries.len());
         for response in [Response::Entries(0, entries), Response::CaughtUp] {

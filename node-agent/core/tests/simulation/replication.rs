@@ -1,5 +1,8 @@
 //! Whether the tables come to agree.
 
+use ulb_core::peer::Protocol;
+use ulb_core::replication::MAX_BATCH;
+
 use crate::network::LinkQuality;
 use crate::world::{ANNOUNCED, ROUTED, Simulation, name};
 
@@ -160,6 +163,32 @@ fn moves_reach_all_nodes_and_one_that_missed_them_does_not_undo_them() {
             assert!(wanted.iter().all(|(client, backend)| node.kernel.backends()[client] == *backend));
         }
     }
+}
+
+#[test]
+fn each_batch_of_a_catch_up_leaves_a_moved_client_on_its_old_backend_or_its_new_one() {
+    let mut world = Simulation::new(2, 0);
+    world.traffic = (0, 0);
+    world.run(1.0);
+    let [group, _] = ulb_core::portable::group_identities(ROUTED);
+    let clients = Vec::from_iter((1..=600).map(|port| (group, ([100, 64, 0, 1], port).into())));
+    let clock = (world.tick(), world.config.balancers[ROUTED].period_shift());
+    for client in &clients {
+        world.nodes[0].kernel.forward(*client, 3, clock);
+        world.nodes[1].kernel.forward(*client, 3, clock);
+        // Three tombstones for each, and the one for the follower's copy comes last.
+        [1, 2, 4].into_iter().for_each(|backend| world.move_client(0, *client, backend));
+    }
+    let backend = |world: &Simulation, client| world.nodes[1].kernel.get(client).map(|it| it.backend);
+    let batches = world.removals_for_catch_up(0);
+    assert!(batches.len() > 1 && batches.iter().all(|batch| batch.len() <= MAX_BATCH));
+    for batch in batches {
+        world.receive(1, &batch, Protocol::V3);
+        assert!(clients.iter().all(|client| matches!(backend(&world, *client), Some(3 | 4))));
+        let mut named = batch.iter().map(|entry| (group, entry.association.client));
+        assert!(named.all(|client| backend(&world, client) == Some(4)));
+    }
+    assert!(clients.iter().all(|client| backend(&world, *client) == Some(4)));
 }
 
 #[test]
