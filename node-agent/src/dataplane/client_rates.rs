@@ -1,6 +1,6 @@
 //! The maps of `limits.perClient`. The table of clocks exists only while a group has a rate.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -8,6 +8,7 @@ use ulb_layout::client_rate::{self, BUCKETS, ClockBucket};
 use ulb_layout::{GroupId, Prefix};
 
 use super::map::Map;
+use super::on_demand::OnDemand;
 use super::sys;
 
 const CLOCKS: &str = "CLIENT_CLOCKS";
@@ -21,11 +22,7 @@ pub struct ClientRates {
 
 /// The programs find this pin when they are loaded.
 pub(super) fn pin_array(folder: &Path) -> Result<()> {
-    if !folder.join(CLOCKS_AT).exists() {
-        let model = sys::create_inner_array::<ClockBucket>(CLOCKS, 1)?;
-        sys::pin(sys::create_array_of_one_map(CLOCKS_AT, model.as_fd())?.as_fd(), &folder.join(CLOCKS_AT))?;
-    }
-    Ok(())
+    OnDemand::new(CLOCKS, CLOCKS_AT, sys::create_inner_array::<ClockBucket>).pin_array(folder)
 }
 
 impl ClientRates {
