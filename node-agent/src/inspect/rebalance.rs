@@ -1,6 +1,6 @@
 //! `rebalance`. Every node is asked, and only the balancer's first home takes part.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ulb_core::level::Target;
 use ulb_verbs::Rebalance;
 use ulb_verbs::answers::{LevelledBackend, Rebalanced};
@@ -31,26 +31,27 @@ pub fn run(rebalancer: &Rebalancer, subject: &Subject, verb: &Rebalance, reply: 
         })
     });
     let claim = claim.transpose()?;
-    let targets = Vec::from_iter(rebalancer.targets(placed)?.into_values().flatten());
+    let targets = rebalancer.targets(placed)?;
     let row = |target: &Target| {
         let backend = subject.backend(target.backend)?;
         let (name, address) = (backend.name.clone(), backend.address);
         Some(LevelledBackend { name, address, before: target.has.into(), target: target.should_have.into() })
     };
     let mut answer = Rebalanced {
-        planned: targets.iter().map(|target| u64::from(target.excess())).sum(),
+        planned: targets.values().flatten().map(|target| u64::from(target.excess())).sum(),
         moved: None,
         clients_per_second,
-        backends: targets.iter().filter_map(row).collect(),
+        backends: targets.values().flatten().filter_map(row).collect(),
     };
     if let Some(claim) = claim {
         reply.send(&Record::Rebalancing(answer.clone()))?;
         reply.flush()?;
-        let moved = claim.run(clients_per_second, |_| !reply.is_abandoned())?;
-        ensure!(
-            rebalancer.is_in_charge_of(placed)?,
-            "the homes of {name} changed after {moved} moves: run `rebalance` again"
-        );
+        let outcome = claim.run((placed, targets), clients_per_second, |_| !reply.is_abandoned())?;
+        let moved = outcome.moved;
+        if !outcome.is_done {
+            let changed = if rebalancer.is_in_charge_of(placed)? { "backends" } else { "homes" };
+            bail!("the {changed} of {name} changed after {moved} moves: run `rebalance` again");
+        }
         answer.moved = Some(moved);
     }
     reply.send(&Record::Rebalanced(answer))

@@ -1,5 +1,7 @@
 //! The loads from which the programs pick under `LeastAssociations`.
 
+use std::time::{Duration, Instant};
+
 use bytemuck::Zeroable;
 use ulb_layout::loads::{Loads, MAX_PARTS, PLACES};
 use ulb_layout::{Scheduler, mix};
@@ -9,6 +11,21 @@ use crate::picks::{Share, WeightedBackend};
 
 /// The load of one association on a backend of weight 1.
 const UNIT: u32 = 1 << 20;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// A walk misses some of the clients that come meanwhile, and the programs' own tally does not. So such a count replaces
+/// the loads only if there has been no quiet one for a while. Make a new value with each write.
+#[derive(Default)]
+pub struct Patience {
+    busy_since: Option<Instant>,
+}
+
+impl Patience {
+    /// Whether the count that has just ended should replace the loads.
+    pub fn accepts(&mut self, was_quiet: bool, now: Instant) -> bool {
+        was_quiet || now >= *self.busy_since.get_or_insert(now) + PATIENCE
+    }
+}
 
 /// A group's scheduler while these backends take its new clients.
 pub fn scheduler(shares: &[Share]) -> Scheduler {

@@ -3,13 +3,19 @@
 mod fair_shares;
 pub mod loads;
 mod moves;
+mod run;
 #[cfg(test)]
 mod tests;
 
-use ulb_layout::BackendId;
+use std::collections::BTreeMap;
+
+use ulb_layout::{BackendId, GroupId};
 
 pub use self::fair_shares::{FairShares, NOISE, Target};
 pub use self::moves::{Move, Selection};
+pub use self::run::Run;
+
+pub type Targets = BTreeMap<GroupId, Vec<Target>>;
 
 /// How many associations each backend has.
 #[derive(Default)]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{BackendId, GroupId};
 
-use super::Target;
+use super::{Target, Targets};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Move {
@@ -25,7 +25,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn new(targets: &BTreeMap<GroupId, Vec<Target>>, most: usize) -> Self {
+    pub fn new(targets: &Targets, most: usize) -> Self {
         let givers = targets.values().flatten().filter(|it| it.excess() > 0);
         let takers = |targets: &[Target]| {
             targets.iter().map(|it| (it.should_have.saturating_sub(it.has), it.backend)).collect()

@@ -1,9 +1,12 @@
+use std::time::{Duration, Instant};
+
 use ulb_layout::loads::{Loads, point};
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{Address, Port, mix};
 
-use super::loads::{self, Pickers};
-use super::{Census, FairShares, Selection};
+use super::loads::{self, Patience, Pickers};
+use super::{Census, FairShares, Run, Selection, Targets};
+use crate::desired::Algorithm;
 use crate::picks::{Share, WeightedBackend};
 
 /// Its backends' ids count from `first`.
@@ -111,4 +114,48 @@ fn the_longest_idle_move_first_and_only_as_many_as_a_backend_has_too_many() {
     };
     assert_eq!(moves(100), [(10, 1, 4), (20, 2, 3), (50, 1, 4), (70, 1, 3)]);
     assert_eq!(moves(2), moves(100)[..2]);
+}
+
+#[test]
+fn a_burst_leaves_the_programs_tally_alone_for_five_seconds_from_its_first_count() {
+    let (mut patience, written) = (Patience::default(), Instant::now());
+    let accepted = [60, 61, 64, 65].map(|at| patience.accepts(false, written + Duration::from_secs(at)));
+    assert_eq!(accepted, [false, false, false, true]);
+    assert!(Patience::default().accepts(true, written));
+}
+
+/// Levels two backends by ten moves a batch, and calls `between` on their counts after each. Returns the counts at the
+/// end, and how many clients each has given.
+fn after_run(mut counts: [u32; 2], algorithm: Algorithm, between: fn(&mut [u32; 2])) -> [[u32; 2]; 2] {
+    let targets = |counts: &[u32]| Targets::from([(1, FairShares::new(&even(2)).targets(&census(counts)))]);
+    let (mut run, mut given) = (Run::new(&targets(&counts), 10), [0; 2]);
+    while let Some(mut selection) = run.plan(targets(&counts), algorithm) {
+        for (backend, count) in (0..).zip(counts) {
+            let key = |number| Key::association(1, Address::from_v4_word(number), Port::new(backend));
+            (0..count).for_each(|number| selection.offer(&key(number), Value::new(backend, 1, 1, true)));
+        }
+        for batch in selection.into_moves().chunks(10) {
+            for step in batch {
+                counts[usize::from(step.from)] -= 1;
+                given[usize::from(step.from)] += 1;
+                counts[usize::from(step.to)] += 1;
+            }
+            run.note(batch);
+            between(&mut counts);
+        }
+    }
+    [counts, given]
+}
+
+#[test]
+fn a_run_makes_no_more_moves_than_it_first_found_and_takes_none_back() {
+    assert_eq!(after_run([400, 0], Algorithm::Maglev, |_| ()), [[200, 200], [200, 0]]);
+    assert_eq!(after_run([400, 0], Algorithm::Maglev, |counts| counts[0] += 50)[1], [200, 0]);
+    assert_eq!(after_run([400, 0], Algorithm::Maglev, |counts| counts[1] += 50)[1], [100, 0]);
+}
+
+#[test]
+fn moves_stop_when_new_clients_have_filled_the_emptiest_backend() {
+    let arrive = |counts: &mut [u32; 2]| counts[1] += 20;
+    assert_eq!(after_run([200, 0], Algorithm::LeastAssociations, arrive), [[150, 150], [50, 0]]);
 }

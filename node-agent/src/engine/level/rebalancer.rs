@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::sync::broadcast;
 use tracing::info;
-use ulb_core::level::{FairShares, Move, Selection, Target};
+use ulb_core::level::{FairShares, Move, Run, Selection, Targets};
 use ulb_core::plan::Placed;
 use ulb_core::portable::Association;
 use ulb_layout::table::Value;
@@ -18,12 +18,9 @@ use crate::engine::Replica;
 
 /// Clients move once in this time, because each batch costs a walk over the reply records.
 const BEAT: Duration = Duration::from_secs(1);
-/// Clients come, go and wake up meanwhile, so a plan is good for this many batches.
-const BATCHES_PER_PLAN: usize = 10;
 
 /// An association as it was, and the digest of its new backend.
 pub type Moved = (Association, u64);
-type Targets = BTreeMap<GroupId, Vec<Target>>;
 
 /// Clones share their state.
 #[derive(Clone)]
@@ -46,6 +43,13 @@ struct Account {
 pub struct Claim {
     rebalancer: Rebalancer,
     uid: String,
+}
+
+/// How a run has ended.
+pub struct Outcome {
+    pub moved: u64,
+    /// False if it was cut short.
+    pub is_done: bool,
 }
 
 impl Rebalancer {
@@ -83,8 +87,7 @@ impl Rebalancer {
         self.replica.inspector.snapshot.borrow().placed.get(uid).cloned()
     }
 
-    fn select(&self, targets: &Targets, most: usize) -> Result<Vec<Move>> {
-        let mut selection = Selection::new(targets, most);
+    fn select(&self, mut selection: Selection) -> Result<Vec<Move>> {
         self.replica.inspector.maps.walk_associations(|key, value| {
             selection.offer(key, value);
             Ok(())
@@ -121,40 +124,43 @@ impl Rebalancer {
 }
 
 impl Claim {
-    /// Blocks until the balancer is level, this node is no longer in charge, or `goes_on` says no. Returns how many
-    /// clients it moved.
-    pub fn run(&self, clients_per_second: u32, goes_on: impl Fn(&Placed) -> bool) -> Result<u64> {
+    /// Blocks until the balancer is level, or as many clients have moved as `targets` asks for. It ends early if the
+    /// shares are no longer those of `placed`, this node is no longer in charge, or `goes_on` says no.
+    pub fn run(
+        &self,
+        (placed, targets): (&Placed, Targets),
+        clients_per_second: u32,
+        goes_on: impl Fn(&Placed) -> bool,
+    ) -> Result<Outcome> {
         let (Self { rebalancer, uid }, batch_size) = (self, clients_per_second as usize);
-        let current = || match rebalancer.placed(uid).filter(|placed| goes_on(placed)) {
+        let shares = fair_shares(placed);
+        let current = || match rebalancer.placed(uid).filter(|now| goes_on(now) && fair_shares(now) == shares)
+        {
             Some(placed) => Ok(rebalancer.is_in_charge_of(&placed)?.then_some(placed)),
             None => anyhow::Ok(None),
         };
-        let (mut moved, mut planned_for, mut budget) = (0, None, 0);
-        while let Some(placed) = current()? {
-            let (shares, targets) = (Some(fair_shares(&placed)), rebalancer.targets(&placed)?);
-            // Clients that come and go always leave something to move, so a run ends with the number that it first found.
-            let needed = targets.values().flatten().map(|target| target.excess() as usize).sum();
-            budget = if planned_for == shares { budget.min(needed) } else { needed };
-            planned_for = shares;
-            if budget == 0 {
-                break;
-            }
-            let moves = rebalancer.select(&targets, budget.min(batch_size * BATCHES_PER_PLAN))?;
-            if moves.is_empty() {
-                break;
-            }
+        let (mut run, mut counted, mut moved) = (Run::new(&targets, batch_size), Some(targets), 0);
+        let is_done = 'run: loop {
+            let mut beat_ends = Instant::now() + BEAT;
+            let Some(placed) = current()? else { break false };
+            let targets = counted.take().map_or_else(|| rebalancer.targets(&placed), Ok)?;
+            let Some(selection) = run.plan(targets, placed.balancer.algorithm) else { break true };
+            let moves = rebalancer.select(selection)?;
             for batch in moves.chunks(batch_size) {
-                let started = Instant::now();
-                if current()?.map(|placed| fair_shares(&placed)) != planned_for {
-                    planned_for = None;
-                    break;
+                if current()?.is_none() {
+                    break 'run false;
                 }
                 let count = rebalancer.carry_out(batch)? as u64;
                 rebalancer.ledger().entry(uid.clone()).or_default().moved += count;
-                (moved, budget) = (moved + count, budget - batch.len());
-                std::thread::sleep(BEAT.saturating_sub(started.elapsed()));
+                moved += count;
+                run.note(batch);
+                std::thread::sleep(beat_ends.saturating_duration_since(Instant::now()));
+                beat_ends = Instant::now() + BEAT;
             }
-        }
+            if moves.is_empty() || run.is_done() {
+                break true;
+            }
+        };
         if let Some(Placed { balancer, .. }) = rebalancer.placed(uid).as_deref().filter(|_| moved > 0) {
             info!(
                 namespace = balancer.namespace,
@@ -163,7 +169,7 @@ impl Claim {
                 "moved clients to level the backends"
             );
         }
-        Ok(moved)
+        Ok(Outcome { moved, is_done })
     }
 }
 
@@ -176,6 +182,6 @@ impl Drop for Claim {
     }
 }
 
-pub(super) fn fair_shares(placed: &Placed) -> BTreeMap<GroupId, FairShares> {
+fn fair_shares(placed: &Placed) -> BTreeMap<GroupId, FairShares> {
     placed.groups.iter().map(|group| (group.id, FairShares::of(placed, group))).collect()
 }

@@ -13,13 +13,12 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::warn;
 use ulb_core::desired::Algorithm;
-use ulb_core::level::loads::{self, Pickers};
+use ulb_core::level::loads::{self, Patience, Pickers};
 use ulb_core::level::{Census, FairShares, NOISE};
 use ulb_core::plan::{Family, Placed, PlacedGroup};
 use ulb_layout::loads::LoadKey;
 use ulb_layout::{Address, GroupId, Scheduler};
 
-use super::rebalancer::fair_shares;
 use super::{Rebalancer, census, is_first_home};
 use crate::dataplane::Maps;
 use crate::engine::Snapshot;
@@ -30,14 +29,18 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const PAUSE_FACTOR: u32 = 50;
 /// How often a group is counted if only its skew needs that.
 const SKEW_PERIOD: Duration = Duration::from_secs(60);
-/// A walk misses some of the clients that come meanwhile, and the programs' own tally does not. So loads from such
-/// a walk replace only those that are this old.
-const LOADS_PATIENCE: Duration = Duration::from_secs(5);
 /// Pods start one after another, and a client should not be moved for each.
 const SETTLING_TIME: Duration = Duration::from_secs(5);
 
 /// Changes whenever some backend's count may have.
-type Activity = [u64; 4];
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Activity {
+    made: u64,
+    held: u64,
+    turns: u64,
+    /// How often the agent has given clients other backends, which the programs' tally does not show.
+    replacements: u64,
+}
 
 pub struct Surveyor {
     rebalancer: Rebalancer,
@@ -66,7 +69,7 @@ struct WrittenLoads {
     /// They are wrong, and not just old, once this has changed.
     basis: (Scheduler, Pickers),
     activity: Activity,
-    at: Instant,
+    patience: Patience,
     keys: Vec<LoadKey>,
 }
 
@@ -156,7 +159,7 @@ impl Surveyor {
         if balancer.algorithm == Algorithm::LeastAssociations {
             let pickers = self.pickers(group)?;
             let current = followed.loads.as_ref().filter(|it| it.basis == (followed.scheduler, pickers));
-            task.is_urgent = current.is_none();
+            task.is_urgent = current.is_none_or(|it| it.activity.replacements != activity.replacements);
             task.write_loads =
                 current.is_none_or(|it| is_rested && it.activity != activity).then_some(pickers);
         }
@@ -169,12 +172,12 @@ impl Surveyor {
     }
 
     fn activity(&self, group: GroupId) -> Result<Activity> {
-        Ok([
-            self.maps.group_counters(group)?.made,
-            self.maps.associations(group)?,
-            self.maps.turns.get(&group.into())?.unwrap_or(0),
-            self.rebalancer.replica.sweeper.replacements.load(Ordering::Acquire),
-        ])
+        Ok(Activity {
+            made: self.maps.group_counters(group)?.made,
+            held: self.maps.associations(group)?,
+            turns: self.maps.turns.get(&group.into())?.unwrap_or(0),
+            replacements: self.rebalancer.replica.sweeper.replacements.load(Ordering::Acquire),
+        })
     }
 
     fn pickers(&self, group: GroupId) -> Result<Pickers> {
@@ -201,14 +204,20 @@ impl Surveyor {
         Ok(())
     }
 
-    fn finish(&mut self, placed: &Placed, group: &PlacedGroup, task: &Task, census: &Census) -> Result<()> {
+    fn finish(
+        &mut self,
+        placed: &Arc<Placed>,
+        group: &PlacedGroup,
+        task: &Task,
+        census: &Census,
+    ) -> Result<()> {
         let (shares, now) = (FairShares::of(placed, group), Instant::now());
         let skew = if is_first_home(&self.maps, placed)? { shares.skew(census) } else { 1.0 };
         self.skews.send_modify(|skews| _ = skews.insert(group.id, skew));
         let was_quiet = self.activity(group.id)? == task.activity;
         let Some(followed) = self.followed.get_mut(&group.id) else { return Ok(()) };
-        let are_old = followed.loads.as_ref().is_none_or(|loads| now >= loads.at + LOADS_PATIENCE);
-        if let Some(pickers) = task.write_loads.filter(|_| task.is_urgent || was_quiet || are_old) {
+        let mut is_accepted = || followed.loads.as_mut().is_none_or(|it| it.patience.accepts(was_quiet, now));
+        if let Some(pickers) = task.write_loads.filter(|_| task.is_urgent || is_accepted()) {
             let mut keys = Vec::new();
             for (number, part) in (0..).zip(loads::parts(&placed.shares(group), census, pickers)) {
                 let key = LoadKey::new(group.id, followed.scheduler, number);
@@ -216,8 +225,8 @@ impl Surveyor {
                 keys.push(key);
             }
             self.written.iter_mut().for_each(|written| written.extend(&keys));
-            let basis = (followed.scheduler, pickers);
-            followed.loads = Some(WrittenLoads { basis, activity: task.activity, at: now, keys });
+            let (basis, patience) = ((followed.scheduler, pickers), Patience::default());
+            followed.loads = Some(WrittenLoads { basis, activity: task.activity, patience, keys });
         }
         if task.judge && (!shares.is_uneven(census) || start_moving(&self.rebalancer, placed)?) {
             followed.judged = Some(task.activity);
@@ -255,16 +264,16 @@ impl Followed {
 
 /// Returns false if the balancer's clients are being moved already. A run ends if the rate or the backends change, and
 /// the next starts once those have settled.
-fn start_moving(rebalancer: &Rebalancer, placed: &Placed) -> Result<bool> {
+fn start_moving(rebalancer: &Rebalancer, placed: &Arc<Placed>) -> Result<bool> {
     let Some((rate, claim)) = placed.balancer.rebalance_rate.zip(rebalancer.claim(&placed.balancer.uid))
     else {
         return Ok(false);
     };
-    let shares = fair_shares(placed);
+    let (rebalancer, placed) = (rebalancer.clone(), Arc::clone(placed));
     std::thread::Builder::new().name("rebalance".into()).spawn(move || {
-        let is_unchanged =
-            |now: &Placed| now.balancer.rebalance_rate == Some(rate) && fair_shares(now) == shares;
-        if let Err(error) = claim.run(rate, is_unchanged) {
+        let run =
+            |targets| claim.run((&placed, targets), rate, |now| now.balancer.rebalance_rate == Some(rate));
+        if let Err(error) = rebalancer.targets(&placed).and_then(run) {
             warn!("can't move clients to level the backends: {error:#}");
         }
     })?;
