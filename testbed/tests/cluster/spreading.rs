@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use ulb_testbed::cluster::{manifests, shared};
-use ulb_testbed::{Clients, wait_for};
+use ulb_testbed::Clients;
+use ulb_testbed::cluster::shared;
 
 #[test]
 fn a_thousand_clients_spread_evenly_over_both_nodes_and_stay_through_either() -> Result<()> {
@@ -43,27 +43,6 @@ fn round_robin_gives_each_pod_the_same_number_of_clients() -> Result<()> {
             clients[0].ask()?;
             assert_eq!(clients.servers()?, servers);
         }
-        Ok(())
-    })
-}
-
-#[test]
-fn rebalance_gives_a_new_pod_its_share_of_the_clients_on_every_node() -> Result<()> {
-    shared(|tenant| {
-        let limits = json!({"perClient": {"packetsPerSecond": 100_000}});
-        tenant.balance_echo(1, json!({"algorithm": "LeastAssociations", "limits": limits}))?;
-        let clients = tenant.clients(20)?;
-        clients.servers()?;
-        tenant.apply(&[manifests::deployment(2)])?;
-        tenant.wait_until_serving("echo", &tenant.wait_for_pods(2)?)?;
-        assert_eq!(tenant.ask_agents("rebalance echo")?[0]["moved"], 20);
-        wait_for("both nodes to have the moves", || {
-            let rows = tenant.ask_agents("associations echo")?;
-            let places = Vec::from_iter(rows.iter().map(|row| format!("{} {}", row["node"], row["backend"])));
-            ensure!(Clients::shares(&places).into_values().eq([20; 4]), "{:?}", Clients::shares(&places));
-            Ok(())
-        })?;
-        assert_eq!(Vec::from_iter(Clients::shares(&clients.servers()?).into_values()), [20; 2]);
         Ok(())
     })
 }

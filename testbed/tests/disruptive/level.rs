@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use ulb_testbed::cluster::{Layout, Pod, Tenant, alone, manifests};
-use ulb_testbed::{Clients, wait_for, wait_for_within};
+use ulb_testbed::{Clients, Traffic, wait_for, wait_for_within};
 
 use crate::pods::speaking_first::forgotten::check_silenced;
 use crate::pods::with_controlled_pods;
@@ -16,6 +16,36 @@ fn one_home_levels_new_pods_by_new_clients_and_by_moves() -> Result<()> {
     alone(&Layout::THREE_NODES, |tenant| {
         let pods = tenant.balance_echo(3, json!({"algorithm": "LeastAssociations"}))?;
         level_by_new_clients_and_by_moves(tenant, &pods, "Layer2")
+    })
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
+fn rebalance_spreads_the_clients_that_waited_through_a_scale_from_zero() -> Result<()> {
+    alone(&Layout::THREE_NODES, |tenant| {
+        let limits = json!({"perClient": {"packetsPerSecond": 100_000}});
+        let balancer = tenant.balancer(json!({"algorithm": "LeastAssociations", "limits": limits}));
+        tenant.apply(&[manifests::deployment(0), manifests::service("echo"), balancer])?;
+        tenant.wait_for_condition("echo", "Programmed", "True")?;
+        tenant.wait_for_condition("echo", "BackendsAvailable", "NoBackends")?;
+        let waiting = Traffic::start(tenant.clients(100)?, Duration::from_millis(500));
+        wait_for("datagrams with nowhere to go", || {
+            ensure!(
+                waiting.histories().iter().all(|it| it.sent >= 2 && it.answered == 0),
+                "too few were sent"
+            );
+            Ok(())
+        })?;
+        // One pod is ready before the others, and gets every client.
+        scale(tenant, 1)?;
+        waiting.wait_for_answers(1)?;
+        tenant.wait_until_serving("echo", &scale(tenant, 4)?)?;
+        waiting.wait_for_answers(1)?;
+        let (clients, _) = waiting.stop()?;
+        ensure_level(&clients.servers()?, 1, 0.0)?;
+
+        assert_eq!(tenant.ask_agents("rebalance echo")?[0]["moved"], 150);
+        wait_until_copied(tenant, &clients, 4).map(drop)
     })
 }
 

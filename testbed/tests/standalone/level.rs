@@ -11,12 +11,11 @@ use ulb_testbed::{Client, Clients, EchoServer, Process, Signal, wait_for, wait_u
 use crate::site::{PORT, Server, Site, agent, served_by};
 use crate::verbs::{ask, explain, manifest, refusal};
 
-in_variants!([v6_offload]: new_servers_get_the_new_clients_until_all_are_level_even_without_the_agent);
+in_variants!([v6_offload]: new_servers_get_the_new_clients_until_all_are_level_even_while_the_agent_is_stopped);
 in_variants!([v4_native]: rebalance_moves_the_fewest_clients_and_the_longest_idle);
 in_variants!([v6_generic]: a_balancer_that_asks_for_it_is_rebalanced_at_its_rate);
-in_variants!([v4_generic]: a_rebalance_ends_with_its_caller_and_bad_requests_are_refused);
 
-/// The site's three servers and three more, named `a` to `f`.
+/// The site's three servers and up to three more, named `a` to `f`.
 struct Farm<'a> {
     site: &'a Site,
     more: Vec<Server>,
@@ -24,14 +23,18 @@ struct Farm<'a> {
 }
 
 impl<'a> Farm<'a> {
-    fn start(site: &'a Site, weights: &[u16], fields: Value) -> Result<(Self, Process)> {
+    fn start(site: &'a Site, servers: usize, weights: &[u16], fields: Value) -> Result<(Self, Process)> {
         let server = |(number, name)| {
             let host = site.outside.lab().host(name)?;
             site.plug(&host, number)?;
             host.sh("ip route add default via 10.0.0.1; ip route add default via fd00::1")?;
             Ok(Server { echo: EchoServer::start(&host, name, PORT)?, address: site.on_lan(number), host })
         };
-        let more = (14..).zip(["d", "e", "f"]).map(server).collect::<Result<_>>()?;
+        let more = (14..)
+            .zip(["d", "e", "f"])
+            .take(servers - site.servers.len())
+            .map(server)
+            .collect::<Result<_>>()?;
         let farm = Self { site, more, fields };
         farm.write(weights)?;
         Ok((farm, site.start("eth0 -f ulb.yaml -ma 4096 --http-port 9478")?))
@@ -75,8 +78,17 @@ fn counts(servers: &str) -> BTreeMap<char, usize> {
     servers.chars().map(|name| (name, servers.matches(name).count())).collect()
 }
 
-fn new_servers_get_the_new_clients_until_all_are_level_even_without_the_agent(site: &Site) -> Result<()> {
-    let (farm, mut agent) = Farm::start(site, &[1; 3], json!({"algorithm": "LeastAssociations"}))?;
+/// A count in the midst of a burst could miss some of it, and picks would then not be exact.
+fn freeze(agent: &mut Process) -> Result<()> {
+    agent.signal(Signal::SIGSTOP)?;
+    let status = format!("/proc/{}/status", agent.pid());
+    wait_until("the agent to stop", || Ok(fs::read_to_string(&status)?.contains("(stopped)")))
+}
+
+fn new_servers_get_the_new_clients_until_all_are_level_even_while_the_agent_is_stopped(
+    site: &Site,
+) -> Result<()> {
+    let (farm, mut agent) = Farm::start(site, 6, &[1; 3], json!({"algorithm": "LeastAssociations"}))?;
     // The sockets stay open, so that no later client gets an earlier one's port.
     let mut all = Vec::new();
     let mut arrive = |count| {
@@ -84,29 +96,30 @@ fn new_servers_get_the_new_clients_until_all_are_level_even_without_the_agent(si
         anyhow::Ok(counts(&served_by(&all[all.len() - 1])?))
     };
     farm.wait_until_least(&[11, 12, 13])?;
+    freeze(&mut agent)?;
     assert_eq!(arrive(120)?, [('a', 40), ('b', 40), ('c', 40)].into());
+    agent.signal(Signal::SIGCONT)?;
 
     farm.scale(&[1, 1, 1, 1, 1, 2])?;
     farm.wait_until_least(&[14, 15, 16])?;
     assert_eq!(site.balancer.metric("ulb_association_skew", &[])?, 40.0 / (120.0 / 7.0));
+    freeze(&mut agent)?;
     assert_eq!(arrive(40)?, [('d', 10), ('e', 10), ('f', 20)].into());
-
-    agent.stop(Signal::SIGKILL)?;
     assert_eq!(arrive(120)?, [('d', 30), ('e', 30), ('f', 60)].into());
     assert_eq!(arrive(14)?, [('a', 2), ('b', 2), ('c', 2), ('d', 2), ('e', 2), ('f', 4)].into());
 
-    let _agent = site.start("eth0 -f ulb.yaml -ma 4096 --http-port 9478")?;
-    ask(site, &format!("forget --backend {}", site.on_lan(12)))?;
-    wait_until("the agent to count again", || Ok(site.balancer.metric("ulb_association_skew", &[])? == 1.0))?;
-    farm.wait_until_least(&[12])?;
-    assert_eq!(arrive(42)?, [('b', 42)].into());
+    // One more makes its server the fullest, so only a new count can show it as the emptiest.
+    let fullest = 11 + (arrive(1)?.into_keys().next().expect("it has a server") as u8 - b'a');
+    agent.signal(Signal::SIGCONT)?;
+    ask(site, &format!("forget --backend {}", site.on_lan(fullest)))?;
+    farm.wait_until_least(&[fullest])?;
 
     Farm { fields: json!({}), ..farm }.write(&[1; 3])?;
     wait_until("the loads to be removed", || Ok(site.balancer.map_entries("LOADS")? == 0))
 }
 
 fn rebalance_moves_the_fewest_clients_and_the_longest_idle(site: &Site) -> Result<()> {
-    let (farm, _agent) = Farm::start(site, &[1], json!({}))?;
+    let (farm, _agent) = Farm::start(site, 4, &[1], json!({}))?;
     let clients = site.clients(200)?;
     served_by(&clients)?;
     farm.scale(&[1; 4])?;
@@ -130,7 +143,37 @@ fn rebalance_moves_the_fewest_clients_and_the_longest_idle(site: &Site) -> Resul
     assert_eq!(counts(&served_by(&clients)?), [('a', 50), ('b', 50), ('c', 50), ('d', 50)].into());
     assert_eq!(ask(site, "rebalance")?[0]["moved"], 0);
     assert_eq!(site.balancer.metric("ulb_associations_moved_total", &[])?, 150.0);
-    Ok(())
+    check_early_ends_and_refusals(farm)
+}
+
+/// Each of four servers has 50 clients.
+fn check_early_ends_and_refusals(farm: Farm) -> Result<()> {
+    let site = farm.site;
+    farm.write(&[1, 1, 0, 98])?;
+    wait_until("the new weights", || Ok(ask(site, "rebalance --dry-run")?[0]["planned"] == 97))?;
+    let start_slowly = || {
+        let mut run = site.balancer.spawn(&mut agent("rebalance --clients-per-second 1")?)?;
+        wait_until("an answer", || Ok(!run.is_running() || run.log().contains("at 1 a second")))?;
+        ensure!(run.is_running(), "{}", run.log());
+        Ok(run)
+    };
+    let mut first = start_slowly()?;
+    assert!(first.log().contains("moves 97 clients"), "{}", first.log());
+    assert!(refusal(site, "rebalance")?.contains("being moved already"));
+    assert!(refusal(site, "rebalance --clients-per-second 0")?.contains("1..=10000"));
+    first.stop(Signal::SIGTERM)?;
+
+    let mut second = wait_for("the first run to end with its caller", start_slowly)?;
+    farm.write(&[1, 1, 98, 1])?;
+    assert!(!second.wait()?.success());
+    let log = second.log();
+    assert!(log.contains("the backends of") && log.contains("run `rebalance` again"), "{log}");
+    assert_eq!(farm.associations()?[2], 50);
+
+    Farm { fields: json!({"affinity": {"by": "None"}}), ..farm }.write(&[1])?;
+    wait_until("a refusal", || {
+        Ok(refusal(site, "rebalance").is_ok_and(|why| why.contains("no clients to move")))
+    })
 }
 
 /// The first server writes to a client that it has lost.
@@ -143,23 +186,20 @@ fn check_silenced(site: &Site, client: &Client) -> Result<()> {
 fn a_balancer_that_asks_for_it_is_rebalanced_at_its_rate(site: &Site) -> Result<()> {
     // With a second VIP the servers need reply records, which a move must revoke.
     let fields = json!({
-        "affinity": {"rebalance": {"clientsPerSecond": 50}},
+        "affinity": {"rebalance": {"clientsPerSecond": 75}},
         "addresses": [site.vip().ip(), site.on_lan(50)],
     });
-    let (farm, _agent) = Farm::start(site, &[1], fields)?;
+    let (farm, _agent) = Farm::start(site, 4, &[1], fields)?;
     let clients = site.clients(200)?;
     served_by(&clients)?;
+    let started = Instant::now();
     farm.scale(&[1; 4])?;
-    let moved = || site.balancer.metric("ulb_associations_moved_total", &[]);
-    let mut none_at = Instant::now();
     wait_until("150 moves", || {
-        let (asked_at, count) = (Instant::now(), moved()?);
-        none_at = if count == 0.0 { asked_at } else { none_at };
-        assert!(
-            count <= 50.0 * (1.0 + none_at.elapsed().as_secs_f64()),
-            "{count} in {:?}",
-            none_at.elapsed()
-        );
+        let count = site.balancer.metric("ulb_associations_moved_total", &[])?;
+        // The backends must first settle for 5 s.
+        let moving = started.elapsed().checked_sub(Duration::from_secs(5));
+        let most = moving.map_or(0.0, |moving| 75.0 * (1.0 + moving.as_secs_f64()));
+        assert!(count <= most, "{count} in {:?}", started.elapsed());
         Ok(count == 150.0)
     })?;
     assert_eq!(farm.associations()?, [50; 4]);
@@ -170,23 +210,4 @@ fn a_balancer_that_asks_for_it_is_rebalanced_at_its_rate(site: &Site) -> Result<
     assert!(explain(site, "farm", client)?["why"].to_string().contains("affinity.rebalance may move"));
     assert_eq!(Vec::from_iter(Clients::shares(&clients.servers()?).into_values()), [50; 4]);
     Ok(())
-}
-
-fn a_rebalance_ends_with_its_caller_and_bad_requests_are_refused(site: &Site) -> Result<()> {
-    let (farm, _agent) = Farm::start(site, &[1], json!({}))?;
-    let clients = site.clients(400)?;
-    served_by(&clients)?;
-    farm.scale(&[1, 1, 0])?;
-    let mut slow = site.balancer.spawn(&mut agent("rebalance --clients-per-second 1")?)?;
-    slow.wait_for_log("moves 200 clients, at 1 a second")?;
-    assert!(refusal(site, "rebalance")?.contains("being moved already"));
-    assert!(refusal(site, "rebalance --clients-per-second 0")?.contains("1..=10000"));
-    slow.stop(Signal::SIGTERM)?;
-    wait_for("the first run to end", || ask(site, "rebalance --clients-per-second 10000"))?;
-    assert_eq!(farm.associations()?, [200, 200, 0]);
-
-    Farm { fields: json!({"affinity": {"by": "None"}}), ..farm }.write(&[1])?;
-    wait_until("a refusal", || {
-        Ok(refusal(site, "rebalance").is_ok_and(|why| why.contains("no clients to move")))
-    })
 }
