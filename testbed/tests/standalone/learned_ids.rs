@@ -72,7 +72,26 @@ fn a_dtls_session_moves_after_a_resize_a_power_cut_and_a_day_of_silence(site: &S
         ensure!(explained["why"].to_string().contains(&format!("learned from {last}")), "{explained}");
         Ok(())
     })?;
-    session.change_port().context("after its first association has ended")
+    session.change_port().context("after its first association has ended")?;
+    check_rebalance_of_idle_clients(site, &id)
+}
+
+/// The saved associations are idle, and those of the second server hold the id. Its active ones hold it too, and stay.
+fn check_rebalance_of_idle_clients(site: &Site, id: &str) -> Result<()> {
+    ask(site, &format!("import -f {}", site.file("saved").display()))?;
+    ask(site, "rebalance")?;
+    let moved = ask(site, &format!("associations --backend {}", site.servers[2].address))?;
+    assert!(!moved.is_empty());
+    for row in moved {
+        assert!(row["idleSeconds"].as_u64() > Some(3600), "{row}");
+        let explained = explain(site, row["client"].as_str().context("no client")?, id)?;
+        assert_eq!(
+            [&explained["decidedBy"], &explained["backend"]],
+            [&json!("association"), &row["backend"]]
+        );
+        assert_eq!(id_of(&row)?, id);
+    }
+    Ok(())
 }
 
 fn id_of(row: &Value) -> Result<String> {

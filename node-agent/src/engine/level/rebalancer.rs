@@ -95,7 +95,7 @@ impl Rebalancer {
         Ok(selection.into_moves())
     }
 
-    /// Returns how many clients it moved. Each keeps its age and its frontend. Under SNAT it gets a new port with its next
+    /// Returns how many clients it moved. Each keeps its age, its frontend and its learned ids. Under SNAT it gets a new port with its next
     /// packet, since a mapping counts for one server only.
     fn carry_out(&self, moves: &[Move]) -> Result<usize> {
         let (replica, ids) = (&self.replica, self.replica.id_map());
@@ -105,7 +105,13 @@ impl Rebalancer {
             else {
                 continue;
             };
-            let Some(moved) = ids.to_portable(&client, old).zip(ids.backend_identity(to)) else { continue };
+            let Some(mut moved) = ids.to_portable(&client, old).zip(ids.backend_identity(to)) else {
+                continue;
+            };
+            // Without its ids, an idle client would be led back by an association that it left at an earlier address.
+            if ids.learns_ids(client.group()) {
+                moved.0.ids = replica.inspector.learned_ids(&client, old)?;
+            }
             let new = Value::new(to, old.frontend(), old.tick(), old.established());
             updates.push(TableUpdate { previous: from, ..TableUpdate::new(client, new) });
             attempts.push((moved, to));
@@ -115,6 +121,8 @@ impl Rebalancer {
             attempts.into_iter().zip(updates).filter(|((_, to), result)| result.value.backend() == *to);
         let moved: Arc<[Moved]> = done.map(|((moved, _), _)| moved).collect();
         replica.note_replaced();
+        let successors = Vec::from_iter(moved.iter().map(|&(old, backend)| Association { backend, ..old }));
+        replica.adopt_ids(&ids, &successors)?;
         // Where replication listens, it revokes the reply records, on whichever node they are.
         if let Err(broadcast::error::SendError(moved)) = replica.moved.send(Arc::clone(&moved)) {
             replica.revoke(moved.iter().map(|(old, _)| *old))?;
