@@ -3,7 +3,7 @@
 #
 #   deploy/image.sh NAME:TAG ARCHIVE.tar PROGRAM...
 #
-# The programs land in /, which is the PATH, and the first is the entry point. Their shared libraries come
+# The programs land in /, and the first is the entry point. Shared libraries that they need come
 # along. The archive is an OCI layout that `docker load` reads too; equal inputs give equal bytes.
 # Static programs of both amd64 and arm64 give an index of two images, which is an OCI layout only.
 set -euo pipefail
@@ -57,10 +57,13 @@ done
 images=()
 for root in "$work"/roots/*; do
     platform="\"architecture\":\"${root##*/}\",\"os\":\"linux\""
+    # A shell finds the other programs by their names, as it would in any other image.
+    environment=
+    [[ ! -e $root/sh ]] || environment='"Env":["PATH=/"],'
     layer=$(pack -C "$root" . | store)
     config=$(store <<JSON
 {$platform,
- "config":{"Entrypoint":["/$(basename "$1")"],"Env":["PATH=/"],"User":"65532:65532"},
+ "config":{"Entrypoint":["/$(basename "$1")"],$environment"User":"65532:65532"},
  "rootfs":{"type":"layers","diff_ids":["sha256:$layer"]}}
 JSON
     )
