@@ -7,7 +7,7 @@ spec:
   addresses: [203.0.113.29, "2001:db8::29"]
   ports:
     - {name: turn, port: 3478}
-    - {name: relay, port: 50000, endPort: 59999, portsPerBackend: 1000}
+    - {name: relay, port: 20000, endPort: 29999, portsPerBackend: 1000}
   serverInitiated: {to: [0.0.0.0/0, "::/0"]} # A client may send to a peer that has not written yet.
   healthCheck: {protocol: Stun}
   backends:
@@ -71,7 +71,7 @@ spec:
                 # Without the first mapping, coturn would take every other pod's relay for one of its own.
                 set -- "$@" --listening-ip=$ip --relay-ip=$ip --external-ip=$vip/$vip --external-ip=$vip/$ip
               done
-              first=$((50000 + SERVER_ID * 1000))
+              first=$((20000 + SERVER_ID * 1000))
               exec turnserver -n --log-file=stdout --no-cli --no-tcp --no-tls --no-dtls --no-tcp-relay \
                 --min-port=$first --max-port=$((first + 999)) \
                 --realm=example.org --lt-cred-mech --user="$TURN_USER" --no-multicast-peers \

@@ -22,7 +22,7 @@ const ROUNDS: usize = 20;
 
 /// The block of relay ports that has this one.
 pub fn server_id_of(relay: SocketAddr) -> u16 {
-    relay.port().wrapping_sub(50000) / 1000
+    relay.port().wrapping_sub(20000) / 1000
 }
 
 /// Applies the example as it is, once the nodes have coturn.
