@@ -46,6 +46,9 @@ bitflags! {
         const REVOKED = 1 << 6;
         /// This node or one of its pods sent it to the VIP.
         const FROM_THIS_NODE = 1 << 7;
+        /// A backend sent it from its own port to another's of the same group, and this node has given it the VIP as its
+        /// source.
+        const HAIRPIN = 1 << 14;
         /// It is to or from one of a backend's own ports, which decides the second half of the decision.
         const OWN_PORT = 1 << 15;
     }

@@ -10,6 +10,9 @@ pub trait PortOwners: Datapath {
     /// The backend whose block has the packet's destination port.
     fn port_owner(&mut self, packet: &mut PacketContext) -> Option<BackendId>;
 
+    /// Whether the packet's source is an address and port of one of the group's frontends.
+    fn is_from_own_group(&mut self, packet: &mut PacketContext) -> bool;
+
     /// Notes that the packet's sender wrote to this port, if that may be needed. Returns false if the table was busy.
     fn record_peer(&mut self, packet: &mut PacketContext) -> bool;
 }
@@ -24,15 +27,14 @@ pub fn steer_by_port(
     if answers_own_flow(datapath, frontend, packet) {
         return pass(datapath, Reason::OwnFlow);
     }
-    let is_from_vip = packet.flow.source.address == frontend.address;
-    // Only a hairpin has that source. A forged one could make two backends answer each other for ever.
-    if is_from_vip && !packet.is(PacketFlags::FROM_THIS_NODE | PacketFlags::ICMP_ERROR) {
+    if poses_as_hairpin(datapath, frontend, packet) {
         return drop(datapath, packet, DropReason::SourceRange);
     }
     let Some(owner) = datapath.port_owner(packet) else {
         return drop(datapath, packet, DropReason::NoBackendPort);
     };
     packet.backend = owner;
+    let is_from_vip = packet.flow.source.address == frontend.address;
     if !is_from_vip && !packet.is(PacketFlags::ICMP_ERROR) && !datapath.record_peer(packet) {
         return drop(datapath, packet, DropReason::TableBusy);
     }
@@ -51,10 +53,17 @@ pub const fn owner_is_enough(frontend: &Frontend, packet: PacketFlags) -> bool {
     packet.is_empty() && frontend.has(FrontendFlags::OWN_PORTS) && !frontend.has(HARMLESS.complement())
 }
 
-/// Whether a backend sent the packet from its own port to another's, and this node has given it the VIP as its source.
+/// Whether the source is one that only a hairpin may have. Such a packet would pass for a backend's, and its answer
+/// would be a hairpin, so two backends could answer each other for ever.
 #[inline(always)]
-pub(crate) fn is_hairpin(frontend: &Frontend, packet: &PacketContext) -> bool {
-    frontend.has(FrontendFlags::OWN_PORTS)
-        && packet.is(PacketFlags::FROM_THIS_NODE)
-        && packet.flow.source.address == frontend.address
+fn poses_as_hairpin(datapath: &mut impl PortOwners, frontend: &Frontend, packet: &mut PacketContext) -> bool {
+    if packet.is(PacketFlags::HAIRPIN | PacketFlags::ICMP_ERROR) {
+        return false;
+    }
+    // On a node's address, the other ports are its sockets'.
+    let may_be_own_socket =
+        frontend.has(FrontendFlags::HOST_ADDRESS) && packet.is(PacketFlags::FROM_THIS_NODE);
+    packet.flow.source.address == frontend.address && !may_be_own_socket
+        // A group with a node's address, or with several VIPs, has this flag.
+        || frontend.has(FrontendFlags::RECORDS_PEERS) && datapath.is_from_own_group(packet)
 }

@@ -4,7 +4,6 @@ use ulb_layout::learned_ids::is_idle;
 use ulb_layout::table::Value;
 use ulb_layout::{BackendId, DropReason, Frontend, FrontendFlags, FrontendId};
 
-use crate::own_ports::is_hairpin;
 use crate::{Datapath, PacketContext, PacketFlags, Reason, Verdict};
 
 /// Decides on a packet to `frontend`, as far as an existing association settles it. The context must name
@@ -17,21 +16,21 @@ pub fn steer(datapath: &mut impl Datapath, frontend: &Frontend, packet: &mut Pac
         // Any node serves its own clients, but only a home may make their associations.
         let is_own = packet.is(PacketFlags::FROM_THIS_NODE);
         if frontend.has(FrontendFlags::NOT_INGRESS)
-            && !is_hairpin(frontend, packet)
+            && !packet.is(PacketFlags::HAIRPIN)
             && !(is_own && datapath.has_other_home(&packet.flow.source, &mut packet.next_node))
         {
             return pass(datapath, Reason::NotIngress);
         }
         if frontend.has(FrontendFlags::RESTRICTED)
             && !datapath.is_in_source_ranges(packet.flow.source.address)
-            && !is_hairpin(frontend, packet)
+            && !packet.is(PacketFlags::HAIRPIN)
         {
             return refuse(datapath, frontend, packet, DropReason::SourceRange);
         }
         // XDP has charged a packet that it has seen, and an ICMP error is seldom the client's own.
         if frontend.has(FrontendFlags::CLIENT_RATE)
             && !packet.is(PacketFlags::SEEN_BY_XDP | PacketFlags::ICMP_ERROR)
-            && !is_hairpin(frontend, packet)
+            && !packet.is(PacketFlags::HAIRPIN)
             && !datapath.admit_packet(packet)
         {
             return refuse(datapath, frontend, packet, DropReason::ClientRate);

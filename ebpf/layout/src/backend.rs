@@ -136,6 +136,13 @@ impl Backend {
         }
     }
 
+    /// Whether the port is in its block. The frontend must have [`FrontendFlags::OWN_PORTS`].
+    #[inline(always)]
+    pub fn owns(&self, frontend: &Frontend, port: Port) -> bool {
+        let first = self.ports[frontend.port_slot as usize % MAX_PORTS];
+        first != Port::NONE && port.number().wrapping_sub(first.number()) < frontend.ports_per_backend()
+    }
+
     /// Whether it has any port for the frontend.
     #[inline(always)]
     pub fn serves(&self, frontend: &Frontend) -> bool {

@@ -64,7 +64,8 @@ bitflags! {
         /// The range is in blocks, and each belongs to the backend that has its number as the server id.
         const OWN_PORTS = 1 << 14;
         /// With [`Self::OWN_PORTS`]: the ingress node notes every peer that writes to a port. That tells a peer from an
-        /// answer to the host's own flow, and from an outside server. It also lets such a server answer.
+        /// answer to the host's own flow, from an outside server, and from a source that poses as another of
+        /// the group's VIPs. It also lets an outside server answer.
         const RECORDS_PEERS = 1 << 15;
     }
 }

@@ -21,7 +21,7 @@ pub fn lookup(host: HostRef, vip: Address, port: Port) -> Option<Entry<Frontend>
 /// Looks in the indexes, and caches the answer as a hint. Returns 0 if there is no such frontend.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn ulb_find_frontend(vip: &mut Endpoint) -> FrontendId {
+pub extern "C" fn ulb_find_frontend(vip: &mut Endpoint) -> FrontendId {
     let (Some(vip), Some(host)) = (non_null(vip), HostRef::get()) else { return 0 };
     let serves = |id| maps::frontend(id).is_some_and(|it| it.address == vip.address && it.covers(vip.port()));
     // A large range must not crowd out all other hints. So its ports share one hint for each block of 256,

@@ -8,7 +8,7 @@ use anyhow::Result;
 use ulb_core::image::Image;
 use ulb_core::plan::Retired;
 use ulb_layout::table::{Key, Value};
-use ulb_layout::{BackendId, Endpoint, FrontendFlags};
+use ulb_layout::{BackendId, Endpoint, FrontendFlags, FrontendId, GroupId};
 
 use super::entry::TableEntry;
 use crate::dataplane::{Maps, SweepAction, Table};
@@ -120,9 +120,37 @@ impl Sweeper {
         self.maps.reply_records.sweep(decide, |_, _| {})
     }
 
+    /// Removes the records of peers of backends' own ports that `chosen` picks. Revoking would not end them, since no
+    /// association stands behind them.
+    pub fn remove_peer_records(&self, chosen: impl Fn(&TableEntry) -> bool) -> Result<()> {
+        self.sweep_peer_records(|record| remove_if(chosen(record)))
+    }
+
+    fn sweep_peer_records(&self, decide: impl Fn(&TableEntry) -> SweepAction) -> Result<()> {
+        let groups = self.groups_of_own_ports()?;
+        if groups.is_empty() {
+            return Ok(());
+        }
+        let decide = |key: &Key<3>, value: Value| {
+            let (address, port) = key.client();
+            groups.get(&value.frontend()).map_or(SweepAction::Keep, |&group| {
+                decide(&TableEntry { group, client: Endpoint::new(address, port), value })
+            })
+        };
+        let _alone = self.alone();
+        self.maps.reply_records.sweep(decide, |_, _| {})
+    }
+
+    fn groups_of_own_ports(&self) -> Result<BTreeMap<FrontendId, GroupId>> {
+        let frontends = self.maps.frontends.used()?.into_iter();
+        let with_own_ports = frontends.filter(|(_, frontend)| frontend.has(FrontendFlags::OWN_PORTS));
+        Ok(with_own_ports.map(|(id, frontend)| (id as FrontendId, frontend.group)).collect())
+    }
+
     /// Gives the reply records of backends' old ids to their new ones, revoked. Without a record, a backend's
-    /// packets to its former clients would leave from its own address.
+    /// packets to its former clients would leave from its own address. A peer of an own port keeps its age instead.
     pub fn renumber_reply_records(&self, new_ids: &BTreeMap<BackendId, BackendId>) -> Result<()> {
+        let own_ports = self.groups_of_own_ports()?;
         self.replace_reply_records(|_, value| {
             let record = Value::new(
                 *new_ids.get(&value.backend())?,
@@ -130,7 +158,8 @@ impl Sweeper {
                 value.tick(),
                 value.established(),
             );
-            Some(if value.frontend() == 0 { record } else { record.revoked() })
+            let has_no_association = value.frontend() == 0 || own_ports.contains_key(&value.frontend());
+            Some(if has_no_association { record } else { record.revoked() })
         })
     }
 
@@ -147,7 +176,8 @@ impl Sweeper {
             same if same == entry.value => SweepAction::Keep,
             resumed => SweepAction::Replace(resumed),
         };
-        self.sweep(false, decide, |_| {})
+        self.sweep(false, decide, |_| {})?;
+        self.sweep_peer_records(decide)
     }
 
     fn sweep(

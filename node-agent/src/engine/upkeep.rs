@@ -142,6 +142,7 @@ impl SweepTasks {
         if self.has_associations {
             sweeper.remove_associations(is_idle, |_| {})?;
         }
+        sweeper.remove_peer_records(is_idle)?;
         sweeper.revoke_reply_records(is_idle)
     }
 }

@@ -3,12 +3,13 @@
 use std::net::SocketAddr;
 
 use ulb_core::desired::{Affinity, Backend, BackendState, Balancer, PortBlocks, PortRange};
-use ulb_layout::DropReason;
+use ulb_layout::table::{Key, Value};
+use ulb_layout::{DropReason, Port, TableUpdate, UpdateFlags};
 
 use crate::proxy_protocol::proxied;
 use crate::rig::scene::{self, HAND_OFF_PORT, PORT};
 use crate::rig::test_run::Verdict;
-use crate::rig::{Datagram, ETHERNET, Family, Fate, Mode, Rig, in_each_mode, with_xdp};
+use crate::rig::{Datagram, ETHERNET, FIRST_TICK, Family, Fate, Mode, Rig, in_each_mode, with_xdp};
 
 /// Three whole blocks, and five ports more.
 const BLOCKS: PortBlocks = PortBlocks { range: PortRange { first: 50000, last: 50034 }, size: 10 };
@@ -171,6 +172,78 @@ fn a_packet_between_own_ports_gets_the_vip_as_its_source_and_a_forged_one_is_dro
                 }
             }
         }
+    });
+}
+
+#[test]
+fn a_source_that_poses_as_another_of_the_vips_is_dropped() {
+    in_each_mode(|rig, family| {
+        let anyone = vec![ipnet::IpNet::new(family.gateway(), 0).unwrap().trunc()];
+        let sibling = family.vip(1).ip();
+        for owner in [family.local_pod(0), family.remote_pod(0), family.server(0)] {
+            let backends = numbered([owner]);
+            let mut both = Balancer { server_initiated: anyone.clone(), ..balancer(family, &backends) };
+            both.vips.push(scene::vip(sibling));
+            rig.program(&[both]);
+            assert_reaches(rig, 50001, &backends[0]);
+            for port in [50000, 50000, PORT, PORT] {
+                let forged = Datagram::new((sibling, port).into(), vip(family, 50001));
+                assert_eq!(rig.send(&forged), Fate::Dropped(DropReason::SourceRange));
+            }
+            // The sibling may be another node's address, whose sockets have its other ports.
+            let sent = Datagram::new((sibling, 40000).into(), vip(family, 50001));
+            assert_eq!(rig.send(&sent), reaching(&backends[0], &sent));
+        }
+    });
+}
+
+#[test]
+fn a_port_of_the_vip_is_its_owners_even_if_the_sender_has_used_that_number_itself() {
+    in_each_mode(|rig, family| {
+        let backends = numbered([family.local_pod(0), family.remote_pod(0)]);
+        rig.program(&[balancer(family, &backends)]);
+        let as_client = Datagram::new((backends[0].address, 50011).into(), family.vip(0));
+        assert_eq!(rig.depart(scene::POD_LINK, &as_client.frame()).verdict, Verdict::Redirect);
+        assert_eq!(rig.maps().own_clients.keys().unwrap(), [as_client.from.into()]);
+
+        let sent = Datagram::new((backends[0].address, 50000).into(), vip(family, 50011));
+        let result = rig.come_from(&backends[0], &sent.frame()[ETHERNET..]);
+        assert_eq!(Datagram::parse(&result.frame), sent.with_source(vip(family, 50000)));
+    });
+}
+
+#[test]
+fn a_packet_to_another_balancers_own_port_is_no_hairpin() {
+    const OTHERS: PortBlocks = PortBlocks { range: PortRange { first: 20000, last: 20009 }, size: 10 };
+    in_each_mode(|rig, family| {
+        let anyone = vec![ipnet::IpNet::new(family.gateway(), 0).unwrap().trunc()];
+        let [pod] = numbered([family.local_pod(0)]);
+        let own = Balancer { server_initiated: anyone, ..balancer(family, std::slice::from_ref(&pod)) };
+        let other = Balancer {
+            uid: "other".into(),
+            name: "other".into(),
+            vni: scene::VNI + 1,
+            ports: vec![OTHERS.range],
+            own_ports: vec![OTHERS],
+            ..family.balancer(&numbered([family.remote_pod(0)]))
+        };
+        rig.program(&[own, other]);
+        let sent = Datagram::new((pod.address, 50000).into(), vip(family, 20000));
+        assert_eq!(rig.answer(&pod, &sent), Fate::Passed(sent.clone()));
+
+        // The pod gets this record if it writes to its own port from port 20000.
+        let (frontend, _) = (rig.maps().frontends.used().unwrap().into_iter())
+            .find(|(_, frontend)| frontend.port == Port::new(50000))
+            .unwrap();
+        let key =
+            Key::reply_record(pod.address.into(), Port::new(50000), sent.to.ip().into(), Port::new(20000));
+        let record = Value::new(rig.backend_id(&pod), frontend as u16, FIRST_TICK, true);
+        let update = TableUpdate::new(key, record).with(UpdateFlags::REPLY_RECORD);
+        rig.dataplane().merger().unwrap().merge(&mut [update]).unwrap();
+        // It is routed as any reply is, and a packet that arrives with this source is dropped.
+        assert_eq!(rig.answer(&pod, &sent), Fate::leaving_from(vip(family, 50000), &sent));
+        let arriving = sent.with_source(vip(family, 50000));
+        assert_eq!(rig.send(&arriving), Fate::Dropped(DropReason::SourceRange));
     });
 }
 

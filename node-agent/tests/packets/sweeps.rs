@@ -1,5 +1,6 @@
 //! Sweeps and the count of associations, under the real engine in a namespace of its own.
 
+mod own_ports;
 mod take_over;
 
 use std::collections::BTreeSet;

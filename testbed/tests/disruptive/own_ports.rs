@@ -59,6 +59,25 @@ fn own_ports_work_where_the_pod_network_redirects_pods_packets() -> Result<()> {
     })
 }
 
+#[test]
+#[ignore = "slow: make test-slow"]
+fn a_nodes_own_packet_to_its_address_is_no_hairpin_and_must_be_in_the_source_ranges() -> Result<()> {
+    alone(&Layout::TWO_NODES, |tenant| {
+        let mut objects = recipes::example("rtp.yaml")?;
+        let spec = objects[0]["spec"].as_object_mut().context("it has no spec")?;
+        spec.remove("addresses");
+        spec.insert("addressesFrom".into(), json!({"nodes": {}}));
+        spec.insert("sourceRanges".into(), json!(["198.51.100.0/24"]));
+        tenant.apply(&objects)?;
+        tenant.wait_until_ready("rtp")?;
+        let node = &tenant.cluster.nodes[0];
+        let socket = node.udp_socket((node.addresses[0], 9000).into())?;
+        socket.send_to(b"from the node", (node.addresses[0], 10000))?;
+        let labels = [&format!("namespace={:?}", tenant.namespace), r#"reason="source_range""#];
+        wait_until("the drop to be counted", || Ok(node.metric("ulb_dropped_packets_total", &labels)? == 1.0))
+    })
+}
+
 /// The example with these fields in its balancer, and its pods on different nodes.
 fn check_rtp(tenant: &Tenant, fields: &Value, is_on_host: bool) -> Result<()> {
     let mut objects = recipes::example("rtp.yaml")?;
@@ -135,7 +154,7 @@ fn check_vacant_block(tenant: &Tenant, peer: &Outside, pods: &[Pod]) -> Result<(
         let before = dropped()?;
         for (_, address, vip) in families(tenant)? {
             let socket = peer.udp_socket(address)?;
-            (52000..).take(STRAYS).try_for_each(|port| socket.send_to(b"stray", (vip, port)).map(drop))?;
+            (22000..).take(STRAYS).try_for_each(|port| socket.send_to(b"stray", (vip, port)).map(drop))?;
         }
         wait_until("the drops to be counted", || Ok(dropped()? == before + 2.0 * STRAYS as f64))?;
     }
@@ -152,7 +171,7 @@ fn check_conditions(tenant: &Tenant) -> Result<()> {
         Ok(())
     };
     let mut balancer = recipes::balancer("turn.yaml", "turn")?;
-    balancer["spec"]["ports"][1]["endPort"] = json!(51999);
+    balancer["spec"]["ports"][1]["endPort"] = json!(21999);
     tenant.apply(&[balancer])?;
     names("TooFewPorts", "turn-2")?;
     let mut stranger = manifests::pod("stranger", "node1");

@@ -14,7 +14,7 @@ use crate::client::KernelDatapath;
 use crate::maps::{self, Entry};
 use crate::table::BUSY;
 use crate::verifier::non_null;
-use crate::{observe, reply_record};
+use crate::{frontend, observe, reply_record};
 
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -28,7 +28,7 @@ pub extern "C" fn ulb_steer_by_port(packet: &mut PacketContext) -> Verdict {
 /// The backend with this id, if the port is in its block. So the id may come from a cache.
 #[inline(always)]
 pub fn verified_owner(frontend: &Frontend, port: Port, id: BackendId) -> Option<Entry<Backend>> {
-    maps::backend_of(frontend.group, id).filter(|it| it.port_for(frontend, port).is_some() && !it.is_absent())
+    maps::backend_of(frontend.group, id).filter(|it| it.owns(frontend, port) && !it.is_absent())
 }
 
 impl PortOwners for KernelDatapath {
@@ -46,6 +46,12 @@ impl PortOwners for KernelDatapath {
         packet.backend = owner.id;
         observe::trace_packet(host, Decision::SteeredByPort, packet);
         Some(owner.id)
+    }
+
+    #[inline(always)]
+    fn is_from_own_group(&mut self, packet: &mut PacketContext) -> bool {
+        maps::frontend(frontend::ulb_find_frontend(&mut packet.flow.source))
+            .is_some_and(|source| source.group == self.frontend.group)
     }
 
     #[inline(always)]

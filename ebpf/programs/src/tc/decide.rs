@@ -23,9 +23,10 @@ pub fn from_uplink(skb: &Skb, host: HostRef, ctx: &mut SkbContext) {
     {
         let has_xdp = host.uplink(skb.ifindex()).is_some_and(|uplink| uplink.mode != UplinkMode::NO_XDP);
         let suits_xdp = with_ip_header!(ctx.headers, |ip| ip.is_plain_udp() && !ip.checksum_may_be_partial());
-        let is_turned = ctx.mark == Mark::TURNED;
+        let is_turned = ctx.mark.is_turned();
         ctx.packet.flags.set(PacketFlags::SEEN_BY_XDP, has_xdp && suits_xdp && !is_turned);
         ctx.packet.flags.set(PacketFlags::FROM_THIS_NODE, is_turned);
+        ctx.packet.flags.set(PacketFlags::HAIRPIN, ctx.mark == Mark::HAIRPIN);
         ctx.packet.frontend = frontend.id;
         if ctx.mark == Mark::LABELLED && ctx.kind == Kind::IcmpError {
             fan_out::ulb_follow_label(skb, ctx);
@@ -137,10 +138,11 @@ pub extern "C" fn ulb_choose_reply_path(ctx: &mut SkbContext, verdict: Verdict, 
         && let Some(frontend) = maps::frontend(ctx.packet.frontend)
     {
         let client = &ctx.packet.flow.destination;
-        if own_clients::is_reply_to_itself(&frontend, &ctx.packet.flow) {
-            path = Operation::ToItself;
-        } else if own_ports::reply::is_hairpin(&frontend, client) {
+        // A port of the VIP is its owner's, even if the sender has a socket with that number too.
+        if own_ports::reply::is_hairpin(&frontend, client) {
             path = Operation::Hairpin;
+        } else if own_clients::is_reply_to_itself(&frontend, &ctx.packet.flow) {
+            path = Operation::ToItself;
         } else if let Some(node) = own_clients::reply_node(&frontend, client)
             .or_else(|| home::reply_node(frontend, client, was_relayed))
         {

@@ -61,7 +61,7 @@ pub fn uplink_in(skb: &Skb, slot: SkbContextSlot) -> TcAction {
         }
         return TcAction::Next.or_drop(skb.take_as_for_this_host());
     }
-    if mark == Mark::TURNED || mark == Mark::DECIDED {
+    if mark.is_turned() || mark == Mark::DECIDED {
         skb.take_as_for_this_host();
     }
     if skb.is_for_another_host() {

@@ -16,8 +16,11 @@ const KEPT: FrontendFlags = FrontendFlags::NOT_INGRESS
 
 pub(super) fn frontend(balancer: &Balancer, ports: PortRange, plain: Frontend) -> Frontend {
     let Some(blocks) = balancer.blocks_of(ports) else { return plain };
-    let needs_records = plain.has(FrontendFlags::HOST_ADDRESS)
-        || servers_need_records(balancer, Family::of(plain.address.into()));
+    let family = Family::of(plain.address.into());
+    // XDP's fast path compares a source with one VIP only. One that poses as another gets no record, and so no fast path.
+    let has_siblings = balancer.client_vips().filter(|vip| Family::of(vip.address) == family).count() > 1;
+    let needs_records =
+        plain.has(FrontendFlags::HOST_ADDRESS) || has_siblings || servers_need_records(balancer, family);
     let mut flags = plain.flags & KEPT;
     flags.set(FrontendFlags::RECORDS_PEERS, needs_records);
     Frontend { flags, ..plain }.with_ports_per_backend(blocks.size)

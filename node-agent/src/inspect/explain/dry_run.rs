@@ -171,6 +171,10 @@ impl PortOwners for Narrator<'_> {
         owner.map(|owner| owner.id)
     }
 
+    fn is_from_own_group(&mut self, _: &mut PacketContext) -> bool {
+        self.facts.is_from_own_group
+    }
+
     fn record_peer(&mut self, _: &mut PacketContext) -> bool {
         true
     }
@@ -302,7 +306,7 @@ impl Datapath for Narrator<'_> {
         self.dropped = Some(reason);
         match reason {
             DropReason::SourceRange if packet.is(PacketFlags::OWN_PORT) => {
-                self.say("From the network, a packet that has the VIP as its source is forged.");
+                self.say("From the network, a packet that has the balancer itself as its source is forged.");
             }
             DropReason::SourceRange => self.say("The client is in none of the balancer's sourceRanges."),
             DropReason::NoBackend if self.facts.is_in_dropped_share => self.say(

@@ -12,6 +12,8 @@ pub struct ClientFacts {
     pub frontend: Frontend,
     pub is_in_source_ranges: bool,
     pub has_own_flow: bool,
+    /// Whether the client's address and port are among those that the balancer serves.
+    pub is_from_own_group: bool,
     pub server_id: ServerId,
     pub learned_id: IdLookup,
     /// The backend that has that server id, or to which that learned id leads.

@@ -145,6 +145,10 @@ fn gather(
         frontend: *frontend,
         is_in_source_ranges: inspector.is_in_source_ranges(frontend.group, client.address)?,
         has_own_flow: inspector.is_open(&OwnFlow::new(id, Port::new(to.port()), &client))?,
+        is_from_own_group: balancer.claims().any(|(vip, ports)| {
+            vip == std::net::IpAddr::from(client.address)
+                && (ports.first..=ports.last).contains(&client.port().number())
+        }),
         server_id,
         named: live_backend(named.transpose()?.flatten().or(learned_id.backend()))?,
         learned_id,

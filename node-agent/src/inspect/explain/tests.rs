@@ -61,6 +61,7 @@ fn facts(change: impl FnOnce(&mut ClientFacts)) -> ClientFacts {
         frontend: Frontend::default(),
         is_in_source_ranges: true,
         has_own_flow: false,
+        is_from_own_group: false,
         association: None,
         server_id: ServerId::NotGiven,
         learned_id: IdLookup::NotGiven,

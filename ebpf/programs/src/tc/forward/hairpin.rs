@@ -18,7 +18,7 @@ impl Forwarder<'_> {
         let uplink =
             self.host.uplink(ulb_interface_toward_vip(self.skb, self.ctx)).ok_or(DropReason::NoRoute)?;
         self.reverse_nat(Decision::Replied, 0)?;
-        Ok(self.skb.redirect_past_xdp(uplink.ifindex, Mark::TURNED))
+        Ok(self.skb.redirect_past_xdp(uplink.ifindex, Mark::HAIRPIN))
     }
 }
 

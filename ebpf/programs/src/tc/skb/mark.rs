@@ -23,6 +23,13 @@ impl Mark {
     pub const LABELLED: Self = Self(0x75b3);
     /// This node or one of its pods sent the packet to a VIP, and the egress hook has turned it round.
     pub const TURNED: Self = Self(0x75b4);
+    /// The same, for a packet from one backend's own port to another's, which has had its reverse NAT.
+    pub const HAIRPIN: Self = Self(0x75b5);
+
+    #[inline(always)]
+    pub fn is_turned(self) -> bool {
+        self == Self::TURNED || self == Self::HAIRPIN
+    }
 }
 
 impl Skb {
@@ -35,7 +42,7 @@ impl Skb {
     #[inline(always)]
     pub fn take_mark(&self) -> Mark {
         let mark = Mark(self.tc_index());
-        if (Mark::SENT.0..=Mark::TURNED.0).contains(&mark.0) {
+        if (Mark::SENT.0..=Mark::HAIRPIN.0).contains(&mark.0) {
             self.set_mark(Mark::NONE);
         }
         mark
