@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tokio::runtime::Handle;
+use tokio::runtime::Builder;
 use ulb_layout::{Decision, DropReason, TraceEvent, TraceMask};
 use ulb_verbs::answers::Event;
 use ulb_verbs::wire::Record;
@@ -34,10 +34,12 @@ pub fn follow(
     let mut snapshots = agent.inspector.snapshot.clone();
     reply.send(&Record::Tracing)?;
 
+    // The agent's own timers panic once it has begun to stop.
+    let timers = Builder::new_current_thread().enable_time().build()?;
     let end = verb.duration.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
     while end.is_none_or(|end| Instant::now() < end) && !reply.is_abandoned() {
         reply.flush()?;
-        let next = Handle::current().block_on(tokio::time::timeout(LOOK_UP_EVERY, events.next()));
+        let next = timers.block_on(async { tokio::time::timeout(LOOK_UP_EVERY, events.next()).await });
         if snapshots.has_changed()? {
             snapshots.mark_unchanged();
             subject = Subject::of(agent, &subject.placed.balancer.uid).context("the balancer is gone")?;
