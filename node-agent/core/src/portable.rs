@@ -28,6 +28,15 @@ pub struct Association {
     pub ids: LearnedIds,
 }
 
+impl Association {
+    /// A SNAT mapping counts for one server only. The ids keep this client from being led back, but must not lead here:
+    /// the client may be using them at a later address, with the backend that issued them.
+    #[must_use]
+    pub fn moved_to(self, backend: u64) -> Self {
+        Self { backend, snat: None, ids: self.ids.all_contested(), ..self }
+    }
+}
+
 /// The address and port from which the backend sees the client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SnatMapping {

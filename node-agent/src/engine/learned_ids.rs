@@ -1,7 +1,8 @@
-//! Passes a learned id on when the association to which it led has ended, and another still holds it. That other is
-//! usually the same client's, at its new address.
+//! The index lists only a few of the associations that hold a learned id. When one of those ends or gets another
+//! backend, this lists another, which is usually the same client's at a later address.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -11,6 +12,7 @@ use tracing::warn;
 use ulb_layout::GroupId;
 use ulb_layout::learned_ids::{IdCounters, IdsUpdate};
 
+use super::sweep::Sweeper;
 use crate::dataplane::{Maps, Merger};
 
 /// While no association ends. One may still lose an id to later ones, and nothing counts that.
@@ -18,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// A pause lasts at least so many times as long as the walk before it, which bounds their share of a CPU.
 const PAUSE_FACTOR: u32 = 50;
 
-/// Makes every id that leads nowhere lead to an association that holds it.
+/// Lists each association under its ids, as far as the index takes it.
 pub fn reindex(maps: &Maps, merger: &Merger) -> Result<()> {
     let (mut cursor, mut batch) = (maps.learned_ids.tables().cursor(), Vec::new());
     maps.walk_slots(|slot, key, value| {
@@ -30,26 +32,29 @@ pub fn reindex(maps: &Maps, merger: &Merger) -> Result<()> {
     merger.merge_ids(&batch)
 }
 
-/// A sum that changes when an association of a group that learns ids ends, or an id finds no room.
-fn losses(maps: &Maps) -> Result<u64> {
+/// A sum that changes when an association of a group that learns ids ends, when any gets another backend, or when an id
+/// finds no room.
+fn losses(Sweeper { maps, replacements, .. }: &Sweeper) -> Result<u64> {
     let of_group = |(group, ids): (GroupId, IdCounters)| {
         let (counters, swept) = (maps.group_counters(group)?, maps.swept.of(group));
         Ok(counters.evicted + counters.removed + swept.trimmed + swept.others + ids.unindexed)
     };
-    maps.learned_ids.all_counters()?.map(of_group).sum()
+    let of_groups: Result<u64> = maps.learned_ids.all_counters()?.map(of_group).sum();
+    Ok(of_groups? + replacements.load(Ordering::Acquire))
 }
 
 #[derive(Clone, Copy)]
-struct Walk {
+pub struct Walk {
     losses: u64,
     began: Instant,
-    took: Duration,
+    pub took: Duration,
 }
 
 /// Walks the tables if that is due after the `last` walk. Returns the latest.
-fn walk_if_due(maps: &Maps, merger: &Merger, last: Option<Walk>) -> Result<Option<Walk>> {
+pub fn walk_if_due(sweeper: &Sweeper, merger: &Merger, last: Option<Walk>) -> Result<Option<Walk>> {
+    let maps = &sweeper.maps;
     maps.learned_ids.release_if_unused()?;
-    let (losses, began) = (losses(maps)?, Instant::now());
+    let (losses, began) = (losses(sweeper)?, Instant::now());
     let is_due = |last: Walk| {
         let pause = if last.losses == losses { LONGEST_PAUSE } else { Duration::ZERO };
         began >= last.began + pause.max(last.took * PAUSE_FACTOR)
@@ -61,22 +66,26 @@ fn walk_if_due(maps: &Maps, merger: &Merger, last: Option<Walk>) -> Result<Optio
     Ok(Some(Walk { losses, began, took: began.elapsed() }))
 }
 
-#[derive(Default)]
 pub(super) struct IdUpkeep {
+    sweeper: Arc<Sweeper>,
     running: Option<JoinHandle<Option<Walk>>>,
 }
 
 impl IdUpkeep {
-    pub fn each_second(&mut self, maps: &Arc<Maps>, merger: &Arc<Merger>) {
+    pub fn new(sweeper: Arc<Sweeper>) -> Self {
+        Self { sweeper, running: None }
+    }
+
+    pub fn each_second(&mut self, merger: &Arc<Merger>) {
         if self.running.as_ref().is_some_and(|task| !task.is_finished())
-            || maps.learned_ids.tables().is_empty()
+            || self.sweeper.maps.learned_ids.tables().is_empty()
         {
             return;
         }
         let last = self.running.take().and_then(|task| task.now_or_never()?.ok()?);
-        let (maps, merger) = (Arc::clone(maps), Arc::clone(merger));
+        let (sweeper, merger) = (Arc::clone(&self.sweeper), Arc::clone(merger));
         self.running = Some(spawn_blocking(move || {
-            walk_if_due(&maps, &merger, last).unwrap_or_else(|error| {
+            walk_if_due(&sweeper, &merger, last).unwrap_or_else(|error| {
                 warn!("can't index the learned ids, and will try again: {error:#}");
                 last
             })

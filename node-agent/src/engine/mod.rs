@@ -14,7 +14,7 @@ mod results;
 mod settings;
 mod snapshot;
 pub mod snat;
-mod sweep;
+pub mod sweep;
 mod transfer;
 mod upkeep;
 mod veths;

@@ -79,7 +79,7 @@ impl Reconciler {
             planner: Some(planner),
             upkeep: Upkeep::new(Arc::clone(&sweeper)),
             ports: PortUpkeep::default(),
-            learned_ids: IdUpkeep::default(),
+            learned_ids: IdUpkeep::new(Arc::clone(&sweeper)),
             merger: Arc::new(dataplane.merger()?),
 
             settings,
@@ -109,7 +109,7 @@ impl Reconciler {
         if self.is_ticking {
             self.dataplane.maps.host.set_tick(tick);
             self.ports.each_second(&self.dataplane.maps, &self.ids, now);
-            self.learned_ids.each_second(&self.dataplane.maps, &self.merger);
+            self.learned_ids.each_second(&self.merger);
         }
         self.start_sweep();
         if let Err(error) = self.upkeep.each_second(&self.snapshot.borrow().placed, now) {

@@ -1,12 +1,16 @@
 //! Which ids are learned, whom they steer, and when they end.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use ulb_agent::engine::learned_ids::reindex;
+use ulb_agent::engine::learned_ids::{reindex, walk_if_due};
+use ulb_agent::engine::sweep::Sweeper;
 use ulb_core::desired::{Backend, Balancer};
 use ulb_layout::connection_id::{IdFormat, IdProtocol};
 use ulb_layout::hand_off::Purpose;
-use ulb_layout::learned_ids::{IDLE, IdCounters, IdsUpdate, LearnedId, LearnedIds};
+use ulb_layout::learned_ids::{ENTRIES_PER_ID, IDLE, IdCounters, IdsUpdate, LearnedId, LearnedIds};
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{DropReason, Port, TableUpdate, UpdateFlags};
 
@@ -105,18 +109,29 @@ impl<'a, 'b> Scene<'a, 'b> {
         ids.iter().map(|(id, is_contested)| (id.word(), is_contested)).collect()
     }
 
-    /// The client to which the index leads.
-    fn holder(&self, id: u32) -> Option<SocketAddr> {
+    /// The clients that the index lists, in ascending order.
+    fn holders(&self, id: u32) -> Vec<SocketAddr> {
         let (maps, id) = (self.rig.maps(), LearnedId::new(id.into()).unwrap());
         let group = (self.rig.group_id(), self.rig.family == Family::V4);
-        let (address, port) = maps.learned_ids.tables().holders(maps, group, id).unwrap().first()?.0.client();
-        Some(SocketAddr::new(address.into(), port.number()))
+        let holders = maps.learned_ids.tables().holders(maps, group, id).unwrap();
+        let clients = holders.iter().map(|(key, _)| key.client());
+        let mut clients = Vec::from_iter(clients.map(|(ip, port)| SocketAddr::new(ip.into(), port.number())));
+        clients.sort();
+        clients
+    }
+
+    fn reindex(&self) {
+        reindex(self.rig.maps(), &self.rig.dataplane().merger().unwrap()).unwrap();
     }
 
     fn remove(&self, client: u16) {
-        let removal = TableUpdate::new(self.key(client), Value::FREE);
-        let removal = TableUpdate { previous: self.value(client).backend(), ..removal };
-        self.rig.dataplane().merger().unwrap().merge(&mut [removal]).unwrap();
+        self.replace(client, Value::FREE);
+    }
+
+    fn replace(&self, client: u16, value: Value) {
+        let update = TableUpdate::new(self.key(client), value);
+        let update = TableUpdate { previous: self.value(client).backend(), ..update };
+        self.rig.dataplane().merger().unwrap().merge(&mut [update]).unwrap();
     }
 
     /// As replication would.
@@ -215,10 +230,10 @@ fn of_two_backends_with_one_id_each_keeps_its_client_however_long_it_is_silent()
         assert_eq!((scene.ids(2), scene.counters().contested), (vec![(10, true)], 1));
         scene.set_age(24 * 3600);
         assert_eq!([scene.send(2, 10), scene.send(1, 10)], [1, 0]);
-        assert_eq!(scene.holder(10), Some(family.client(1)));
+        assert_eq!(scene.holders(10), [family.client(1)]);
         scene.remove(1);
-        reindex(scene.rig.maps(), &scene.rig.dataplane().merger().unwrap()).unwrap();
-        assert_eq!(scene.holder(10), None);
+        scene.reindex();
+        assert_eq!(scene.holders(10), []);
     });
 }
 
@@ -253,8 +268,7 @@ fn ids_end_with_their_association_or_its_backend_unless_a_later_address_has_them
         let scene = Scene::new(rig);
         assert_eq!([scene.connect(1, 10), scene.connect(2, 20), scene.send(3, 20)], [0, 1, 1]);
         [1, 2].into_iter().for_each(|client| scene.remove(client));
-        reindex(scene.rig.maps(), &scene.rig.dataplane().merger().unwrap()).unwrap();
-        assert_eq!([10, 20].map(|id| scene.holder(id)), [None, Some(family.client(3))]);
+        assert_eq!([10, 20].map(|id| scene.holders(id)), [vec![], vec![family.client(3)]]);
         assert_eq!([scene.send(4, 20), scene.send(5, 10)], [1, 2]);
 
         let rest = family.balancer(&scene.backends[..1]);
@@ -262,6 +276,68 @@ fn ids_end_with_their_association_or_its_backend_unless_a_later_address_has_them
         assert_eq!([scene.send(6, 20), scene.greet(3)], [0; 2]);
         assert_eq!(scene.ids(3), []);
     });
+}
+
+#[test]
+fn a_stranger_cannot_take_a_roamed_clients_id_when_its_first_association_ends() {
+    in_each_mode(|rig, family| {
+        let scene = Scene::new(rig);
+        assert_eq!([scene.connect(1, 10), scene.send(2, 10), scene.greet(3)], [0, 0, 1]);
+        // The same on a node that has only copies.
+        [4, 5].into_iter().for_each(|client| scene.merge_copy(client, 2, FIRST_TICK, &[(20, false)]));
+        [1, 4].into_iter().for_each(|client| scene.remove(client));
+        assert_eq!([scene.send(3, 10), scene.send(3, 20)], [1; 2]);
+        assert_eq!(scene.ids(3), [(20, true), (10, true)]);
+        scene.reindex();
+        assert_eq!([10, 20].map(|id| scene.holders(id)), [[family.client(2)], [family.client(5)]]);
+        assert_eq!([scene.send(6, 10), scene.send(7, 20)], [0, 2]);
+    });
+}
+
+#[test]
+fn an_id_passes_on_to_an_unlisted_association_when_the_listed_ones_get_another_backend() {
+    with_xdp(|rig, family| {
+        let (scene, last) = (Scene::new(rig), ENTRIES_PER_ID as u16 + 1);
+        scene.connect(1, 10);
+        (2..=last).for_each(|client| assert_eq!(scene.send(client, 10), 0));
+        let dataplane = scene.rig.dataplane();
+        let (sweeper, merger) = (Sweeper::new(Arc::clone(&dataplane.maps)), dataplane.merger().unwrap());
+        let mut walk = walk_if_due(&sweeper, &merger, None).unwrap().unwrap();
+        assert_eq!(scene.holders(10).len(), ENTRIES_PER_ID as usize);
+
+        let other = Value::new(scene.rig.backend_id(&scene.backends[1]), 1, FIRST_TICK, true);
+        (1..last).for_each(|client| scene.replace(client, other));
+        assert_eq!(scene.holders(10), []);
+        sweeper.replacements.fetch_add(1, Ordering::Release);
+        walk.took = Duration::ZERO;
+        walk_if_due(&sweeper, &merger, Some(walk)).unwrap();
+        assert_eq!(scene.holders(10), [family.client(last)]);
+    });
+}
+
+/// Those who fill the table have ids of their own, or share them so that each id takes as many entries as it may.
+#[test]
+fn a_client_rekeys_and_roams_in_a_table_that_is_full_of_other_clients_ids() {
+    for (family, sharers) in [(Family::V4, 1), (Family::V6, ENTRIES_PER_ID)] {
+        test_in(family, Mode::Xdp, |rig, _| {
+            let scene = Scene::new(rig);
+            for client in 0..3 * CAPACITY {
+                let first = 1000 + u32::from(client) / sharers * 3;
+                for id in [first, first, first + 1, first + 2] {
+                    let frame = datagram(scene.rig, WIREGUARD, 1000 + client, id).frame();
+                    test_run::xdp(&scene.rig.programs().xdp, UPLINK, &frame);
+                }
+            }
+            assert!(scene.rig.maps().group_counters(scene.rig.group_id()).unwrap().evicted > 0);
+            scene.reindex();
+            scene.set_age(1);
+            for client in 0..50 {
+                let [old, new] = [0, 100].map(|key| key + u32::from(client));
+                let backend = scene.connect(client, old);
+                assert_eq!([scene.connect(client, new), scene.send(100 + client, new)], [backend; 2]);
+            }
+        });
+    }
 }
 
 #[test]
@@ -305,7 +381,7 @@ fn flood(family: Family, packets: u32) {
         let counters = scene.counters();
         assert!(counters.learned > u64::from(packets) / 2 && counters.contested > 0, "{counters:?}");
         for (client, pick) in (0..).zip(picks) {
-            assert_eq!(ids(client).map(|id| scene.holder(id)), [Some(family.client(client)); 3]);
+            assert!(ids(client).iter().all(|id| scene.holders(*id).contains(&family.client(client))));
             assert_eq!([scene.send(20_000 + client, ids(client)[2]), scene.greet(client)], [pick; 2]);
         }
     });
@@ -344,7 +420,7 @@ fn a_copy_brings_its_ids_and_an_older_copy_displaces_none() {
         scene.merge_copy(2, 2, FIRST_TICK - 1, &[(3, false), (2, false), (1, false)]);
         scene.merge_copy(2, 1, FIRST_TICK, &[(4, false)]);
         assert_eq!([10, 11, 12].map(|id| scene.send(100 + id as u16, id)), [2; 3]);
-        assert_eq!([3, 4].map(|id| scene.holder(id)), [None; 2]);
+        assert_eq!([3, 4].map(|id| scene.holders(id)), [[]; 2]);
     });
 }
 

@@ -1,6 +1,7 @@
 //! Learned ids outlast the agent and its tables, and the verbs and metrics show them.
 
 use std::fs;
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -11,15 +12,17 @@ use ulb_verbs::snapshot::SnapshotFile;
 use crate::site::{Site, agent};
 use crate::verbs::{ask, trace};
 
-in_variants!([v4_generic]: a_dtls_session_moves_after_a_resize_a_power_cut_and_a_day_of_silence);
+in_variants!([v4_native]: a_dtls_session_moves_after_a_resize_a_power_cut_and_a_day_of_silence);
 
 fn start(site: &Site, flags: &str) -> Result<Process> {
     site.start(&format!("eth0 -f ulb.yaml --http-port 9478 {flags}"))
 }
 
-fn lose_tables(site: &Site, mut running: Process) -> Result<()> {
-    running.stop(Signal::SIGKILL)?;
-    site.balancer.run(&mut agent("cleanup")?).map(drop)
+fn forget_all_but(site: &Site, kept: Option<SocketAddr>) -> Result<()> {
+    for row in ask(site, "associations")?.iter().filter(|row| row["client"] != json!(kept)) {
+        ask(site, &format!("forget --client {}", row["client"].as_str().context("no client")?))?;
+    }
+    Ok(())
 }
 
 fn a_dtls_session_moves_after_a_resize_a_power_cut_and_a_day_of_silence(site: &Site) -> Result<()> {
@@ -37,7 +40,7 @@ fn a_dtls_session_moves_after_a_resize_a_power_cut_and_a_day_of_silence(site: &S
     check_verbs_and_metrics(site, &mut session)?;
 
     running.stop(Signal::SIGTERM)?;
-    let running = start(site, "-ma 2048 --state-dir state")?;
+    let mut running = start(site, "-ma 2048 --state-dir state")?;
     session.change_port().context("after a resize")?;
 
     wait_for("the snapshot", || {
@@ -48,24 +51,25 @@ fn a_dtls_session_moves_after_a_resize_a_power_cut_and_a_day_of_silence(site: &S
         );
         Ok(())
     })?;
-    lose_tables(site, running)?;
-    let running = start(site, "-ma 2048 --state-dir state")?;
+    running.stop(Signal::SIGKILL)?;
+    site.balancer.run(&mut agent("cleanup")?)?;
+    let _running = start(site, "-ma 2048 --state-dir state")?;
     session.change_port().context("after a power cut")?;
 
     let mut lines = ask(site, "export")?;
-    lines.iter_mut().filter_map(|line| line.get_mut("idleSeconds")).for_each(|idle| *idle = json!(24 * 3600));
+    // With other addresses, they can't find their ids in the rows that they left behind.
+    for (port, line) in (1..).zip(lines.iter_mut().filter(|line| line.get("idleSeconds").is_some())) {
+        (line["client"], line["idleSeconds"]) = (json!(format!("10.1.0.7:{port}")), json!(24 * 3600));
+    }
     fs::write(site.file("saved"), String::from_iter(lines.iter().map(|line| format!("{line}\n"))))?;
-    lose_tables(site, running)?;
-    let _running = start(site, "-ma 1024")?;
+    forget_all_but(site, None)?;
     ask(site, &format!("import -f {}", site.file("saved").display()))?;
     check_explanation_for_an_idle_sender(site)?;
     session.change_port().context("after an import, and a day of silence")?;
 
     // Only the latest association is left, so the agent must pass the id on to it.
     let last = session.address()?;
-    for row in ask(site, "associations")?.iter().filter(|row| row["client"] != json!(last)) {
-        ask(site, &format!("forget --client {}", row["client"].as_str().context("no client")?))?;
-    }
+    forget_all_but(site, Some(last))?;
     let id = id_of(&ask(site, "associations")?[0])?;
     wait_for("the id to pass on", || {
         let explained = explain(site, "10.1.0.9:9", &id)?;
@@ -89,9 +93,14 @@ fn check_rebalance_of_idle_clients(site: &Site, id: &str) -> Result<()> {
             [&explained["decidedBy"], &explained["backend"]],
             [&json!("association"), &row["backend"]]
         );
-        assert_eq!(id_of(&row)?, id);
+        assert_eq!(row["learnedIds"], json!([{"id": id, "contested": true}]));
     }
-    Ok(())
+    wait_for("the id to lead to the server that issued it", || {
+        let explained = explain(site, "10.1.0.9:9", id)?;
+        let outcome = json!([explained["decidedBy"], explained["backend"]]);
+        ensure!(outcome == json!(["learned_id", site.servers[1].address]), "{explained}");
+        Ok(())
+    })
 }
 
 fn id_of(row: &Value) -> Result<String> {

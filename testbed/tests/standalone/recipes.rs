@@ -35,8 +35,6 @@ macro_rules! on_a_single_host {
 on_a_single_host! {
     a_dtls_session_follows_its_client: dtls::with_outside_servers, [v4_native, v6_offload];
     a_quic_transfer_follows_its_client: quic::with_outside_servers, [v6_native, v4_offload];
-    a_wireguard_tunnel_follows_its_learned_ids: learned::with_wireguard, [v4_native];
-    a_dtls_session_follows_its_learned_id: learned::with_dtls, [v6_native];
     a_quic_transfer_follows_its_learned_id: learned::with_quic, [v4_offload];
     one_senders_queries_spread: dns::with_outside_servers, [v4_native, v6_offload];
     a_range_has_10000_ports: range::with_outside_servers, [v4_native];

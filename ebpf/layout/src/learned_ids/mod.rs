@@ -13,7 +13,10 @@ use crate::{BackendId, GroupId};
 
 /// How many ids an association holds.
 pub const HELD: usize = 3;
-pub const INDEX_ENTRIES: usize = 8;
+/// For each bucket. A full table's ids take three quarters of them, so no id has to displace another.
+pub const INDEX_ENTRIES: usize = (HELD + 1) * SLOTS;
+/// How many associations with one id the index lists. The id leads to their backend until the last of them ends.
+pub const ENTRIES_PER_ID: u32 = 4;
 /// In ticks. A client that has been silent for so long may have lost its port to another (RFC 4787, REQ-5).
 pub const IDLE: u32 = 300;
 
@@ -51,8 +54,8 @@ impl LearnedId {
 
 /// An association's ids, the latest first.
 ///
-/// An id is *contested* if it already led to another backend when this client showed it. It then keeps this client
-/// with its own backend, but leads no other sender there.
+/// An id is *contested* if it already led to another backend when this client showed it, or if the client has been
+/// moved since. It then keeps this client with its own backend, but leads no other sender there.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct LearnedIds {
@@ -112,6 +115,12 @@ impl LearnedIds {
             ([id, latest, second], flags << 1 & 0b110)
         };
         Self { ids, contested: flags | u64::from(is_contested) }
+    }
+
+    /// For a client that gets another backend, which did not issue its ids.
+    #[must_use]
+    pub fn all_contested(self) -> Self {
+        (0..HELD).rfold(Self::NONE, |all, place| all.with(self.ids[place], true))
     }
 
     /// The latest of these ids and a copy's. A list that has the other's latest id has seen all that the other has.
@@ -174,7 +183,7 @@ pub struct IdBucket {
     pub index: [IndexEntry; INDEX_ENTRIES],
 }
 
-const _: () = assert!(size_of::<IdBucket>() == 192);
+const _: () = assert!(size_of::<IdBucket>() == 256);
 
 /// A slot's number, and above it 32 bits of an id's hash. 0 if it was never used.
 #[repr(transparent)]
@@ -277,6 +286,15 @@ mod tests {
                     .map(|(id, flag)| (id.word(), flag))
                     .eq(held.map(|word| (word, word % 2 == 1)))
             );
+        }
+    }
+
+    #[test]
+    fn a_moved_client_keeps_its_ids_in_order_and_none_of_them_steers() {
+        for words in [&[][..], &[2], &[4, 3, 2]] {
+            let moved = ids(words).all_contested();
+            assert!(moved.iter().map(|(id, _)| id.word()).eq(words.iter().copied()));
+            assert!(!moved.steers_by(|_| true));
         }
     }
 

@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 use ulb_layout::learned_ids::{HELD, IdsUpdate, LearnedId, SlotNumber};
 use ulb_layout::table::Value;
 
-use super::index::{ulb_add_to_index, ulb_search_index};
+use super::index::{add_to_index, ulb_search_index};
 use super::{Holder, ulb_value_at};
 use crate::ethernet::ETHERNET;
 use crate::maps::learned_ids::RowRef;
@@ -47,7 +47,7 @@ extern "C" fn ulb_merge_row(request: &mut IdsUpdate, slot: u32) -> bool {
     true
 }
 
-/// Makes one of the slot's ids lead there, unless it is contested or leads to another association.
+/// Makes one of the slot's ids lead there, unless it is contested or leads to another backend.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn ulb_index_id(slot: u32, place: u32) -> bool {
@@ -59,8 +59,9 @@ extern "C" fn ulb_index_id(slot: u32, place: u32) -> bool {
         1 => ids.at(1),
         _ => ids.at(2),
     };
-    id != LearnedId::NONE
-        && !is_contested
-        && ulb_search_index(slot.is_v4(), holder.group(), id.word()) == 0
-        && ulb_add_to_index(slot.0, holder.group(), id.word())
+    if id == LearnedId::NONE || is_contested {
+        return false;
+    }
+    let led_to = ulb_search_index(slot.is_v4(), holder.group(), id.word());
+    (led_to == 0 || led_to == holder.backend()) && add_to_index(slot, holder.group(), id)
 }

@@ -8,7 +8,7 @@ use ulb_layout::learned_ids::{IdRow, LearnedId, SlotNumber, owner};
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{BackendId, Decision, GroupId, TableUpdate, UpdateFlags};
 
-use self::index::{ulb_add_to_index, ulb_search_index};
+use self::index::{add_to_index, ulb_follow_entry, ulb_search_index};
 pub use self::merge::merge_batch;
 use crate::maps::learned_ids::{IdEvent, RowRef, count};
 use crate::maps::{self, HostRef};
@@ -108,7 +108,11 @@ pub extern "C" fn ulb_learn_id(packet: &mut PacketContext) -> Done {
 fn learn(packet: &PacketContext) -> Option<()> {
     let (_, id) = id_in(packet)?;
     let slot = own_slot(packet);
-    match ulb_hold_id(slot, id.word()) {
+    let learned = ulb_hold_id(slot, id.word());
+    if learned != 0 {
+        ulb_index_new_id(slot, id.word());
+    }
+    match learned {
         1..REPORTS_PER_TICK => report(packet, slot, UpdateFlags::empty()),
         REPORTS_PER_TICK => report(packet, slot, UpdateFlags::SWITCHED),
         _ => return None,
@@ -135,10 +139,22 @@ fn hold(slot: SlotNumber, id: u64) -> Option<u8> {
     count(holder.group(), IdEvent::Learned);
     if is_contested {
         count(holder.group(), IdEvent::Contested);
-    } else if led_to == 0 && !ulb_add_to_index(slot.0, holder.group(), id.word()) {
-        count(holder.group(), IdEvent::Unindexed);
     }
     Some(learned)
+}
+
+/// Lists the slot's association under the id, unless that is contested. Within [`hold`], this would take too much stack.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn ulb_index_new_id(slot: u32, id: u64) -> Done {
+    let slot = SlotNumber(slot);
+    if let (Some(holder), Some(id)) = (Holder::at(slot), LearnedId::new(id))
+        && ulb_follow_entry(slot.0, holder.group(), id.word()) != 0
+        && !add_to_index(slot, holder.group(), id)
+    {
+        count(holder.group(), IdEvent::Unindexed);
+    }
+    Done::Done
 }
 
 #[inline(never)]

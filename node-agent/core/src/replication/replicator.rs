@@ -106,7 +106,7 @@ impl Replicator {
         tick: u32,
         groups: &ReplicatedGroups,
     ) -> [Entry; 2] {
-        [Entry::removal(Association { tick, ..old }), self.entry(moved(old, backend), groups)]
+        [Entry::removal(Association { tick, ..old }), self.entry(old.moved_to(backend), groups)]
     }
 
     /// The tombstones, which a catch-up sends first, in [`removal_batches`].
@@ -268,11 +268,6 @@ pub fn removal_batches(mut removals: &[Entry]) -> impl Iterator<Item = &[Entry]>
     })
 }
 
-/// A SNAT mapping counts for one server only.
-fn moved(old: Association, backend: u64) -> Association {
-    Association { backend, snat: None, ..old }
-}
-
 /// Changes a moved client's backend in one step. Between a removal and an addition, a packet would get a new pick.
 fn follow_move<T: ReplicaTable>(
     removal: &Association,
@@ -288,7 +283,7 @@ fn follow_move<T: ReplicaTable>(
         && ours.backend == removal.backend
         && groups.period(&ours) <= groups.period(removal)
     {
-        table.replace(&ours, Some(&moved(ours, successor.backend)))?;
+        table.replace(&ours, Some(&ours.moved_to(successor.backend)))?;
         effects.ended.push(Entry::removal(ours));
     }
     Ok(())

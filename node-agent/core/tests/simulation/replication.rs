@@ -2,6 +2,7 @@
 
 use ulb_core::peer::Protocol;
 use ulb_core::replication::MAX_BATCH;
+use ulb_layout::learned_ids::{LearnedId, LearnedIds};
 
 use crate::network::LinkQuality;
 use crate::world::{ANNOUNCED, ROUTED, Simulation, name};
@@ -162,6 +163,30 @@ fn moves_reach_all_nodes_and_one_that_missed_them_does_not_undo_them() {
         for node in &world.nodes {
             assert!(wanted.iter().all(|(client, backend)| node.kernel.backends()[client] == *backend));
         }
+    }
+}
+
+#[test]
+fn a_moved_clients_id_leads_to_its_new_backend_on_no_node() {
+    let mut world = Simulation::new(3, 0);
+    world.traffic = (0, 0);
+    world.run(10.0);
+    let [group, _] = ulb_core::portable::group_identities(ROUTED);
+    let client = (group, ([100, 64, 0, 1], 1).into());
+    let clock = (world.tick(), world.config.balancers[ROUTED].period_shift());
+    let ids = |is_contested| LearnedIds::NONE.with(LearnedId::new(7).unwrap(), is_contested);
+    world.nodes[0].kernel.forward(client, 3, clock);
+    world.run(3.0);
+    for node in &mut world.nodes {
+        node.kernel.table.get_mut().get_mut(&client).unwrap().ids = ids(false);
+    }
+    world.move_client(0, client, 4);
+    // The simulated network speaks a version that has no ids.
+    for batch in world.removals_for_catch_up(0) {
+        (1..3).for_each(|follower| world.receive(follower, &batch, Protocol::V3));
+    }
+    for node in &world.nodes {
+        assert_eq!(node.kernel.get(client).map(|it| (it.backend, it.ids)), Some((4, ids(true))));
     }
 }
 

@@ -121,7 +121,7 @@ impl Rebalancer {
             attempts.into_iter().zip(updates).filter(|((_, to), result)| result.value.backend() == *to);
         let moved: Arc<[Moved]> = done.map(|((moved, _), _)| moved).collect();
         replica.note_replaced();
-        let successors = Vec::from_iter(moved.iter().map(|&(old, backend)| Association { backend, ..old }));
+        let successors = Vec::from_iter(moved.iter().map(|&(old, backend)| old.moved_to(backend)));
         replica.adopt_ids(&ids, &successors)?;
         // Where replication listens, it revokes the reply records, on whichever node they are.
         if let Err(broadcast::error::SendError(moved)) = replica.moved.send(Arc::clone(&moved)) {

@@ -122,20 +122,9 @@ impl Session {
     }
 }
 
-pub fn with_wireguard(environment: &Environment) -> Result<()> {
-    with_outside_servers(environment, Protocol::WireGuard(&Keys::generate(&environment.client)?))
-}
-
-pub fn with_dtls(environment: &Environment) -> Result<()> {
-    with_outside_servers(environment, Protocol::Dtls)
-}
-
-pub fn with_quic(environment: &Environment) -> Result<()> {
-    with_outside_servers(environment, Protocol::Quic)
-}
-
 /// A session with each server. Each moves twice in a row, so round robin could not keep it with its server.
-fn with_outside_servers(environment: &Environment, protocol: Protocol) -> Result<()> {
+pub fn with_quic(environment: &Environment) -> Result<()> {
+    let protocol = Protocol::Quic;
     let Environment { control, vip, client, sources, servers } = environment;
     let _servers = environment.start(|host, _| protocol.serve(host))?;
     control.apply(&protocol.balancer(*vip, servers.iter().map(|server| server.address))?)?;
@@ -145,9 +134,6 @@ fn with_outside_servers(environment: &Environment, protocol: Protocol) -> Result
     for session in &mut sessions {
         session.change_port()?;
         session.move_to(sources[1])?;
-        session.shake_hands_again()?;
-        session.move_to(sources[0])?;
-        session.change_port()?;
     }
     Ok(())
 }

@@ -17,7 +17,10 @@ pub struct Device {
 impl Device {
     pub fn connect(host: &Host, server: SocketAddr) -> Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        Ok(Self { transfer: runtime.block_on(Transfer::open(host, server.ip(), server))?, runtime })
+        let mut transfer = runtime.block_on(Transfer::open(host, server.ip(), server))?;
+        // quinn changes its id once, when the server's first packets offer more. Later questions have the lasting id.
+        runtime.block_on(transfer.exchange())?;
+        Ok(Self { transfer, runtime })
     }
 }
 
