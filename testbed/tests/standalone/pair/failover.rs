@@ -13,6 +13,7 @@ fn no_client_moves_through_a_stop_a_power_cut_and_a_return(site: &Site) -> Resul
     let mut pair = Pair::started(site)?;
     let first = pair.wait_for_leader(&BOTH)?;
     let (second, crowd) = (1 - first, Crowd::start(site, pair.vip())?);
+    pair.wait_until_in_step()?;
 
     pair.stop(first, Signal::SIGTERM)?;
     pair.wait_for_leader(&[second])?;
@@ -92,6 +93,7 @@ fn the_pair_takes_a_vip_over_from_keepalived(site: &Site) -> Result<()> {
         pair.start(&BOTH)?;
         pair.wait_until_in_step()?;
         let crowd = Crowd::start(site, pair.vip())?;
+        pair.wait_until_in_step()?;
         host.sh(&format!("ip address delete {vip}/32 dev eth0"))?;
         pair.wait_for_leader(&BOTH)?;
         crowd.check_undisturbed("keepalived's end")?;

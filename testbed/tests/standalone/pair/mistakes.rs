@@ -49,6 +49,7 @@ fn a_key_is_changed_without_a_loss(site: &Site) -> Result<()> {
     let mut pair = Pair::started(site)?;
     pair.wait_for_leader(&BOTH)?;
     let crowd = Crowd::start(site, pair.vip())?;
+    pair.wait_until_in_step()?;
     for keys in [[KEY, NEXT_KEY].concat(), [NEXT_KEY, KEY].concat(), NEXT_KEY.into()] {
         for index in BOTH {
             pair.write_key(index, &keys)?;

@@ -61,6 +61,7 @@ fn both_hosts_take_packets_and_one_that_stops_withdraws_first(site: &Site) -> Re
             .metric("ulb_balancer_packets_total", &["balancer=\"routed\"", "direction=\"to_backend\""])?;
         ensure!(taken > 0.0, "{} has taken no packet", member.host.name());
     }
+    pair.wait_until_in_step()?;
     pair.stop(0, Signal::SIGTERM)?;
     wait_for_hops(&addresses[1..])?;
     pair.members[0].port.set("down")?;

@@ -207,6 +207,7 @@ fn ports_stay_when_a_router_spreads_both_directions_and_loses_a_path(site: &Site
             host.name()
         );
     }
+    pair.wait_until_in_step()?;
     pair.stop(0, Signal::SIGTERM)?;
     wait_for_paths(&hosts[1..])?;
     pair.members[0].port.set("down")?;
