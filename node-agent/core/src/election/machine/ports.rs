@@ -1,7 +1,8 @@
 //! Which leader has the common SNAT ports. See [`PortShare`].
 //!
 //! A leader gets them only after every other candidate has been heard to claim nothing, and has been copied. It keeps
-//! them for as long as it leads, but for those that a change of the candidates may put into a block. So a successor that can't hear the old leader makes do with its own block.
+//! them for as long as it leads, but for those that a change of the candidates may put into a block. So a successor
+//! that can't hear the old leader makes do with its own block.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
