@@ -1,6 +1,5 @@
 //! Applies `limits.perClient`, with the table that `ulb_layout::client_rate` lays out.
 
-use aya_ebpf::helpers::bpf_map_lookup_elem;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use ulb_decide::PacketContext;
@@ -58,10 +57,7 @@ struct BucketRef(*mut ClockBucket);
 impl BucketRef {
     #[inline(always)]
     fn at(index: u32) -> Option<Self> {
-        let table = CLIENT_CLOCKS_AT.get_ptr_mut(0)?;
-        // SAFETY: the verifier checks that it is a map, and the size of its key.
-        let bucket = unsafe { bpf_map_lookup_elem(table.cast(), (&raw const index).cast()) };
-        (!bucket.is_null()).then_some(Self(bucket.cast()))
+        maps::inner_value(&CLIENT_CLOCKS_AT, index).map(Self)
     }
 
     #[inline(always)]

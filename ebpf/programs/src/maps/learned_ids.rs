@@ -2,7 +2,7 @@
 
 use core::mem::offset_of;
 
-use aya_ebpf::helpers::{bpf_get_smp_processor_id, bpf_map_lookup_elem};
+use aya_ebpf::helpers::bpf_get_smp_processor_id;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use ulb_layout::GroupId;
@@ -12,7 +12,7 @@ use ulb_layout::learned_ids::{
 use ulb_layout::snat::PoolKey;
 use ulb_layout::table::SLOTS;
 
-use super::{Trie, longest_match};
+use super::{Trie, inner_value, longest_match};
 use crate::atomic::Word;
 use crate::verifier::opaque;
 
@@ -46,7 +46,7 @@ pub fn count(group: GroupId, event: IdEvent) {
 #[inline(always)]
 pub fn cache_word(hash: u64) -> Option<Word> {
     // SAFETY: the helper takes nothing, and the map's value is one aligned word.
-    unsafe { Some(Word::new(lookup(&HELD_IDS_AT, cache::place(hash, bpf_get_smp_processor_id()))?)) }
+    unsafe { Some(Word::new(inner_value(&HELD_IDS_AT, cache::place(hash, bpf_get_smp_processor_id()))?)) }
 }
 
 /// Other CPUs write to a bucket, so no reference to one is made.
@@ -57,8 +57,11 @@ impl IdBucketRef {
     #[inline(always)]
     pub fn at(is_v4: bool, bucket: u32) -> Option<Self> {
         // The verifier wants each call to be for one map.
-        let pointer =
-            if is_v4 { lookup(&LEARNED_IDS_V4_AT, bucket) } else { lookup(&LEARNED_IDS_V6_AT, bucket) };
+        let pointer = if is_v4 {
+            inner_value(&LEARNED_IDS_V4_AT, bucket)
+        } else {
+            inner_value(&LEARNED_IDS_V6_AT, bucket)
+        };
         pointer.map(Self)
     }
 
@@ -80,13 +83,6 @@ impl IdBucketRef {
         // SAFETY: an aligned word of the map's value.
         unsafe { Word::new((&raw mut (*self.0).index).cast::<u64>().add(place % INDEX_ENTRIES)) }
     }
-}
-
-#[inline(always)]
-fn lookup<T>(outer: &'static Array<u32>, index: u32) -> Option<*mut T> {
-    // SAFETY: the outer map's value is a map, whose key is a `u32`.
-    let value = unsafe { bpf_map_lookup_elem(outer.get_ptr_mut(0)?.cast(), (&raw const index).cast()) };
-    (!value.is_null()).then_some(value.cast())
 }
 
 #[derive(Clone, Copy)]

@@ -180,6 +180,16 @@ pub fn word(array: &'static Array<u64>, id: GroupId) -> Option<Word> {
     Some(unsafe { Word::new(array.get_ptr_mut(id.into())?) })
 }
 
+/// An entry of the array that `outer` holds, which is really an array of one map.
+#[inline(always)]
+pub fn inner_value<V>(outer: &'static Array<u32>, index: u32) -> Option<*mut V> {
+    // SAFETY: the verifier checks that it is a map, and the size of its key.
+    let value = unsafe {
+        aya_ebpf::helpers::bpf_map_lookup_elem(outer.get_ptr_mut(0)?.cast(), (&raw const index).cast())
+    };
+    (!value.is_null()).then_some(value.cast())
+}
+
 /// A VIP's entry. It is copied, because [`set_yielded_at`] writes to it.
 #[inline(always)]
 pub fn vip(&address: &Address) -> Option<Vip> {

@@ -12,7 +12,7 @@ use ulb_layout::GroupId;
 use ulb_layout::snat::cache::CacheLine;
 use ulb_layout::snat::{Holder, Mapping, MappingKey, PoolKey, PortKey, SnatPool};
 
-use super::{Trie, longest_match};
+use super::{Trie, inner_value, longest_match};
 
 // Each is really an array of one map, which the agent pins before it loads the programs. aya can't pin such an array.
 #[map]
@@ -41,10 +41,7 @@ pub fn holders() -> Option<InnerMap<PortKey, Holder>> {
 
 #[inline(always)]
 pub fn cache_line(index: u32) -> Option<*mut CacheLine> {
-    // SAFETY: the verifier checks the key's size.
-    let line =
-        unsafe { bpf_map_lookup_elem(SNAT_CACHE_AT.get_ptr_mut(0)?.cast(), (&raw const index).cast()) };
-    (!line.is_null()).then_some(line.cast())
+    inner_value(&SNAT_CACHE_AT, index)
 }
 
 /// A hash map. Its keys and values must lie on the stack.
