@@ -17,7 +17,7 @@ else
     build=(cargo test --workspace --locked) names=(packets standalone)
 fi
 # These tests run other projects' servers and routers, which `setup.sh kernels` does not install.
-left_out=(recipes:: bgp:: pair::routed reaches_bird a_dtls_session a_wireguard_client)
+left_out=(recipes:: bgp:: pair::routed a_router_spreads reaches_bird a_dtls_session a_wireguard_client)
 echo "test-kernels: leaving out the tests that match ${left_out[*]}"
 host=$(uname -m)-linux-gnu
 libraries=$unpacked/usr/lib/$host
