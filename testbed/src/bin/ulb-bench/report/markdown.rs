@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Report, Section, Table, Target};
+use super::{Bound, Report, Section, Table};
 use crate::row;
 
 impl Report {
@@ -13,15 +13,18 @@ impl Report {
     }
 
     pub(super) fn targets(&self) -> String {
-        let mut table = Table::new("", &["figure", "measured", "target, at most", "verdict"]);
+        let mut table = Table::new("", &["figure", "measured", "target", "verdict"]);
         for target in self.sections.iter().flat_map(|section| &section.findings.targets) {
             let verdict = match target.lost_percent {
                 _ if target.is_met() => "met".to_owned(),
                 Some(lost) => format!("**missed**: {}% lost", figure(lost)),
                 None => "**missed**".to_owned(),
             };
-            let Target { figure, measured, at_most, .. } = target.clone();
-            table.push(row![figure, measured, at_most, verdict]);
+            let bound = match target.bound {
+                Bound::AtMost(most) => format!("≤ {}", figure(most)),
+                Bound::AtLeast(least) => format!("≥ {}", figure(least)),
+            };
+            table.push(row![&*target.figure, target.measured, bound, verdict]);
         }
         table.markdown()
     }
@@ -75,6 +78,7 @@ pub fn figure(number: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::report::Target;
 
     #[test]
     fn figures_keep_three_digits_and_group_thousands() {
@@ -86,6 +90,12 @@ mod tests {
     fn a_figure_that_is_too_high_or_meaningless_misses_its_target() {
         let met = [1.0, 1.001, -0.1, f64::NAN].map(|figure| Target::at_most("", figure, 1.0).is_met());
         assert_eq!(met, [true, false, false, false]);
+    }
+
+    #[test]
+    fn a_rate_that_is_too_low_or_meaningless_misses_its_target() {
+        let met = [2.0, 1.999, f64::INFINITY].map(|figure| Target::at_least("", figure, 2.0).is_met());
+        assert_eq!(met, [true, false, false]);
     }
 
     #[test]

@@ -59,10 +59,18 @@ pub struct Target {
     figure: String,
     /// `None` if it is not a number.
     measured: Option<f64>,
-    at_most: f64,
+    #[serde(flatten)]
+    bound: Bound,
     /// The share of packets that ulb lost, in percent, if that is clearly more than its peer lost.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     lost_percent: Option<f64>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Bound {
+    AtMost(f64),
+    AtLeast(f64),
 }
 
 /// A table's row, of texts and numbers.
@@ -91,12 +99,16 @@ impl Table {
 
 impl Target {
     pub fn at_most(figure: &str, measured: f64, at_most: f64) -> Self {
-        Self {
-            figure: figure.to_owned(),
-            measured: measured.is_finite().then_some(measured),
-            at_most,
-            lost_percent: None,
-        }
+        Self::new(figure, measured, Bound::AtMost(at_most))
+    }
+
+    pub fn at_least(figure: &str, measured: f64, at_least: f64) -> Self {
+        Self::new(figure, measured, Bound::AtLeast(at_least))
+    }
+
+    fn new(figure: &str, measured: f64, bound: Bound) -> Self {
+        let measured = measured.is_finite().then_some(measured);
+        Self { figure: figure.to_owned(), measured, bound, lost_percent: None }
     }
 
     /// A lost packet costs little, so a cost meets no target if ulb lost more than its peer.
@@ -107,8 +119,11 @@ impl Target {
 
     /// A negative cost says that the baseline was noisy, and meets nothing.
     fn is_met(&self) -> bool {
-        self.lost_percent.is_none()
-            && self.measured.is_some_and(|measured| (0.0..=self.at_most).contains(&measured))
+        let range = match self.bound {
+            Bound::AtMost(most) => 0.0..=most,
+            Bound::AtLeast(least) => least..=f64::INFINITY,
+        };
+        self.lost_percent.is_none() && self.measured.is_some_and(|measured| range.contains(&measured))
     }
 }
 
