@@ -44,16 +44,19 @@ impl Speaker {
             IpAddr::V6(address) => ndp_responder(address, if_nametoindex("eth0")?, mac),
         })?;
         let (stop, stopped) = mpsc::channel();
+        let (tell_id, id) = mpsc::channel();
         let run = move || {
-            // ulb takes an address whose probe is not answered within 100 ms, and the tests keep all cores busy.
-            let renice = Command::new("renice").args(["-20", &gettid().to_string()]).output()?;
-            ensure!(renice.status.success(), "renice: {}", String::from_utf8_lossy(&renice.stderr));
+            tell_id.send(gettid())?;
             while stopped.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
                 respond()?;
             }
             Ok(())
         };
-        Ok(Self { stop, thread: std::thread::spawn(run) })
+        let thread = std::thread::spawn(run);
+        // ulb takes an address whose probe is not answered within 100 ms, and the tests keep all cores busy.
+        let renice = Command::new("renice").args(["-20", &id.recv()?.to_string()]).output()?;
+        ensure!(renice.status.success(), "renice: {}", String::from_utf8_lossy(&renice.stderr));
+        Ok(Self { stop, thread })
     }
 
     pub fn stop(self) -> Result<()> {

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 
-use crate::{Answer, Client, Clients, Host, wait_for, wait_for_within};
+use crate::{ANSWER_TIMEOUT, Answer, Client, Clients, Host, wait_for, wait_for_within};
 
-/// How long the last datagrams may take to be answered before they count as lost.
+/// How long after the last round's answers an earlier datagram counts as lost.
 const DRAIN: Duration = Duration::from_secs(3);
 
 impl Host {
@@ -127,9 +127,11 @@ struct Sender {
 
 impl Sender {
     fn run(mut self, interval: Duration, stopped: &mpsc::Receiver<()>) -> Result<Clients> {
+        let mut last = vec![0; self.clients.len()];
         loop {
             for (index, client) in self.clients.iter().enumerate() {
-                self.unanswered[index].insert(client.send_next()?);
+                last[index] = client.send_next()?;
+                self.unanswered[index].insert(last[index]);
                 self.histories.lock()[index].sent += 1;
             }
             let next = stopped.recv_timeout(interval);
@@ -138,6 +140,12 @@ impl Sender {
                 break;
             }
         }
+        // A server that is short of CPU may still have datagrams in its queue.
+        let _ = wait_for_within(ANSWER_TIMEOUT, "the answers to the last round", || {
+            self.collect()?;
+            ensure!(self.unanswered.iter().zip(&last).all(|(unanswered, last)| !unanswered.contains(last)));
+            Ok(())
+        });
         // What is still missing after this shows in the histories as lost.
         let _ = wait_for_within(DRAIN, "the last answers", || {
             self.collect()?;

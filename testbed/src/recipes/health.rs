@@ -1,13 +1,12 @@
 //! Health checks: a real server stops, gets no new clients, and returns.
 
 use std::net::IpAddr;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Control, Environment, coap, dns, wait_until_reached};
-use crate::{Host, wait_for};
+use crate::{ANSWER_TIMEOUT, Host, wait_for};
 
 pub const EXAMPLE: &str = "standalone-health-checks.yaml";
 
@@ -20,7 +19,7 @@ pub fn with_coap_servers(environment: &Environment) -> Result<()> {
 
 pub fn with_dns_servers(environment: &Environment) -> Result<()> {
     stop_and_return(environment, "dns", dns::serve, || {
-        dns::who(&environment.new_client(dns::PORT)?, Duration::from_secs(5))
+        dns::who(&environment.new_client(dns::PORT)?, ANSWER_TIMEOUT)
     })
 }
 

@@ -7,11 +7,27 @@ mod proxy;
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use ulb_testbed::cluster::{Tenant, ULB_NAMESPACE, manifests, shared};
-use ulb_testbed::{Signal, checkout, program, wait_for};
+use ulb_testbed::{Process, Signal, checkout, program, wait_for};
+
+/// Runs `kubectl ulb trace`, which `check` must end, and sees that the kernels then stop tracing.
+///
+/// One at a time: for traces of two balancers a kernel traces all, and other tests' packets would use up its budget.
+fn with_trace(
+    tenant: &Tenant,
+    arguments: &str,
+    check: impl FnOnce(&mut Process) -> Result<()>,
+) -> Result<()> {
+    static TRACING: Mutex<()> = Mutex::new(());
+    let _alone = TRACING.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut trace = command(tenant, &format!("ulb trace {arguments} -n {}", tenant.namespace))?;
+    check(&mut tenant.cluster.control.spawn(&mut trace)?)?;
+    tenant.cluster.nodes.iter().try_for_each(|node| node.host.wait_until_tracing_is_off())
+}
 
 fn command(tenant: &Tenant, arguments: &str) -> Result<Command> {
     let folders = [
@@ -94,16 +110,15 @@ fn the_verbs_agree_with_real_packets_on_both_nodes() -> Result<()> {
         assert!(ulb(tenant, "status echo -o yaml")?.contains("xdpMode: generic"));
         assert!(ulb(tenant, "status ecco").is_err_and(|error| error.to_string().contains("has no balancer")));
 
-        let mut trace = command(tenant, &format!("ulb trace echo -n {}", tenant.namespace))?;
-        let mut trace = tenant.cluster.control.spawn(&mut trace)?;
-        ["tracing on node1", "tracing on node2"].iter().try_for_each(|text| trace.wait_for_log(text))?;
-        tenant.client.route_through(&tenant.cluster.nodes[1 - home])?;
-        clients[0].ask()?;
-        ["passed_on", "delivered", "replied", &client.to_string(), &server]
-            .iter()
-            .try_for_each(|text| trace.wait_for_log(text))?;
-        trace.stop(Signal::SIGKILL)?;
-        tenant.cluster.nodes.iter().try_for_each(|node| node.host.wait_until_tracing_is_off())
+        with_trace(tenant, "echo", |trace| {
+            ["tracing on node1", "tracing on node2"].iter().try_for_each(|text| trace.wait_for_log(text))?;
+            tenant.client.route_through(&tenant.cluster.nodes[1 - home])?;
+            clients[0].ask()?;
+            ["passed_on", "delivered", "replied", &client.to_string(), &server]
+                .iter()
+                .try_for_each(|text| trace.wait_for_log(text))?;
+            trace.stop(Signal::SIGKILL).map(drop)
+        })
     })
 }
 
@@ -187,9 +202,13 @@ fn kubectl_completes_verbs_and_balancers() -> Result<()> {
             (name("s"), "service/dns"),
             (name("svc/"), "svc/dns"),
         ] {
-            let printed =
-                tenant.cluster.control.run(&mut command(tenant, &format!("__complete ulb {typed}"))?)?;
-            assert_eq!(printed.lines().next(), Some(offered));
+            // Completion gives up on a slow API server.
+            wait_for(&format!("{typed:?} to be completed"), || {
+                let printed =
+                    tenant.cluster.control.run(&mut command(tenant, &format!("__complete ulb {typed}"))?)?;
+                ensure!(printed.lines().next() == Some(offered), "{printed}");
+                Ok(())
+            })?;
         }
         let script = tenant.cluster.lab().dir().join("completion.bash");
         std::fs::write(&script, ulb(tenant, "completion bash")?)?;

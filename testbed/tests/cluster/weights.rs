@@ -48,12 +48,12 @@ fn services_of_one_and_nine_pods_split_new_clients_by_weight_and_a_change_moves_
         let mut earlier = Vec::new();
         for (weights, of_each_canary, of_stable) in [([90, 10], 1, 81), ([0, 10], 10, 0), ([90, 0], 0, 90)] {
             set_weights(tenant, "RoundRobin", weights)?;
+            let weighted = 9 * of_each_canary.min(1) + of_stable.min(1);
+            wait_for_backend_metrics(tenant, 10, weighted)?;
             for (clients, counts) in new_clients(tenant, 90)? {
                 assert_eq!((&counts[..9], counts[9]), (&[of_each_canary; 9][..], of_stable), "{weights:?}");
                 earlier.push(clients);
             }
-            let weighted = 9 * of_each_canary.min(1) + of_stable.min(1);
-            wait_for_backend_metrics(tenant, 10, weighted)?;
             fleet = fleet.check_undisturbed(&format!("the weights {weights:?}"))?;
         }
 
@@ -68,13 +68,15 @@ fn services_of_one_and_nine_pods_split_new_clients_by_weight_and_a_change_moves_
 }
 
 fn wait_for_backend_metrics(tenant: &Tenant, ready: usize, weighted: usize) -> Result<()> {
-    let (node, own) = (&tenant.cluster.nodes[0], format!("namespace={:?}", tenant.namespace));
+    let own = format!("namespace={:?}", tenant.namespace);
     wait_for(&format!("{ready} ready pods, of which {weighted} have a weight"), || {
-        let found = [
-            node.metric("ulb_backends", &[&own, "ipv4", r#"state="ready""#])? as usize,
-            node.metric("ulb_backends_weighted", &[&own, "ipv4"])? as usize,
-        ];
-        ensure!(found == [ready, weighted], "there are {found:?}");
+        for (node, family) in tenant.cluster.nodes.iter().flat_map(|node| [(node, "ipv4"), (node, "ipv6")]) {
+            let found = [
+                node.metric("ulb_backends", &[&own, family, r#"state="ready""#])? as usize,
+                node.metric("ulb_backends_weighted", &[&own, family])? as usize,
+            ];
+            ensure!(found == [ready, weighted], "{} has {found:?} in {family}", node.name());
+        }
         Ok(())
     })
 }

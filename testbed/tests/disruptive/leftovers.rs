@@ -69,6 +69,8 @@ fn a_pod_that_reuses_an_address_does_not_inherit_its_clients() -> Result<()> {
         let before = clients.servers()?;
 
         tenant.kubectl("delete pod local remote --timeout 90s")?;
+        // The heirs would look the same to a later wait.
+        tenant.cluster.wait_for_backends(&tenant.namespace, "echo", &pods[..1])?;
         for old in &pods[1..] {
             tenant.cluster.node_of(old)?.reuse_addresses_of(old)?;
             // Even the name is the same: only the UID tells them apart.

@@ -65,8 +65,12 @@ fn each_listener_leads_to_its_oldest_route() -> Result<()> {
         wait_for("the younger route to take the port", || {
             let question =
                 format!("explain udproute/to-all --client 192.0.2.200:9 --to {}:5001", tenant.vips[0]);
-            let explained = ulb_json(tenant, &question)?;
-            ensure!(column(&explained[0]["nodes"], "backend").contains(&json!("c")), "{explained:?}");
+            let nodes = ulb_json(tenant, &question)?.remove(0)["nodes"].take();
+            // Each node must have the port, and either pick the pod or ask the home.
+            let takers = column(&nodes, "backend").into_iter().zip(column(&nodes, "home"));
+            let takers = takers.filter(|(backend, home)| backend == "c" || home.is_string());
+            ensure!(takers.count() == tenant.cluster.nodes.len(), "{nodes}");
+            ensure!(column(&nodes, "backend").contains(&json!("c")), "{nodes}");
             Ok(())
         })?;
         tenant.wait_until_routed("udproute/to-all", &tenant.vips, &pods[2..])?;

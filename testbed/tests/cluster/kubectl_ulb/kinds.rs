@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use ulb_testbed::cluster::{PORT, Tenant, manifests, shared};
+use ulb_testbed::wait_for;
 
-use super::{column, command, ulb, ulb_json};
+use super::{column, ulb, ulb_json, with_trace};
 
 #[test]
 fn every_verb_takes_a_service() -> Result<()> {
@@ -30,12 +31,12 @@ fn every_verb_takes_a_service() -> Result<()> {
         ulb(tenant, &format!("import service/echo -f {}", file.display()))?;
         assert!(ulb(tenant, "associations service/echo")?.contains(&address.to_string()));
 
-        let mut trace = command(tenant, &format!("ulb trace svc/echo --count 1 -n {}", tenant.namespace))?;
-        let mut trace = tenant.cluster.control.spawn(&mut trace)?;
-        ["tracing on node1", "tracing on node2"].iter().try_for_each(|text| trace.wait_for_log(text))?;
-        client.ask()?;
-        trace.wait_for_log(&address.to_string())?;
-        trace.wait()?;
+        with_trace(tenant, "svc/echo --count 1", |trace| {
+            ["tracing on node1", "tracing on node2"].iter().try_for_each(|text| trace.wait_for_log(text))?;
+            client.ask()?;
+            trace.wait_for_log(&address.to_string())?;
+            trace.wait().map(drop)
+        })?;
 
         let path = format!("/balancers/{}/service/echo/healthz", tenant.namespace);
         let agent = (tenant.cluster.nodes[0].addresses[0], 9478).into();
@@ -72,10 +73,22 @@ fn verbs_know_only_the_ports_that_a_balancer_serves_and_refuse_one_that_serves_n
         tenant.delete("taker")?;
         let tcp = json!({"ports": [{"name": "tcp", "protocol": "TCP", "port": 80}]});
         tenant.apply(&[manifests::load_balancer("echo", tcp)])?;
-        tenant.wait_until_ready("service/echo")?;
+        wait_until_each_node_refuses(tenant, "serves no UDP port itself")?;
         assert_eq!(listed_ports()?, json!([]));
         check_verbs_refuse(tenant, &file, "serves no UDP port itself");
         Ok(())
+    })
+}
+
+/// A Service has no generation, so its `Ready` does not tell whether the nodes have an edit.
+fn wait_until_each_node_refuses(tenant: &Tenant, words: &str) -> Result<()> {
+    tenant.cluster.nodes.iter().try_for_each(|node| {
+        wait_for(&format!("{} to say {words:?}", node.name()), || {
+            let asked = ulb(tenant, &format!("associations service/echo --node {}", node.name()));
+            let refusal = asked.err().context("it still serves")?.to_string();
+            ensure!(refusal.contains(words), "{refusal}");
+            Ok(())
+        })
     })
 }
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use ulb_testbed::cluster::{PORT, manifests, shared};
 use ulb_testbed::{Client, wait_for};
 
-use super::{command, ulb, ulb_json};
+use super::{ulb, ulb_json, with_trace};
 
 #[test]
 fn every_copy_has_the_last_of_the_ports_that_a_client_used_in_quick_succession() -> Result<()> {
@@ -67,13 +67,13 @@ fn trace_status_and_explain_tell_of_a_wrong_target_port_until_it_is_mended() -> 
         lead_to(7999)?;
         assert_eq!(says_closed()?, [false; 2]);
 
-        let arguments =
-            format!("ulb trace echo --drops --count 1 --node {} -n {}", pods[0].node, tenant.namespace);
-        let mut trace = tenant.cluster.control.spawn(&mut command(tenant, &arguments)?)?;
-        trace.wait_for_log("tracing on")?;
-        client.socket().send(b"anyone?")?;
-        trace.wait_for_log("port_closed")?;
-        assert!(trace.wait()?.success() && trace.log().contains(":7999"), "{}", trace.log());
+        with_trace(tenant, &format!("echo --drops --count 1 --node {}", pods[0].node), |trace| {
+            trace.wait_for_log("tracing on")?;
+            client.socket().send(b"anyone?")?;
+            trace.wait_for_log("port_closed")?;
+            assert!(trace.wait()?.success() && trace.log().contains(":7999"), "{}", trace.log());
+            Ok(())
+        })?;
         assert_eq!(says_closed()?, [true; 2]);
         let status = ulb(tenant, "status echo -o json")?;
         ensure!(status.contains(r#""BackendPortsOpen""#) && status.contains(r#""PortClosed""#), "{status}");

@@ -1,9 +1,9 @@
 //! TCP and SCTP ports, which kube-proxy serves on the addresses that ulb announces.
 
-use std::net::{IpAddr, Ipv6Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use ulb_testbed::cluster::{PORT, Pod, Tenant, condition, manifests, shared};
 use ulb_testbed::paths::Netns;
@@ -23,10 +23,12 @@ fn listen_in(tenant: &Tenant, pod: &Pod) -> Result<TcpListener> {
 /// Connects to each VIP once kube-proxy serves it, and returns the client's addresses as the listener saw them.
 fn connect(tenant: &Tenant, listener: &TcpListener) -> Result<Vec<IpAddr>> {
     listener.set_nonblocking(true)?;
-    let seen_through = |frontend| {
+    let seen_through = |frontend: SocketAddr| {
         wait_for(&format!("a connection to {frontend}"), || {
             let _client = tenant.client.enter(|| Ok(TcpStream::connect_timeout(&frontend, SECOND)?))?;
-            Ok(listener.accept()?.1.ip().to_canonical())
+            // An earlier attempt's connection may still wait.
+            let mut clients = std::iter::from_fn(|| Some(listener.accept().ok()?.1.ip().to_canonical()));
+            clients.find(|client| client.is_ipv4() == frontend.is_ipv4()).context("the listener has none")
         })
     };
     tenant.frontends().into_iter().map(seen_through).collect()

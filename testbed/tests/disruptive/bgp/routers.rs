@@ -35,14 +35,16 @@ fn an_edit_or_a_restart_that_concerns_one_of_two_routers_leaves_the_others_sessi
 
         let mut tagged = announced_by("Bgp");
         tagged["announce"]["bgp"] = json!({"communities": ["64512:100"]});
-        keeping_all_routes(tenant, edge, || tenant.apply(&[tenant.balancer(tagged)]))?;
-        for router in &edge.routers {
-            wait_for("the community", || {
-                let routes = router.routes()?;
-                ensure!(routes.iter().all(|route| route.communities.contains("64512:100")), "{routes:?}");
-                Ok(())
-            })?;
-        }
+        keeping_all_routes(tenant, edge, || {
+            tenant.apply(&[tenant.balancer(tagged)])?;
+            edge.routers.iter().try_for_each(|router| {
+                wait_for("the community", || {
+                    let routes = router.routes()?;
+                    ensure!(routes.iter().all(|route| route.communities.contains("64512:100")), "{routes:?}");
+                    Ok(())
+                })
+            })
+        })?;
         assert_eq!([edge.connections(0)?, edge.connections(1)?], before);
 
         // The hold time is agreed on as a session opens.

@@ -39,8 +39,6 @@ fn flap(tenant: &Tenant, controlled: &mut ControlledPod) -> Result<()> {
     controlled.probed = None;
     wait_for_backends(tenant, "lingering", 1)?;
     assert!(!tenant.clients(6)?.servers()?.contains(&controlled.pod.name), "an unready pod got a new client");
-    // This is how long the flap lasts, and not a wait.
-    std::thread::sleep(Duration::from_secs(2));
     controlled.pass_probes(tenant)?;
     wait_for_backends(tenant, "ready", 3)
 }
