@@ -71,11 +71,13 @@ impl IdBucketRef {
         RowRef(unsafe { (&raw mut (*self.0).rows).cast::<IdRow>().add(place % SLOTS) })
     }
 
-    /// Starts to fetch the first two rows, which most clients have. That cache miss then overlaps the association's.
+    /// Starts to fetch the rows' two cache lines. Their misses then overlap the association's.
     #[inline(always)]
     pub fn prefetch(self) {
-        // SAFETY: the first word of the map's value.
-        unsafe { Word::new(self.0.cast()) }.load();
+        for place in [0, SLOTS - 1] {
+            // SAFETY: a row's first word.
+            unsafe { Word::new(self.row(place).0.cast()) }.load();
+        }
     }
 
     #[inline(always)]

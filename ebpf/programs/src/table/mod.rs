@@ -91,11 +91,14 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
         unsafe { BucketRef::new(bucket) }
     }
 
-    /// Nearly every key lies in its first bucket.
+    /// Looks in the key's first two buckets, and so finds nearly every key without a call.
     #[inline(always)]
-    pub fn find_in_first_bucket(host: HostRef, key: &Key<W>) -> Option<(SlotRef<W>, Value)> {
-        let bucket = Self::bucket(key.hash(host.secret()), 0)?;
-        let slot = bucket.slots().find(|slot| slot.has_key(key))?;
+    pub fn find_in_main_part(host: HostRef, key: &Key<W>) -> Option<(SlotRef<W>, Value)> {
+        let hash = key.hash(host.secret());
+        let (_, slot) = match Self::bucket(hash, 0)?.find(key) {
+            None => Self::bucket(hash, 1)?.find(key)?,
+            Some(found) => found,
+        };
         Some((slot, slot.read(key)?))
     }
 

@@ -32,6 +32,16 @@ impl<const W: usize> BucketRef<W> {
     pub fn slots(self) -> impl Iterator<Item = SlotRef<W>> {
         (0..SLOTS).map(move |index| self.slot(index))
     }
+
+    /// The slot that has this key, and its place.
+    #[inline(always)]
+    pub fn find(self, key: &Key<W>) -> Option<(usize, SlotRef<W>)> {
+        if W > 1 {
+            // The bucket has a second cache line, whose miss then overlaps the first's.
+            self.slot(SLOTS - 1).value();
+        }
+        self.slots().enumerate().find(|(_, slot)| slot.has_key(key))
+    }
 }
 
 impl<const W: usize> SlotRef<W> {

@@ -13,7 +13,7 @@ use crate::maps::{self, Entry, HostRef};
 use crate::table::{Associations, SlotRef};
 use crate::{client, observe, own_ports};
 
-/// The common case: a well-formed packet whose association lies in its first bucket, or whose port has an owner.
+/// The common case: a well-formed packet whose association lies in the table's main part, or whose port has an owner.
 /// `None` sends the packet to [`slow_path`], so this never decides against one.
 #[inline(always)]
 pub fn fast_path<const F: usize>(
@@ -32,7 +32,7 @@ pub fn fast_path<const F: usize>(
     follow_association(host, ip, frontend)
 }
 
-/// Finds and refreshes an association that lies in its first bucket.
+/// Finds and refreshes an association that lies in the table's main part.
 #[inline(always)]
 pub fn follow_association<const F: usize>(
     host: HostRef,
@@ -40,7 +40,7 @@ pub fn follow_association<const F: usize>(
     frontend: Entry<Frontend>,
 ) -> Option<Entry<Backend>> {
     let key = frontend.association_key::<F>(ip.address(End::Source), ip.port(End::Source));
-    refresh(host, ip, frontend, Associations::<F>::find_in_first_bucket(host, &key)?)
+    refresh(host, ip, frontend, Associations::<F>::find_in_main_part(host, &key)?)
 }
 
 /// Returns the association's backend, unless that is gone.

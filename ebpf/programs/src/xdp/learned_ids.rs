@@ -3,15 +3,16 @@
 use ulb_decide::{PacketFlags, association_is_enough};
 use ulb_layout::connection_id::Payload;
 use ulb_layout::learned_ids::{LearnedId, cache, owner};
+use ulb_layout::table::{Key, Value};
 use ulb_layout::{Backend, Frontend, FrontendFlags};
 
 use super::client;
 use super::frame::Frame;
 use crate::ethernet::ETHERNET;
 use crate::ip::{End, IpHeader};
-use crate::maps::learned_ids::{IdBucketRef, cache_word};
+use crate::maps::learned_ids::{IdBucketRef, RowRef, cache_word};
 use crate::maps::{self, Entry, HostRef};
-use crate::table::Associations;
+use crate::table::{Associations, SlotRef};
 
 /// As [`client::fast_path`], for a packet that has no id, or one that its association holds.
 #[inline(always)]
@@ -30,20 +31,33 @@ pub fn fast_path<const F: usize>(
     let id = maps::GROUPS.get(frontend.group.into())?.connection_id.learned_id(&UdpPayload(frame, ip));
     let key = frontend.association_key::<F>(ip.address(End::Source), ip.port(End::Source));
     let (hash, id) = (key.hash(host.secret()), id.unwrap_or(LearnedId::NONE));
-    let (bucket, cached) = (Associations::<F>::geometry().bucket(hash, 0), cache_word(hash)?);
-    let entry = cache::entry(hash, id, host.tick());
+    let (entry, cached) = (cache::entry(hash, id, host.tick()), cache_word(hash)?);
     if id == LearnedId::NONE || cached.load() == entry {
-        let (_, slot, old) = Associations::<F>::find_in(bucket, &key)?;
-        return client::refresh(host, ip, frontend, (slot, old));
+        return client::follow_association(host, ip, frontend);
     }
-    let rows = IdBucketRef::at(F == 1, bucket)?;
-    rows.prefetch();
-    let (place, slot, old) = Associations::<F>::find_in(bucket, &key)?;
-    if !rows.row(place).read().ids_of(owner(hash, old.backend())).contains(id) {
+    let (row, slot, old) = match find_with_row(&key, hash, 0) {
+        None => find_with_row(&key, hash, 1)?,
+        Some(found) => found,
+    };
+    if !row.read().ids_of(owner(hash, old.backend())).contains(id) {
         return None;
     }
     cached.store(entry);
     client::refresh(host, ip, frontend, (slot, old))
+}
+
+/// Looks in one of the key's buckets.
+#[inline(always)]
+fn find_with_row<const F: usize>(
+    key: &Key<F>,
+    hash: u64,
+    candidate: usize,
+) -> Option<(RowRef, SlotRef<F>, Value)> {
+    let bucket = Associations::<F>::geometry().bucket(hash, candidate);
+    let rows = IdBucketRef::at(F == 1, bucket)?;
+    rows.prefetch();
+    let (place, slot, value) = Associations::<F>::find_in(bucket, key)?;
+    Some((rows.row(place), slot, value))
 }
 
 /// Of a well-formed packet, all of which lies in the frame's linear part.

@@ -21,14 +21,12 @@ pub fn fast_path<const F: usize>(
         return None;
     }
     let port = ip.port(End::Destination);
-    if !frontend.has(FrontendFlags::RECORDS_PEERS) {
-        let owner =
-            verified_owner(&frontend, port, host.owner_hint(frontend.group, frontend.block_of(port)?))?;
-        if !may_be_hairpin(ip, &owner) {
-            return Some(owner);
-        }
+    // The record names the owner too. But with the hint, the CPU can go on while it waits for the record.
+    let owner = verified_owner(&frontend, port, host.owner_hint(frontend.group, frontend.block_of(port)?))?;
+    if frontend.has(FrontendFlags::RECORDS_PEERS) || may_be_hairpin(ip, &owner) {
+        refresh_record(host, ip, frontend, owner.id)?;
     }
-    verified_owner(&frontend, port, recorded_owner(host, ip, frontend)?)
+    Some(owner)
 }
 
 /// Whether the sender may be another of the outside servers, or pose as a backend. The planner sees to it that those
@@ -40,17 +38,19 @@ fn may_be_hairpin<const F: usize>(ip: IpHeader<F>, owner: &Backend) -> bool {
         || source.is_near(owner.address) && matches!(owner.location(), Location::Outside(_))
 }
 
-/// Finds and refreshes a peer record that lies in its first bucket.
+/// `None` unless the table's main part has a peer record that names this owner.
 #[inline(always)]
-fn recorded_owner<const F: usize>(
+fn refresh_record<const F: usize>(
     host: HostRef,
     ip: IpHeader<F>,
     frontend: Entry<Frontend>,
-) -> Option<BackendId> {
+    owner: BackendId,
+) -> Option<()> {
     let (vip, peer) = (ip.address(End::Destination), ip.address(End::Source));
     let key = Key::reply_record(vip, ip.port(End::Destination), peer, ip.port(End::Source));
-    let (slot, old) = ReplyRecords::find_in_first_bucket(host, &key)?;
-    let new = Value::new(old.backend(), frontend.id, host.tick(), true);
+    let (slot, old) = ReplyRecords::find_in_main_part(host, &key)?;
+    let new = Value::new(owner, frontend.id, host.tick(), true);
     // A record of another frontend is a bypass, or is stale.
-    (new == old || old.frontend() == frontend.id && slot.update(old, new)).then_some(old.backend())
+    let is_current = old.frontend() == frontend.id && old.backend() == owner;
+    (new == old || is_current && slot.update(old, new)).then_some(())
 }

@@ -29,7 +29,7 @@ pub fn from_outside_server<const F: usize>(frame: &Frame, host: HostRef, mut slo
 }
 
 /// The common case of [`to_snat_address`], without a context: a well-formed reply from the port that the client used
-/// last, whose association lies in its first bucket. `None` for any other.
+/// last, whose association lies in the table's main part. `None` for any other.
 #[inline(never)]
 pub fn to_known_port<const F: usize>(frame: &Frame, host: HostRef, address: FrontendId) -> Option<XdpAction> {
     let (headers @ (_, ip), address) = (frame.headers::<F>(0)?, maps::frontend(address)?);
@@ -43,7 +43,7 @@ pub fn to_known_port<const F: usize>(frame: &Frame, host: HostRef, address: Fron
     let holder = snat::cache::client(&port)?;
     let (client, client_port) = holder.client();
     let key = Key::<F>::association(holder.group(), client, client_port);
-    let (_, association) = Associations::<F>::find_in_first_bucket(host, &key)?;
+    let (_, association) = Associations::<F>::find_in_main_part(host, &key)?;
     let frontend = maps::frontend(association.frontend()).filter(|it| it.group == address.group)?;
     let backend = maps::backend_of(frontend.group, association.backend())
         .filter(|it| it.address == port.server && it.answers_from(&frontend, ip.port(End::Source)))?;
