@@ -26,6 +26,7 @@ pub use self::fragments::check_large_datagrams;
 pub use self::in_cluster::{ClusterPaths, balance_pods};
 pub use self::netns::Netns;
 pub use self::no_affinity::NoAffinityFlows;
+pub use self::packet::{Fragment, Packet};
 use crate::{Host, wait_for};
 
 /// The balancer's ports, each with the backend's.

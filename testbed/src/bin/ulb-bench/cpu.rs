@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, gettid};
 
 /// A process's CPU time, which includes the softirqs that interrupted it.
 pub fn of_process(pid: u32) -> Result<Duration> {
@@ -28,11 +28,22 @@ pub struct Core(usize);
 impl Core {
     /// Picks the last core, because the first tends to get the machine's interrupts.
     pub fn last() -> Result<Self> {
+        Self::all()?.pop().context("there is no CPU")
+    }
+
+    pub fn all() -> Result<Vec<Self>> {
         let allowed = sched_getaffinity(Pid::from_raw(0))?;
-        (0..CpuSet::count())
-            .rfind(|&cpu| allowed.is_set(cpu) == Ok(true))
-            .map(Self)
-            .context("there is no CPU")
+        Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).map(Self).collect())
+    }
+
+    pub fn number(self) -> usize {
+        self.0
+    }
+
+    /// Does the work on a thread of its own, which has taken this core.
+    pub fn run<T: Send>(self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        std::thread::scope(|scope| scope.spawn(|| self.take(gettid()).and_then(|()| work())).join())
+            .expect("the work does not panic")
     }
 
     /// Moves a thread here, in the lowest real-time class. Such threads run in turn, each until it

@@ -1,13 +1,13 @@
 //! What the parts without a cluster share: one VIP, two servers, and the agent in native XDP.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use ulb_testbed::cluster::manifests;
-use ulb_testbed::{DEADLINE, Host, Lab, Process};
+use ulb_testbed::{DEADLINE, Host, Interface, Lab, Process};
 
 use crate::options::Options;
 
@@ -18,14 +18,28 @@ pub const CAPACITY: u32 = 1 << 20;
 
 /// A host that plays the clients and both servers, and the balancer's, with one cable between them.
 pub fn wire(lab: &Lab) -> Result<(Host, Host)> {
+    wire_at(lab, &format!("{}/24", VIP.ip()))
+}
+
+/// The same, for a balancer with another address than the VIP.
+pub fn wire_at(lab: &Lab, address: &str) -> Result<(Host, Host)> {
     let (world, balancer) = (lab.host("world")?, lab.host("balancer")?);
     let (far, near) = (world.interface("eth0"), balancer.interface("eth0"));
     far.wire_to(&near)?;
     let [first, second] = SERVERS;
     far.add_addresses(&["10.0.0.100/24", &format!("{first}/24"), &format!("{second}/24")])?;
-    near.add_addresses(&[&format!("{}/24", VIP.ip())])?;
+    near.add_addresses(&[address])?;
     balancer.sh("ip route add default via 10.0.0.100")?;
     Ok((world, balancer))
+}
+
+/// Tells `near`'s host that these servers are at `far`, so that no packet has to wait for that.
+pub fn resolve(servers: &[IpAddr], near: &Interface, far: &Interface) -> Result<()> {
+    servers.iter().try_for_each(|server| {
+        near.host()
+            .sh(&format!("ip neighbour replace {server} lladdr {} dev {}", far.mac()?, near.name()))
+            .map(drop)
+    })
 }
 
 /// Returns once it forwards on `eth0`.
@@ -57,7 +71,7 @@ pub fn start_agent_with_spec(options: &Options, host: &Host, fields: Value) -> R
     start_with(options, host, &format!("-f {}", file.display()))
 }
 
-fn start_with(options: &Options, host: &Host, flags: &str) -> Result<Process> {
+pub fn start_with(options: &Options, host: &Host, flags: &str) -> Result<Process> {
     let path = host.lab().dir().join(format!("notify-{}", host.pid()));
     let notices = UnixDatagram::bind(&path)?;
     notices.set_read_timeout(Some(DEADLINE))?;

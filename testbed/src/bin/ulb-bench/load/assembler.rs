@@ -1,5 +1,5 @@
-//! The few BPF instructions that the sink needs: too few for a build of their own. RFC 9669 has
-//! the encoding.
+//! The few BPF instructions that the sink and the driver need: too few for a build of their own. RFC 9669
+//! has the encoding.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -11,7 +11,12 @@ pub enum Register {
     R1,
     R2,
     R3,
+    R4,
+    /// This one and the next outlast a call.
     R6 = 6,
+    R7,
+    /// The top of the stack.
+    R10 = 10,
 }
 
 #[derive(Clone, Copy)]
@@ -25,8 +30,20 @@ pub enum Size {
 #[derive(Clone, Copy)]
 pub enum Operation {
     Add = 0x00,
+    And = 0x50,
     ShiftLeft = 0x60,
+    ShiftRight = 0x70,
+    Xor = 0xa0,
     Set = 0xb0,
+}
+
+#[derive(Clone, Copy)]
+pub enum Helper {
+    Lookup = 1,
+    Update = 2,
+    Clock = 5,
+    ThisCpu = 8,
+    TailCall = 12,
 }
 
 use Register::{R0, R2, R3};
@@ -53,6 +70,14 @@ impl Code {
         self.emit(0x61 | size as u8, to, base as u8, offset, 0)
     }
 
+    pub fn store(&mut self, size: Size, base: Register, offset: i16, from: Register) -> &mut Self {
+        self.emit(0x63 | size as u8, base, from as u8, offset, 0)
+    }
+
+    pub fn call(&mut self, helper: Helper) -> &mut Self {
+        self.emit(0x85, R0, 0, 0, helper as i32)
+    }
+
     /// Increments a counter, atomically, because several nodes may send to one sink at once.
     pub fn count(&mut self, counter: Register) -> &mut Self {
         const ATOMIC_ADD: u8 = 0xc3;
@@ -63,6 +88,17 @@ impl Code {
     pub fn point_at(&mut self, to: Register, array: &OwnedFd) -> &mut Self {
         const MAP_VALUE: u8 = 2;
         self.emit(0x18, to, MAP_VALUE, 0, array.as_raw_fd()).emit(0, R0, 0, 0, 0)
+    }
+
+    pub fn name_map(&mut self, to: Register, map: &OwnedFd) -> &mut Self {
+        const MAP: u8 = 1;
+        self.emit(0x18, to, MAP, 0, map.as_raw_fd()).emit(0, R0, 0, 0, 0)
+    }
+
+    /// Runs `other` if the register is 0, and skips it if not.
+    pub fn if_zero(&mut self, register: Register, other: &Self) -> &mut Self {
+        self.emit(0x55, register, 0, other.0.len() as i16, 0).0.extend(&other.0);
+        self
     }
 
     pub fn finish(&mut self, verdict: i32) -> &mut Self {

@@ -1,19 +1,15 @@
 //! CPU per packet. On veths a packet's whole path runs on the thread that receives it, so the cost of a
 //! route is that thread's time, less that of a baseline whose packets are dropped as they arrive.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::gettid;
 use ulb_testbed::{Interface, Lab};
 
-use super::generator::BATCH;
 use super::{Generator, Hook, Receiver, Sink};
 use crate::cpu::{self, Core};
 use crate::standalone::VIP;
 use crate::statistics::Samples;
-
-const TURN: Duration = Duration::from_millis(100);
 
 /// A path from a generator, through a system, to a sink.
 pub struct Route<'a> {
@@ -122,26 +118,16 @@ impl Route<'_> {
     pub fn warm_up(&self, core: Core) -> Result<()> {
         self.turn(core)?;
         if self.keeps_clients {
-            let (generator, clients) = (&self.generator, self.generator.clients);
-            let batch = |first| generator.send_batch(first..clients.min(first + BATCH));
-            on_core(core, || (0..clients).step_by(BATCH as usize).try_for_each(batch))?;
+            let generator = &self.generator;
+            core.run(|| generator.send_from(generator.clients.clone()))?;
         }
         Ok(())
     }
 
     fn turn(&self, core: Core) -> Result<Turn> {
         let (arrived_before, cpu_before) = ((self.arrived)()?, self.cpu()?);
-        let (generator, start, mut sent) = (&self.generator, Instant::now(), 0);
-        let flood = || {
-            while sent == 0 || start.elapsed() < TURN {
-                generator.send_batch(generator.random_clients().take(BATCH as usize))?;
-                sent += u64::from(BATCH);
-            }
-            // A process that the last batch woke is behind this thread in the queue.
-            std::thread::yield_now();
-            Ok(())
-        };
-        on_core(core, flood).with_context(|| format!("send through {}", self.name))?;
+        let generator = &self.generator;
+        let sent = core.run(|| generator.flood()).with_context(|| format!("send through {}", self.name))?;
         let (arrived, cpu) = ((self.arrived)()? - arrived_before, self.cpu()? - cpu_before);
         ensure!(arrived > 0, "none of {sent} packets came through {}", self.name);
         ensure!(!cpu.is_zero(), "packets came through {} past its receiving thread", self.name);
@@ -149,11 +135,6 @@ impl Route<'_> {
     }
 
     fn cpu(&self) -> Result<Duration> {
-        self.processes.iter().chain([&self.receiver.thread]).map(|&pid| cpu::of_process(pid)).sum()
+        self.processes.iter().map(|&pid| cpu::of_process(pid)).chain([self.receiver.cpu()]).sum()
     }
-}
-
-fn on_core(core: Core, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-    std::thread::scope(|scope| scope.spawn(|| core.take(gettid()).and_then(|()| work())).join())
-        .expect("the generator does not panic")
 }

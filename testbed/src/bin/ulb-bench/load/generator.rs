@@ -1,6 +1,7 @@
 //! Sends 64-byte UDP frames from many clients, through a packet socket.
 
 use std::net::SocketAddrV4;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ const LENGTH: usize = 64;
 const FIRST_PORT: u16 = 40_000;
 /// A batch is as many packets as a network card's driver handles in one poll.
 pub const BATCH: u32 = 64;
+const TURN: Duration = Duration::from_millis(100);
 
 type Frame = [u8; LENGTH];
 
@@ -30,7 +32,7 @@ pub type Flow = (SocketAddrV4, SocketAddrV4);
 pub struct Generator {
     socket: OwnedFd,
     frames: Frames,
-    pub(super) clients: u32,
+    pub(super) clients: Range<u32>,
     draws: AtomicU64,
 }
 
@@ -57,23 +59,47 @@ impl Generator {
             bind(socket.as_raw_fd(), &link)?;
             Ok(socket)
         })?;
-        Ok(Self { socket, frames, clients, draws: 0.into() })
+        Ok(Self { socket, frames, clients: 0..clients, draws: 0.into() })
+    }
+
+    /// Leaves the other clients to another generator.
+    pub fn only(self, clients: Range<u32>) -> Self {
+        Self { clients, ..self }
     }
 
     /// Sends one packet from each client, at up to `rate` a second. Returns the rate that it reached.
     pub fn meet_each(&self, rate: u32) -> Result<f64> {
         let start = Instant::now();
-        for first in (0..self.clients).step_by(BATCH as usize) {
-            let end = self.clients.min(first + BATCH);
+        for first in self.clients.clone().step_by(BATCH as usize) {
+            let end = self.clients.end.min(first + BATCH);
             self.send_batch(first..end)?;
-            std::thread::sleep((Duration::from_secs(end.into()) / rate).saturating_sub(start.elapsed()));
+            let sent = end - self.clients.start;
+            std::thread::sleep((Duration::from_secs(sent.into()) / rate).saturating_sub(start.elapsed()));
         }
-        Ok(f64::from(self.clients) / start.elapsed().as_secs_f64())
+        Ok(self.clients.len() as f64 / start.elapsed().as_secs_f64())
+    }
+
+    /// Sends one packet from each of these clients, as fast as the core forwards them.
+    pub fn send_from(&self, clients: Range<u32>) -> Result<()> {
+        let batch = |first| self.send_batch(first..clients.end.min(first + BATCH));
+        clients.clone().step_by(BATCH as usize).try_for_each(batch)
+    }
+
+    /// Sends from random clients for one turn of a comparison. Returns how many packets that was.
+    pub fn flood(&self) -> Result<u64> {
+        let (start, mut sent) = (Instant::now(), 0);
+        while sent == 0 || start.elapsed() < TURN {
+            self.send_batch(self.random_clients().take(BATCH as usize))?;
+            sent += u64::from(BATCH);
+        }
+        // A process that the last batch woke is behind this thread in the queue.
+        std::thread::yield_now();
+        Ok(sent)
     }
 
     pub(super) fn random_clients(&self) -> impl Iterator<Item = u32> {
         let random = || ulb_layout::mix(self.draws.fetch_add(1, Ordering::Relaxed));
-        std::iter::repeat_with(move || (random() % u64::from(self.clients)) as u32)
+        std::iter::repeat_with(move || self.clients.start + (random() % self.clients.len() as u64) as u32)
     }
 
     /// Sends a packet from each client, and then lets the core's other threads forward them.
@@ -126,7 +152,7 @@ fn checksum(bytes: &[u8]) -> [u8; 2] {
     (!((sum % 0xffff) as u16)).to_be_bytes()
 }
 
-fn mac(interface: &Interface) -> Result<[u8; 6]> {
+pub(super) fn mac(interface: &Interface) -> Result<[u8; 6]> {
     let text = interface.mac()?;
     let bytes = text.split(':').map(|byte| u8::from_str_radix(byte, 16)).collect::<Result<Vec<_>, _>>()?;
     bytes.try_into().map_err(|_| anyhow!("{text} is no MAC address"))

@@ -3,11 +3,13 @@
 mod assembler;
 mod bpf;
 mod cost;
+mod driver;
 mod generator;
 mod receiver;
 mod sink;
 
 pub use cost::{Comparison, Cost, Route, compare};
+pub use driver::{Drivers, Scene};
 pub use generator::{Flow, Generator};
 pub use receiver::Receiver;
 pub use sink::{Hook, Sink, SocketSink};

@@ -1,22 +1,29 @@
-//! A kernel thread that receives for one veth. With it, packets are handled in batches, as from a
+//! A kernel thread that receives for each of a veth's queues. With it, packets are handled in batches, as from a
 //! network card, and the time that they take is counted apart from the generator's.
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use nix::unistd::Pid;
 use ulb_testbed::Interface;
 
-use crate::cpu::{Core, processes_named};
+use crate::cpu::{self, Core, processes_named};
 
 pub struct Receiver {
-    pub(super) thread: u32,
+    threads: Vec<u32>,
     switch: PathBuf,
 }
 
 impl Receiver {
     /// `from` and `to` are the ends of a veth. Any XDP program must be on `to` already.
     pub fn new(from: &Interface, to: &Interface, core: Core) -> Result<Self> {
+        Self::on_cores(from, to, &[core])
+    }
+
+    /// For a veth that has a queue for each core, in this order.
+    pub fn on_cores(from: &Interface, to: &Interface, cores: &[Core]) -> Result<Self> {
         // Without XDP, a veth polls only with GRO on, and for a sender that has no offloads.
         from.set_checksum_offload(false)?;
         to.set_gro(true)?;
@@ -25,15 +32,24 @@ impl Receiver {
         let switch = to.host().path(&format!("/sys/class/net/{}/threaded", to.name()));
         let others = processes_named(&name)?;
         std::fs::write(&switch, "1").with_context(|| format!("write {}", switch.display()))?;
-        let mut new = processes_named(&name)?;
-        new.retain(|thread| !others.contains(thread));
-        let [thread] = new[..] else {
-            bail!(
-                "expected one new thread {name}*, and saw {new:?}: run outside a container, one bench at a time"
-            )
-        };
-        core.take(Pid::from_raw(thread.try_into()?))?;
-        Ok(Self { thread, switch })
+        let mut threads = processes_named(&name)?;
+        threads.retain(|thread| !others.contains(thread));
+        ensure!(
+            threads.len() == cores.len(),
+            "expected a new thread {name}* for each queue, and saw {threads:?}: run outside a container, one \
+             bench at a time"
+        );
+        // The kernel starts them from the last queue to the first.
+        threads.sort_unstable_by_key(|&thread| Reverse(thread));
+        for (&thread, core) in threads.iter().zip(cores) {
+            core.take(Pid::from_raw(thread.try_into()?))?;
+        }
+        Ok(Self { threads, switch })
+    }
+
+    /// The time that the threads have taken so far.
+    pub fn cpu(&self) -> Result<Duration> {
+        self.threads.iter().map(|&thread| cpu::of_process(thread)).sum()
     }
 }
 

@@ -10,10 +10,12 @@ use nix::net::if_::if_nametoindex;
 use nix::sys::socket::{setsockopt, sockopt};
 use ulb_testbed::Interface;
 
-use super::assembler::Operation::{Add, ShiftLeft};
-use super::assembler::Register::{R1, R2, R6};
-use super::assembler::{Code, Size};
-use super::bpf::{self, Counters, NATIVE_XDP, TCX_INGRESS};
+use super::assembler::Operation::{Add, And, ShiftLeft};
+use super::assembler::Register::{R0, R1, R2, R6};
+use super::assembler::{Code, Helper, Size};
+use super::bpf::{self, NATIVE_XDP, Single, TCX_INGRESS};
+
+const SHARDS: usize = 2;
 
 /// Choose the form that packets arrive in, or the sender pays for their conversion.
 #[derive(Clone, Copy)]
@@ -26,8 +28,8 @@ pub enum Hook {
 
 /// Takes all the IPv4 UDP that arrives on an interface.
 pub struct Sink {
-    /// The counters are indexed by the last byte of the destination.
-    counters: Counters<256>,
+    /// By CPU, so that two don't wait for one cache line, and then by the last byte of the destination.
+    counters: Single<[[u64; 256]; SHARDS]>,
     _link: OwnedFd,
 }
 
@@ -40,11 +42,12 @@ impl Sink {
             Hook::Xdp => (NATIVE_XDP, 0, 2, 1),
             Hook::Tc => (TCX_INGRESS, 76, 0, 2),
         };
-        let (counters, mut code) = (Counters::new()?, Code::default());
+        let (counters, mut code) = (Single::array([[0; _]; _])?, Code::default());
         code.packet_into_r6(packet_field, i32::from(DESTINATION_END) + 1, pass);
         code.load(Size::U16, R2, R6, ETHER_TYPE).finish_unless(R2, 0x0800_u16.to_be().into(), pass);
         code.load(Size::U8, R2, R6, PROTOCOL).finish_unless(R2, libc::IPPROTO_UDP, pass);
-        code.load(Size::U8, R2, R6, DESTINATION_END).apply(ShiftLeft, R2, 3);
+        code.call(Helper::ThisCpu).apply(And, R0, SHARDS as i32 - 1).apply(ShiftLeft, R0, 8);
+        code.load(Size::U8, R2, R6, DESTINATION_END).combine(Add, R2, R0).apply(ShiftLeft, R2, 3);
         code.point_at(R1, counters.map()).combine(Add, R1, R2).count(R1).finish(drop);
         let program = bpf::load(&kind, &code)?;
         let link =
@@ -55,7 +58,8 @@ impl Sink {
     /// How many packets have come for these addresses.
     pub fn arrived(&self, addresses: &[Ipv4Addr]) -> Result<u64> {
         let counters = self.counters.read()?;
-        Ok(addresses.iter().map(|address| counters[usize::from(address.octets()[3])]).sum())
+        let of = |address: &Ipv4Addr| counters.map(|shard| shard[usize::from(address.octets()[3])]);
+        Ok(addresses.iter().flat_map(of).sum())
     }
 }
 

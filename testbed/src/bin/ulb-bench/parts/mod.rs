@@ -5,9 +5,12 @@ mod growth;
 mod ids;
 mod ladder;
 mod limit;
+mod new_clients;
 mod own_ports;
 mod pair;
 mod peers;
+mod program;
+mod queues;
 mod services;
 mod snapshots;
 mod snat;
@@ -28,6 +31,12 @@ pub enum Part {
     Ladder,
     /// Packets a second and CPU a packet, beside nftables and nginx.
     Limit,
+    /// The XDP program's own time a packet, beside a minimal balancer's.
+    Program,
+    /// Packets a second on two cores, beside one.
+    Queues,
+    /// New clients a second with replication, beside nftables.
+    NewClients,
     /// CPU a packet with SNAT in each direction, beside plain forwarding and masquerade.
     Snat,
     /// CPU a packet with a learned id, beside a known client's without.
@@ -59,6 +68,9 @@ impl Part {
         match self {
             Self::Ladder => ladder::run(options),
             Self::Limit => limit::run(options, core),
+            Self::Program => program::run(options, core),
+            Self::Queues => queues::run(options),
+            Self::NewClients => new_clients::run(options, core),
             Self::Snat => snat::run(options, core),
             Self::Ids => ids::run(options, core),
             Self::Cluster => cluster::run(options, core, bench.stage()?),

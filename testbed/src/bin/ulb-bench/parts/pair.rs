@@ -37,7 +37,7 @@ pub fn run(options: &Options) -> Result<Findings> {
     let _echo = EchoServer::start(&server, "server", VIP.port())?;
     std::fs::write(lab.dir().join("key"), "a-key-for-the-benchmark")?;
     let mut members = [boot(options, &lan, 0)?, boot(options, &lan, 1)?];
-    wait_for_leader(&members)?;
+    wait_for_leader(&members.each_ref().map(|it| &it.host))?;
     let clients = Clients::connect(&client, VIP.into(), 1)?;
     clients.wait_until_answered()?;
 
@@ -47,7 +47,7 @@ pub fn run(options: &Options) -> Result<Findings> {
         progress(&format!("The leader {what}"));
         let mut gaps = Samples::default();
         for _ in 0..ROUNDS {
-            let leader = wait_for_leader(&members)?;
+            let leader = wait_for_leader(&members.each_ref().map(|it| &it.host))?;
             let Member { agent, port, .. } = &mut members[leader];
             gaps.push(longest_gap(&clients, PROBE, || {
                 if is_planned {
@@ -85,12 +85,13 @@ fn boot(options: &Options, lan: &Switch, index: usize) -> Result<Member> {
     Ok(Member { agent: host.spawn(command.current_dir(host.lab().dir()))?, host, port })
 }
 
-fn wait_for_leader(members: &[Member]) -> Result<usize> {
-    let is_one = |member: &Member, name, labels: &[&str]| member.host.metric(name, labels).ok() == Some(1.0);
-    let is_in_step =
-        |member| is_one(member, "ulb_peers", &["state=\"in_step\""]) && is_one(member, "ulb_caught_up", &[]);
-    wait_until("the hosts to be in step", || Ok(members.iter().all(is_in_step)))?;
+pub fn wait_for_leader(hosts: &[&Host]) -> Result<usize> {
+    let is_one = |host: &Host, name, labels: &[&str]| host.metric(name, labels).ok() == Some(1.0);
+    let is_in_step = |host: &&Host| {
+        is_one(host, "ulb_peers", &["state=\"in_step\""]) && is_one(host, "ulb_caught_up", &[])
+    };
+    wait_until("the hosts to be in step", || Ok(hosts.iter().all(is_in_step)))?;
     wait_for("a leader", || {
-        members.iter().position(|it| is_one(it, "ulb_announcing", &[])).context("there is none")
+        hosts.iter().position(|it| is_one(it, "ulb_announcing", &[])).context("there is none")
     })
 }
