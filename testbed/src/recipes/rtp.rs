@@ -1,8 +1,9 @@
 //! Media servers with their own ports, as in `deploy/examples/rtp.yaml`. Plain sockets stand in for their streams.
 
-use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 
 use super::wait_for_port_owners;
 use crate::cluster::{Pod, Tenant, addresses_of};
@@ -37,6 +38,29 @@ pub fn check(tenant: &Tenant) -> Result<()> {
             }
             let mut others = streams.into_iter().filter(|other| other.0 != stream.0).chain([peer]);
             others.try_for_each(|other| check_sent(stream, other))?;
+        }
+    }
+    Ok(())
+}
+
+/// A second balancer gives the same pods another range, on these VIPs. Its streams and the first's reach each other.
+pub fn check_between_balancers(tenant: &Tenant, other_vips: [IpAddr; 2]) -> Result<()> {
+    let mut other = super::balancer("rtp.yaml", "rtp")?;
+    (other["metadata"]["name"], other["spec"]["addresses"]) = (json!("other"), json!(other_vips));
+    other["spec"]["ports"] = json!([{"port": 20000, "endPort": 21999, "portsPerBackend": 1000}]);
+    tenant.apply(&[other])?;
+    let mut pods = tenant.cluster.wait_for_pods(&tenant.namespace, "app=rtp", 2)?;
+    pods.sort_by_key(|pod| pod.name.clone());
+    for balancer in ["rtp", "other"] {
+        tenant.wait_until_serving(balancer, &pods)?;
+        wait_for_port_owners(tenant, balancer, pods.len())?;
+    }
+    let (own_port, own) = open(tenant, &pods[0], 10006)?;
+    for (port, socket) in [open(tenant, &pods[0], 20002)?, open(tenant, &pods[1], 21002)?] {
+        for (vip, other_vip) in addresses_of(&tenant.object("rtp")?).into_iter().zip(other_vips) {
+            let ends = [(SocketAddr::new(vip, own_port), &own), (SocketAddr::new(other_vip, port), &socket)];
+            check_sent(ends[0], ends[1])?;
+            check_sent(ends[1], ends[0])?;
         }
     }
     Ok(())

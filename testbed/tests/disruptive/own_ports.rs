@@ -61,6 +61,15 @@ fn own_ports_work_where_the_pod_network_redirects_pods_packets() -> Result<()> {
 
 #[test]
 #[ignore = "slow: make test-slow"]
+fn two_balancers_pods_see_each_other_at_their_vips() -> Result<()> {
+    alone(&Layout::TWO_NODES, |tenant| {
+        tenant.apply(&recipes::example("rtp.yaml")?)?;
+        rtp::check_between_balancers(tenant, tenant.more_vips())
+    })
+}
+
+#[test]
+#[ignore = "slow: make test-slow"]
 fn a_nodes_own_packet_to_its_address_is_no_hairpin_and_must_be_in_the_source_ranges() -> Result<()> {
     alone(&Layout::TWO_NODES, |tenant| {
         let mut objects = recipes::example("rtp.yaml")?;

@@ -61,27 +61,31 @@ extern "C" fn ulb_decide_for_stranger(packet: &mut PacketContext) -> Verdict {
     let Some(own) = maps::frontend(packet.frontend) else { return Verdict::Pass };
     let peer = packet.flow.destination.address;
     match frontend::lookup(host, peer, packet.flow.destination.port()) {
-        // A backend that writes to a balanced port, or to another balancer, is that balancer's client.
-        Some(target) if !target.has(FrontendFlags::OWN_PORTS) || target.group != own.group => Verdict::Pass,
+        // A backend that writes to a balanced port is that balancer's client.
+        Some(target) if !target.has(FrontendFlags::OWN_PORTS) => Verdict::Pass,
         // It leaves from the VIP that it wrote to, which is the one that the other backend knows it by.
-        Some(_) => {
+        Some(target) if target.group == own.group => {
             packet.frontend = frontend::lookup(host, peer, own.port).map_or(own.id, |sibling| sibling.id);
             forward(packet)
         }
-        None if may_speak_first(&own, peer) && !maps::is_in_cluster(peer) => forward(packet),
-        None => Verdict::Pass,
+        // Another balancer on this address would take the VIP as the source for a forgery.
+        Some(_) if peer == own.address => Verdict::Pass,
+        _ if may_speak_first(&own, peer) && !maps::is_in_cluster(peer) => forward(packet),
+        _ => Verdict::Pass,
     }
 }
 
 /// Whether a packet from `source`, for which reverse NAT is due, goes from one backend's own port to another's.
-/// Balancers may share an address, so the group must match too.
+/// That is a port of the same group on the same address, or another group's on another.
 #[inline(always)]
 pub fn is_hairpin(source: &Frontend, destination: &Endpoint) -> bool {
     source.has(FrontendFlags::OWN_PORTS)
-        && destination.address == source.address
         && HostRef::get()
             .and_then(|host| frontend::lookup(host, destination.address, destination.port()))
-            .is_some_and(|target| target.has(FrontendFlags::OWN_PORTS) && target.group == source.group)
+            .is_some_and(|target| {
+                target.has(FrontendFlags::OWN_PORTS)
+                    && (target.group == source.group) == (target.address == source.address)
+            })
 }
 
 /// Whether a packet on an uplink, for this frontend, is from an own port of one of its outside servers. It then needs

@@ -17,8 +17,11 @@ impl Forwarder<'_> {
     pub(super) fn hairpin(&mut self) -> Result<TcAction, Failure> {
         let uplink =
             self.host.uplink(ulb_interface_toward_vip(self.skb, self.ctx)).ok_or(DropReason::NoRoute)?;
+        // Another balancer's filters apply.
+        let destination = self.ctx.datagram.destination;
+        let is_own = maps::frontend(self.ctx.packet.frontend).is_some_and(|it| it.address == destination);
         self.reverse_nat(Decision::Replied, 0)?;
-        Ok(self.skb.redirect_past_xdp(uplink.ifindex, Mark::HAIRPIN))
+        Ok(self.skb.redirect_past_xdp(uplink.ifindex, if is_own { Mark::HAIRPIN } else { Mark::TURNED }))
     }
 }
 
