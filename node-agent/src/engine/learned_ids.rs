@@ -2,7 +2,6 @@
 //! backend, this lists another, which is usually the same client's at a later address.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -32,15 +31,15 @@ pub fn reindex(maps: &Maps, merger: &Merger) -> Result<()> {
     merger.merge_ids(&batch)
 }
 
-/// A sum that changes when an association of a group that learns ids ends, when any gets another backend, or when an id
-/// finds no room.
+/// A sum that changes when an association of a group that learns ids ends or gets another backend, or when an id finds
+/// no room.
 fn losses(Sweeper { maps, replacements, .. }: &Sweeper) -> Result<u64> {
     let of_group = |(group, ids): (GroupId, IdCounters)| {
         let (counters, swept) = (maps.group_counters(group)?, maps.swept.of(group));
-        Ok(counters.evicted + counters.removed + swept.trimmed + swept.others + ids.unindexed)
+        let ended = counters.evicted + counters.removed + swept.trimmed + swept.others;
+        Ok(ended + replacements.of(group) + ids.unindexed)
     };
-    let of_groups: Result<u64> = maps.learned_ids.all_counters()?.map(of_group).sum();
-    Ok(of_groups? + replacements.load(Ordering::Acquire))
+    maps.learned_ids.all_counters()?.map(of_group).sum()
 }
 
 #[derive(Clone, Copy)]

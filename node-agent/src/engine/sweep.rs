@@ -13,12 +13,25 @@ use ulb_layout::{BackendId, Endpoint, FrontendFlags, FrontendId, GroupId};
 use super::entry::TableEntry;
 use crate::dataplane::{Maps, SweepAction, Table};
 
+/// Counts the times that a group's associations got another backend, by a move or from a peer.
+#[derive(Default)]
+pub struct Replacements(Mutex<BTreeMap<GroupId, u64>>);
+
+impl Replacements {
+    pub fn note(&self, group: GroupId) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(group).or_default() += 1;
+    }
+
+    pub fn of(&self, group: GroupId) -> u64 {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&group).copied().unwrap_or(0)
+    }
+}
+
 pub struct Sweeper {
     pub maps: Arc<Maps>,
     /// Counts the times that associations were removed on request, made here or at a peer.
     pub forgettings: AtomicU64,
-    /// Counts the times that associations got another backend, by a move or from a peer.
-    pub replacements: AtomicU64,
+    pub replacements: Replacements,
     sweeping: Mutex<()>,
 }
 
@@ -71,7 +84,7 @@ impl Sweeper {
         Self {
             maps,
             forgettings: AtomicU64::new(0),
-            replacements: AtomicU64::new(0),
+            replacements: Replacements::default(),
             sweeping: Mutex::default(),
         }
     }

@@ -64,7 +64,7 @@ impl ReplicaTable for KernelTable<'_> {
         if new.is_none() {
             self.replica.note_forgotten();
         } else {
-            self.replica.note_replaced();
+            self.replica.note_replaced(key.group());
         }
         self.replica.adopt_ids(&self.ids, new)
     }

@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ulb_agent::engine::learned_ids::{reindex, walk_if_due};
@@ -308,7 +307,7 @@ fn an_id_passes_on_to_an_unlisted_association_when_the_listed_ones_get_another_b
         let other = Value::new(scene.rig.backend_id(&scene.backends[1]), 1, FIRST_TICK, true);
         (1..last).for_each(|client| scene.replace(client, other));
         assert_eq!(scene.holders(10), []);
-        sweeper.replacements.fetch_add(1, Ordering::Release);
+        sweeper.replacements.note(scene.rig.group_id());
         walk.took = Duration::ZERO;
         walk_if_due(&sweeper, &merger, Some(walk)).unwrap();
         assert_eq!(scene.holders(10), [family.client(last)]);

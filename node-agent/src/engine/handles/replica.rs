@@ -141,8 +141,8 @@ impl Replica {
     }
 
     /// Call this after giving an association another backend.
-    pub fn note_replaced(&self) {
-        self.sweeper.replacements.fetch_add(1, Ordering::Release);
+    pub fn note_replaced(&self, group: GroupId) {
+        self.sweeper.replacements.note(group);
     }
 
     /// Call this after removing an association that a peer has forgotten.

@@ -120,7 +120,7 @@ impl Rebalancer {
         let done =
             attempts.into_iter().zip(updates).filter(|((_, to), result)| result.value.backend() == *to);
         let moved: Arc<[Moved]> = done.map(|((moved, _), _)| moved).collect();
-        replica.note_replaced();
+        moves.iter().for_each(|it| replica.note_replaced(it.client.group()));
         let successors = Vec::from_iter(moved.iter().map(|&(old, backend)| old.moved_to(backend)));
         replica.adopt_ids(&ids, &successors)?;
         // Where replication listens, it revokes the reply records, on whichever node they are.

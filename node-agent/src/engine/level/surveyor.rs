@@ -4,7 +4,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -176,7 +175,7 @@ impl Surveyor {
             made: self.maps.group_counters(group)?.made,
             held: self.maps.associations(group)?,
             turns: self.maps.turns.get(&group.into())?.unwrap_or(0),
-            replacements: self.rebalancer.replica.sweeper.replacements.load(Ordering::Acquire),
+            replacements: self.rebalancer.replica.sweeper.replacements.of(group),
         })
     }
 
