@@ -136,6 +136,13 @@ impl Clients {
         self.iter().map(Client::server).collect()
     }
 
+    /// Like [`Self::servers`], but all send before any reads.
+    pub fn servers_at_once(&self) -> Result<Vec<String>> {
+        self.iter().try_for_each(|client| client.send_next().map(drop))?;
+        let answer = |client: &Client| client.receive(ANSWER_TIMEOUT)?.context("a client got no answer");
+        self.iter().map(|client| Ok(Answer::parse(&answer(client)?)?.server)).collect()
+    }
+
     /// Like [`Self::servers`], but the clients send in a random order. Round robin then can't give them
     /// the same servers again, so a lost association shows.
     pub fn servers_in_random_order(&self) -> Result<Vec<String>> {

@@ -61,7 +61,7 @@ pub fn level_by_new_clients_and_by_moves(tenant: &Tenant, pods: &[Pod], announce
         scale(tenant, 6)?.into_iter().filter(|new| pods.iter().all(|it| it.name != new.name)).collect();
     wait_for_loads(tenant, &added)?;
     let new = tenant.clients(EACH)?;
-    let new_servers = new.servers()?;
+    let new_servers = new.servers_at_once()?;
     ensure_level(&[servers.clone(), new_servers.clone()].concat(), 6, 0.05)?;
     ensure!(old.servers()? == servers, "clients have moved unasked");
 

@@ -11,7 +11,7 @@ use ulb_testbed::{Client, Traffic, wait_until};
 use crate::site::{PORT, Site};
 use crate::verbs::{ask, explain, manifest, trace};
 
-in_variants!([v6_offload]: a_loud_source_is_cut_to_its_rate_and_a_quiet_one_loses_nothing);
+in_variants!([v4_offload, v6_offload]: a_loud_source_is_cut_to_its_rate_and_a_quiet_one_loses_nothing);
 
 const RATE: f64 = 200.0;
 const SEGMENTS: u8 = 10;
@@ -27,7 +27,7 @@ fn a_loud_source_is_cut_to_its_rate_and_a_quiet_one_loses_nothing(site: &Site) -
     // Each write is one GSO packet of several datagrams, and a drop counts it once.
     setsockopt(loud.socket(), sockopt::UdpGsoSegment, &1)?;
     let (started, mut sent, mut rounds) = (Instant::now(), 0_u32, Vec::new());
-    while started.elapsed() < Duration::from_secs(1) {
+    while started.elapsed() < Duration::from_secs(2) {
         let round = Instant::now();
         std::thread::sleep(Duration::from_millis(20));
         let burst = RATE as u32;
@@ -38,14 +38,14 @@ fn a_loud_source_is_cut_to_its_rate_and_a_quiet_one_loses_nothing(site: &Site) -
     }
     // The sender may have been stalled before its first packet, or after its last.
     let busy: Duration = rounds.iter().skip(1).rev().skip(1).sum();
-    let most = RATE * 1.1 * (1.0 + started.elapsed().as_secs_f64());
+    // One second's worth at once, and then the rate.
+    let most = RATE * (1.0 + 1.1 * started.elapsed().as_secs_f64());
     let passed = || {
         let dropped = site.balancer.metric("ulb_dropped_packets_total", &[r#"reason="client_rate""#])?;
         anyhow::Ok((f64::from(sent) - dropped) * f64::from(SEGMENTS))
     };
     wait_until("all drops to be counted", || Ok(passed()? <= most))?;
-    // One second's worth at once, and then the rate.
-    let (passed, least) = (passed()?, RATE * (0.9 + 0.8 * busy.as_secs_f64()));
+    let (passed, least) = (passed()?, RATE * (1.0 + 0.9 * busy.as_secs_f64()) - f64::from(SEGMENTS));
     assert!(passed >= least, "{passed} of at least {least}");
     let (_, histories) = quiet.stop()?;
     assert_eq!(histories[0].lost(), 0);

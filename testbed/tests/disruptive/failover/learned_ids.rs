@@ -10,7 +10,7 @@ use ulb_testbed::cluster::{Layout, Pod, Tenant, alone};
 use ulb_testbed::recipes;
 use ulb_testbed::recipes::learned::wireguard::Keys;
 use ulb_testbed::recipes::learned::{Protocol, Session};
-use ulb_testbed::{Signal, wait_for, wait_for_within};
+use ulb_testbed::{wait_for, wait_for_within};
 
 use super::{NODES, round_robin};
 
@@ -28,7 +28,7 @@ fn sessions_move_by_any_node_and_after_a_rekey_new_agents_and_a_failover() -> Re
         cluster.make_announcer(&tenant.namespace, 0)?;
         cluster.wait_until_in_step(NODES)?;
         tenant.client.route_through(&cluster.nodes[0])?;
-        let mut sessions = Vec::new();
+        let (mut sessions, second) = (Vec::new(), second_addresses(tenant)?);
         for (protocol, (vips, pods)) in protocols.iter().zip(&deployed) {
             tenant.wait_until_serving(protocol.name(), pods)?;
             for (source, vip) in tenant.client.addresses.into_iter().zip(*vips) {
@@ -42,22 +42,20 @@ fn sessions_move_by_any_node_and_after_a_rekey_new_agents_and_a_failover() -> Re
             }
         }
         let first_ids = wait_for_copies(tenant, "wireguard")?;
-        (0..NODES).try_for_each(|node| move_through(tenant, node, &mut sessions))?;
+        (0..NODES).try_for_each(|node| move_through(tenant, node, &mut sessions, second))?;
 
-        for node in 0..NODES {
-            drop(cluster.hold_agent_down(node, Signal::SIGTERM)?);
-            cluster.wait_until_in_step(NODES)?;
-        }
+        cluster.roll_agents()?;
+        cluster.wait_until_in_step(NODES)?;
         cluster.make_announcer(&tenant.namespace, 0)?;
         protocols.iter().try_for_each(|protocol| tenant.wait_for_homes(protocol.name()))?;
-        move_through(tenant, 0, &mut sessions).context("with new agents")?;
+        move_through(tenant, 0, &mut sessions, second).context("with new agents")?;
 
         wait_for_within(REKEY_DEADLINE, "each tunnel to renew its keys", || {
             let new = ids_on(tenant, "wireguard", 0)?.difference(&first_ids).count();
             ensure!(new >= first_ids.len(), "{new} have");
             Ok(())
         })?;
-        move_through(tenant, 1, &mut sessions).context("after a rekey")?;
+        move_through(tenant, 1, &mut sessions, second).context("after a rekey")?;
 
         protocols.iter().try_for_each(|protocol| wait_for_copies(tenant, protocol.name()).map(drop))?;
         cluster.cordon(|node| node == 2)?;
@@ -93,10 +91,22 @@ fn deploy(tenant: &Tenant, name: &str) -> Result<([IpAddr; 2], Vec<Pod>)> {
     Ok((vips, pods))
 }
 
-/// Each session moves twice in a row, so round robin could not keep it with its pod.
-fn move_through(tenant: &Tenant, node: usize, sessions: &mut [Session]) -> Result<()> {
+/// Gives the client's host another address of each family, which it takes from a new host.
+fn second_addresses(tenant: &Tenant) -> Result<[IpAddr; 2]> {
+    let donor = tenant.cluster.outside_host("donor")?;
+    donor.interface("eth0").set("down")?;
+    let addresses = donor.addresses.map(|address| address.to_string());
+    tenant.client.interface("eth0").add_addresses(&addresses.each_ref().map(String::as_str))?;
+    Ok(donor.addresses)
+}
+
+/// Each session moves to the `second` address and back, so round robin could not keep it with its pod.
+fn move_through(tenant: &Tenant, node: usize, sessions: &mut [Session], second: [IpAddr; 2]) -> Result<()> {
     tenant.client.route_through(&tenant.cluster.nodes[node])?;
-    let moved = sessions.iter_mut().try_for_each(|session| (0..2).try_for_each(|_| session.change_port()));
+    let moved = sessions.iter_mut().try_for_each(|session| {
+        let first = session.address()?.ip();
+        [second[usize::from(first.is_ipv6())], first].into_iter().try_for_each(|it| session.move_to(it))
+    });
     moved
         .and_then(|()| wait_for_copies(tenant, "wireguard"))
         .map(drop)

@@ -41,5 +41,9 @@ fn a_wireguard_client_moves_after_a_rekey_and_a_failover(site: &Site) -> Result<
 
     pair.cut_power(leader)?;
     pair.wait_for_leader(&[1 - leader])?;
-    (0..2).try_for_each(|_| session.change_port())
+    (0..2).try_for_each(|_| session.change_port())?;
+    // The host that returns gets the ids by a catch-up.
+    std::fs::remove_dir_all(site.file(&leader.to_string()))?;
+    pair.restore_power(leader)?;
+    wait_for_copies(&pair, 4)
 }
