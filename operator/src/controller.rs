@@ -7,6 +7,7 @@ pub mod agents;
 mod balancers;
 mod bgp_peers;
 mod gateway_api;
+mod newcomers;
 mod retry;
 pub mod status;
 
@@ -18,6 +19,7 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::time::{Instant, sleep_until};
 
 use self::agents::AgentReconciler;
+use self::newcomers::Newcomers;
 use self::retry::Retry;
 use crate::agents::nodes::AgentNodes;
 use crate::decide::{Inputs, Plan, decide};
@@ -42,6 +44,7 @@ pub struct Controller<'a> {
     agent_nodes: AgentNodes,
     agents: AgentReconciler<'a>,
     plan: Option<Plan>,
+    newcomers: Newcomers,
     retry: Retry,
     next_hold_expiry: Option<Instant>,
 }
@@ -56,6 +59,7 @@ impl<'a> Controller<'a> {
             agent_nodes: AgentNodes::default(),
             agents: AgentReconciler::new(settings, writer),
             plan: None,
+            newcomers: Newcomers::default(),
             retry: Retry::new(),
             next_hold_expiry: None,
         }
@@ -69,7 +73,14 @@ impl<'a> Controller<'a> {
             let awaited = self.world.awaited();
             let owner = self.world.owner.only().filter(|_| awaited.is_empty()).map(|owner| owner.0.clone());
             readiness.set_awaited(awaited);
-            let wake_at = self.retry.due_at().into_iter().chain(self.next_hold_expiry).min();
+            let wake_at = [
+                self.retry.due_at(),
+                self.next_hold_expiry,
+                self.newcomers.next_deadline().filter(|_| owner.is_some()),
+            ]
+            .into_iter()
+            .flatten()
+            .min();
             match owner {
                 Some(owner) if !self.stale.is_empty() => self.pass(&owner).await,
                 _ => tokio::select! {
@@ -84,6 +95,7 @@ impl<'a> Controller<'a> {
             if self.next_hold_expiry.take_if(|at| *at <= Instant::now()).is_some() {
                 self.stale.balancers.holds = true;
             }
+            self.stale.balancers.statuses.extend(self.newcomers.overdue(Instant::now()));
             self.debounce(&mut watches).await;
         }
     }
@@ -143,7 +155,7 @@ impl<'a> Controller<'a> {
             now: Timestamp::now(),
         };
         let mut decision = decide(inputs, self.plan.take(), take(&mut self.stale.balancers));
-        let results = balancers::apply(self.writer, &mut decision).await;
+        let results = balancers::apply(self.writer, &mut decision, &mut self.newcomers).await;
         self.next_hold_expiry = decision.next_hold_expiry.map(instant_of);
         self.stale.balancers.statuses = decision.stale_statuses;
         self.plan = Some(decision.plan);

@@ -3,8 +3,10 @@
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 use tracing::{info, warn};
 
+use super::newcomers::Newcomers;
 use super::{bgp_peers, gateway_api, status};
 use crate::decide::{ConfigMapChanges, Event, PendingWrites, StatusPatch, StatusUpdate};
 use crate::world::{BalancerId, Delta, Key, Ledger, Update};
@@ -13,12 +15,18 @@ use crate::writer::{WriteResult, Writer, concurrently};
 /// Further statuses are left to later passes, so that new config never waits behind thousands of them.
 const STATUS_WRITES_PER_PASS: usize = 128;
 
-pub async fn apply(writer: &Writer, writes: &mut PendingWrites<'_>) -> Vec<WriteResult> {
+pub async fn apply(
+    writer: &Writer,
+    writes: &mut PendingWrites<'_>,
+    newcomers: &mut Newcomers,
+) -> Vec<WriteResult> {
     let mut results =
         concurrently(writes.passwords.iter().map(|it| bgp_peers::write_passwords(writer, it))).await;
     results.extend(write_config_maps(writer, &writes.config_maps).await);
     warn_of_pods(writer, &writes.pod_warnings).await;
-    results.extend(write_statuses(writer, writes.take_statuses(STATUS_WRITES_PER_PASS)).await);
+    let mut statuses = writes.take_statuses(STATUS_WRITES_PER_PASS);
+    statuses.iter_mut().for_each(|update| newcomers.hold_back(update, Instant::now()));
+    results.extend(write_statuses(writer, statuses).await);
     let pool_status = async |(name, body): &(String, Value)| {
         Ok(Update::Pools(Delta::written(writer.patch_cluster_status(name, body.clone()).await?)))
     };
@@ -65,7 +73,7 @@ async fn warn_of_pods(writer: &Writer, warnings: &[Event]) {
 
 async fn write_statuses(writer: &Writer, updates: Vec<StatusUpdate>) -> Vec<WriteResult> {
     let mut writes = Vec::new();
-    for StatusUpdate { id, gauges, patch } in updates {
+    for StatusUpdate { id, gauges, patch, .. } in updates {
         match gauges {
             Some(gauges) => writer.metrics.set_balancer(&id, gauges),
             None => writer.metrics.remove_balancer(&id),

@@ -50,6 +50,8 @@ pub struct StatusUpdate {
     pub gauges: Option<BalancerGauges>,
     /// `None` if the resource's status is already right.
     pub patch: Option<StatusPatch>,
+    /// Whether it is a first status that only says that the agents are at work.
+    pub is_interim: bool,
 }
 
 /// What the operator's metrics show of a balancer.
@@ -105,7 +107,12 @@ pub fn updates(
             }
         };
         patches += usize::from(patch.is_some());
-        updates.push(StatusUpdate { id, gauges, patch });
+        let is_new = |id: &BalancerId| {
+            id.kind == Kind::UdpBalancer
+                && world.udp_balancers.get(&id.key).is_some_and(|it| it.status.conditions.is_empty())
+        };
+        let is_interim = is_new(&id) && status.is_some_and(|status| status.awaits_agents());
+        updates.push(StatusUpdate { id, gauges, patch, is_interim });
     }
     updates
 }

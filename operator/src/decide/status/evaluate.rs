@@ -69,6 +69,13 @@ impl BalancerStatus<'_> {
         }
     }
 
+    /// An address from a pool is news in itself, and its status is also a record of it.
+    pub fn awaits_agents(&self) -> bool {
+        let is_passing =
+            |fault: &Fault| [FaultReason::Pending, FaultReason::NotAnnounced].contains(&fault.reason);
+        self.refusal.is_none() && self.assignment.is_none() && self.unready.as_ref().is_some_and(is_passing)
+    }
+
     pub fn awaits_ledger(&self) -> bool {
         self.refusal.as_ref().is_some_and(|refusal| refusal.reason == FaultReason::Pending)
     }
