@@ -11,6 +11,9 @@ use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::sys::Socket;
 use rtnetlink::sys::protocols::NETLINK_ROUTE;
 
+/// The most that the kernel puts into one part of a dump.
+const LARGEST_PART: usize = 32 << 10;
+
 #[derive(Debug)]
 pub struct NetlinkError {
     pub cause: io::Error,
@@ -51,7 +54,7 @@ impl fmt::Display for NetlinkError {
 
 /// Sends one rtnetlink request, and returns the objects that answer it.
 pub fn request(message: RouteNetlinkMessage, flags: u16) -> Result<Vec<RouteNetlinkMessage>, NetlinkError> {
-    request_on(NETLINK_ROUTE, message, flags)
+    request_on(NETLINK_ROUTE, message, flags, Some)
 }
 
 /// As [`request`], but the kernel applies a dump's filters, which it otherwise ignores.
@@ -61,18 +64,28 @@ pub fn strict_request(
 ) -> Result<Vec<RouteNetlinkMessage>, NetlinkError> {
     let socket = Socket::new(NETLINK_ROUTE)?;
     socket.set_netlink_get_strict_chk(true)?;
-    exchange(&socket, message, flags)
+    exchange(&socket, message, flags, Some)
 }
 
-/// Sends one request of any netlink protocol, and returns the objects that answer it.
-pub fn request_on<M>(protocol: isize, message: M, flags: u16) -> Result<Vec<M>, NetlinkError>
+/// Sends one request of any netlink protocol, and returns what `pick` makes of the objects that answer it.
+pub fn request_on<M, T>(
+    protocol: isize,
+    message: M,
+    flags: u16,
+    pick: impl Fn(M) -> Option<T>,
+) -> Result<Vec<T>, NetlinkError>
 where
     M: NetlinkSerializable + NetlinkDeserializable,
 {
-    exchange(&Socket::new(protocol)?, message, flags)
+    exchange(&Socket::new(protocol)?, message, flags, pick)
 }
 
-fn exchange<M>(socket: &Socket, message: M, flags: u16) -> Result<Vec<M>, NetlinkError>
+fn exchange<M, T>(
+    socket: &Socket,
+    message: M,
+    flags: u16,
+    pick: impl Fn(M) -> Option<T>,
+) -> Result<Vec<T>, NetlinkError>
 where
     M: NetlinkSerializable + NetlinkDeserializable,
 {
@@ -84,6 +97,9 @@ where
     let mut bytes = vec![0; request.buffer_len()];
     request.serialize(&mut bytes);
     socket.send(&bytes, 0)?;
+    // The kernel sizes a dump's parts by the largest buffer that it has seen. For each part of a dump of nftables' chains
+    // it walks past all earlier ones, and kube-proxy has a chain for each endpoint.
+    socket.recv(&mut Vec::with_capacity(LARGEST_PART), libc::MSG_PEEK)?;
 
     let mut objects = Vec::new();
     loop {
@@ -92,7 +108,7 @@ where
         while let Ok(length) = NetlinkBuffer::new_checked(rest).map(|message| message.length() as usize) {
             // Another owner's object may be of a kind that we can't read.
             match NetlinkMessage::<M>::deserialize(rest).map(|answer| answer.payload) {
-                Ok(NetlinkPayload::InnerMessage(object)) => objects.push(object),
+                Ok(NetlinkPayload::InnerMessage(object)) => objects.extend(pick(object)),
                 Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
                     return Err(NetlinkError { cause: error.to_io(), message: extended_ack(&error.header) });
                 }

@@ -58,7 +58,7 @@ fn family(name: &[u8]) -> Option<u16> {
 fn ask(family: u16, command: u8, attributes: Vec<u8>) -> Option<Vec<u8>> {
     let version = 1;
     let question = Message { family, payload: [vec![command, version, 0, 0], attributes].concat() };
-    Some(request_on(NETLINK_GENERIC, question, 0).ok()?.pop()?.payload.get(GENL_HEADER..)?.to_vec())
+    Some(request_on(NETLINK_GENERIC, question, 0, Some).ok()?.pop()?.payload.get(GENL_HEADER..)?.to_vec())
 }
 
 fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {

@@ -42,7 +42,7 @@ struct Nexthop {
 
 impl Nexthops {
     pub fn dump() -> io::Result<Self> {
-        let all = request_on(NETLINK_ROUTE, Nexthop::default(), NLM_F_DUMP)?;
+        let all = request_on(NETLINK_ROUTE, Nexthop::default(), NLM_F_DUMP, Some)?;
         Ok(Self(all.into_iter().map(|nexthop| (nexthop.id, nexthop)).collect()))
     }
 

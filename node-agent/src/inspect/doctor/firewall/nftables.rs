@@ -18,8 +18,9 @@ use crate::netlink::blocking::request_on;
 pub fn dropping_chains(families: &BTreeSet<Family>) -> io::Result<Vec<String>> {
     let every_family = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
     let every_chain = NfTablesMessage::GetChain(ChainMessage { attributes: Vec::new() });
-    match request_on(NETLINK_NETFILTER, NetfilterMessage::new(every_family, every_chain), NLM_F_DUMP) {
-        Ok(chains) => Ok(chains.iter().filter_map(|chain| dropping_chain(chain, families)).collect()),
+    let pick = |chain| dropping_chain(&chain, families);
+    match request_on(NETLINK_NETFILTER, NetfilterMessage::new(every_family, every_chain), NLM_F_DUMP, pick) {
+        Ok(chains) => Ok(chains),
         // The kernel has no netfilter netlink, or no nftables.
         Err(error) if error.is(&[libc::EPROTONOSUPPORT, libc::EINVAL]) => Ok(Vec::new()),
         Err(error) => Err(error.into()),
