@@ -190,8 +190,12 @@ impl Pod {
 
 /// The endpoints in the slices of one Service, each once. A dual-stack pod is two of them.
 pub fn merge<'a>(slices: impl IntoIterator<Item = &'a Slice>) -> BTreeMap<EndpointId, Endpoint> {
+    merge_endpoints(slices.into_iter().flat_map(|slice| &slice.endpoints))
+}
+
+pub fn merge_endpoints<'a>(listed: impl Iterator<Item = &'a Endpoint>) -> BTreeMap<EndpointId, Endpoint> {
     let mut merged = BTreeMap::new();
-    for endpoint in slices.into_iter().flat_map(|slice| &slice.endpoints) {
+    for endpoint in listed {
         match merged.entry(endpoint.identity()) {
             Entry::Vacant(entry) => drop(entry.insert(endpoint.clone())),
             Entry::Occupied(mut entry) => entry.get_mut().merge_listing(endpoint),

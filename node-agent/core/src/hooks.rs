@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use ulb_layout::{Backend, FrontendFlags, Location, PodLink};
+use ulb_layout::{Backend, Frontend, FrontendFlags, Location, PodLink};
 
 use crate::desired::Cluster;
-use crate::image::GroupImage;
 use crate::network::{Link, Network};
 
 /// What groups need of the host. Interfaces are named by index.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Needs {
     /// Interfaces that route to a VIP that takes clients.
     pub toward_vips: BTreeSet<u32>,
@@ -26,7 +26,7 @@ pub struct Needs {
     /// The veths of all pods that may send to such a VIP.
     pub from_clients: BTreeSet<u32>,
     /// The addresses for which the TC program answers ARP and NDP. Each has its interface, or 0 for every uplink.
-    pub announced: BTreeSet<(u32, IpAddr)>,
+    pub announced: Arc<BTreeSet<(u32, IpAddr)>>,
     /// The addresses that would be among those, but wait for a probe or for another host to let go.
     pub held_back: BTreeSet<IpAddr>,
     /// XDP uses these neighbours without the kernel's knowing, which would let them go stale.
@@ -36,16 +36,18 @@ pub struct Needs {
 }
 
 impl Needs {
-    pub(crate) fn of(group: &GroupImage, network: &Network) -> Self {
+    pub(crate) fn of_frontend(frontend: &Frontend, network: &Network) -> Self {
         let mut needs = Self::default();
-        for frontend in group.frontends.values().filter(|frontend| !frontend.has(FrontendFlags::NOT_INGRESS))
-        {
-            needs.has_own_vip |= frontend.has(FrontendFlags::HOST_ADDRESS);
+        if !frontend.has(FrontendFlags::NOT_INGRESS) {
+            needs.has_own_vip = frontend.has(FrontendFlags::HOST_ADDRESS);
             needs.add_vip(frontend.address.into(), network);
         }
-        for backend in group.backends.values() {
-            needs.unresolved += usize::from(!needs.add_backend(backend, network));
-        }
+        needs
+    }
+
+    pub(crate) fn of_backend(backend: &Backend, network: &Network) -> Self {
+        let mut needs = Self::default();
+        needs.unresolved = usize::from(!needs.add_backend(backend, network));
         needs
     }
 
@@ -109,14 +111,14 @@ impl Needs {
         }
     }
 
-    pub(crate) fn add(&mut self, other: &Self) {
+    pub(crate) fn add(&mut self, other: &Self, times: usize) {
         self.toward_vips.extend(&other.toward_vips);
         self.toward_servers.extend(&other.toward_servers);
         self.toward_pods.extend(&other.toward_pods);
         self.has_pod_without_veth |= other.has_pod_without_veth;
         self.has_own_vip |= other.has_own_vip;
         self.neighbours.extend(&other.neighbours);
-        self.unresolved += other.unresolved;
+        self.unresolved += other.unresolved * times;
     }
 }
 

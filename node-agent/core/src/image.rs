@@ -1,6 +1,7 @@
 //! What the BPF maps hold of the configuration, and the writes that change it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use ulb_layout::snat::SnatPool;
@@ -9,6 +10,10 @@ use ulb_layout::{
     GroupId, HandOffSettings, HomeSet, Hop, NodeRoute, Page, PageKey, PortOwner, PortPrefix, Prefix, Sender,
     Vip,
 };
+
+use crate::collections::{SharedMap, diff};
+
+pub type GroupImages = SharedMap<GroupId, Arc<GroupImage>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
@@ -116,16 +121,19 @@ impl Write {
     }
 }
 
-/// The keys whose values differ, each with its new value.
-pub(crate) fn changes<'a, K: Ord + Copy, V: PartialEq + Copy>(
-    old: &'a BTreeMap<K, V>,
-    new: &'a BTreeMap<K, V>,
-) -> impl Iterator<Item = (K, Option<V>)> + 'a {
-    // Comparing in step is far quicker than looking each key up, and most maps don't change.
-    let differ = if old == new { 0 } else { usize::MAX };
-    let put = new.iter().take(differ).filter(|(key, value)| old.get(key) != Some(value));
-    let removed = old.keys().take(differ).filter(|key| !new.contains_key(key));
-    put.map(|(key, value)| (*key, Some(*value))).chain(removed.map(|key| (*key, None)))
+/// The keys whose values differ, each with its new value. The removals come last.
+pub(crate) fn changes<K: Ord + Copy, V: PartialEq + Copy>(
+    old: &BTreeMap<K, V>,
+    new: &BTreeMap<K, V>,
+) -> impl Iterator<Item = (K, Option<V>)> {
+    let all = diff(old, new, V::eq).map(|it| (*it.key, it.new.copied()));
+    let (put, removed): (Vec<_>, Vec<_>) = all.partition(|(_, value)| value.is_some());
+    put.into_iter().chain(removed)
+}
+
+/// Sets or removes an entry. Returns whether that changed anything.
+pub(crate) fn apply<K: Ord, V: PartialEq + Copy>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> bool {
+    value != if let Some(value) = value { map.insert(key, value) } else { map.remove(&key) }
 }
 
 pub(crate) fn range_writes<'a>(
@@ -185,17 +193,5 @@ impl GroupImage {
         if self.group != new.group {
             writes.push(Write::BackendGroup(id, (new.group != BackendGroup::zeroed()).then_some(new.group)));
         }
-    }
-}
-
-impl Indexes {
-    pub(crate) fn writes_to(&self, new: &Self, writes: &mut Vec<Write>) {
-        writes
-            .extend(changes(&self.frontends, &new.frontends).map(|(key, id)| Write::FrontendIndex(key, id)));
-        writes.extend(changes(&self.senders, &new.senders).map(|(key, sender)| Write::Sender(key, sender)));
-        writes.extend(changes(&self.targets, &new.targets).map(|(key, id)| Write::Target(key, id)));
-        writes
-            .extend(changes(&self.port_ranges, &new.port_ranges).map(|(key, to)| Write::PortRange(key, to)));
-        writes.extend((self.features != new.features).then_some(Write::Features(new.features)));
     }
 }

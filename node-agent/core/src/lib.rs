@@ -12,6 +12,7 @@
 #![forbid(unsafe_code)]
 
 pub mod announce;
+pub mod collections;
 pub mod desired;
 pub mod election;
 pub mod family;

@@ -77,9 +77,21 @@ impl NextHop {
 impl Network {
     /// The longest prefix that holds `address`, and its route.
     pub fn route(&self, address: IpAddr) -> Option<(IpNet, Route)> {
-        let prefixes = std::iter::successors(Some(IpNet::from(address)), IpNet::supernet);
-        let (prefix, route) = prefixes.into_iter().find_map(|prefix| self.routes.get_key_value(&prefix))?;
-        Some((*prefix, (*route)?))
+        let mut longest = IpNet::from(address);
+        loop {
+            let (prefix, route) = self.routes.range(..=longest).next_back()?;
+            if prefix.contains(&address) {
+                return Some((*prefix, (*route)?));
+            }
+            // A prefix that sorts before this one and holds the address holds this one too.
+            let common = match (prefix.addr(), address) {
+                (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+                (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+                _ => return None,
+            };
+            longest =
+                IpNet::new(address, longest.prefix_len().checked_sub(1)?.min(common as u8)).ok()?.trunc();
+        }
     }
 
     /// The interface on whose link `address` lies, with no gateway between. To the kernel, a gateway that
@@ -143,5 +155,29 @@ impl Network {
             mtu: route.mtu.map_or(link.mtu, |mtu| mtu.min(link.mtu)),
             macs: self.neighbours.get(&(route.ifindex, neighbour)).copied().zip(link.mac),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_route_is_that_of_the_longest_prefix_among_nested_and_unrelated_ones() {
+        let address = |seed: u64| match (mix(seed) as u8, seed % 2) {
+            (high, 0) => IpAddr::from([high, 0, 0, 1]),
+            (high, _) => IpAddr::from([u16::from(high) << 8, 0, 0, 0, 0, 0, 0, 1]),
+        };
+        let prefix = |seed| IpNet::new(address(seed), (mix(seed + 1000) % 9) as u8).unwrap().trunc();
+        for count in [0, 3, 10, 60] {
+            let route = Some(Route { ifindex: 2, gateway: None, mtu: None });
+            let routes = (0..count).map(|seed| (prefix(seed), route)).chain([(address(100).into(), route)]);
+            let network = Network { routes: routes.collect(), ..Network::default() };
+            for wanted in (0..200).map(address) {
+                let longest =
+                    network.routes.keys().filter(|it| it.contains(&wanted)).max_by_key(|it| it.prefix_len());
+                assert_eq!(network.route(wanted).map(|(prefix, _)| prefix).as_ref(), longest);
+            }
+        }
     }
 }

@@ -125,9 +125,12 @@ fn turns(weights: Vec<u32>) -> impl Iterator<Item = usize> {
 
 /// The last page repeats the start, so that an index into a longer, earlier sequence finds a backend.
 pub(crate) fn pages(sequence: &[BackendId]) -> impl Iterator<Item = Page> {
-    (0..sequence.len())
-        .step_by(PICKS_PER_PAGE)
-        .map(|start| std::array::from_fn(|offset| sequence[(start + offset) % sequence.len()]))
+    sequence.chunks(PICKS_PER_PAGE).map(|ids| {
+        Page::try_from(ids).unwrap_or_else(|_| {
+            let mut ids = ids.iter().chain(sequence.iter().cycle());
+            std::array::from_fn(|_| ids.next().copied().unwrap_or(DROPPED))
+        })
+    })
 }
 
 /// The pages of a roster, with their numbers.
@@ -145,16 +148,19 @@ fn maglev(mut shares: Vec<Share>, size: usize) -> Vec<BackendId> {
         (backend.id, (hash >> 32) % size, (hash & 0xffff_ffff) % (size - 1) + 1)
     };
     let mut walks: Vec<_> = shares.iter().map(|share| share.map(walk).backends).collect();
-    let mut table = vec![None; size];
+    // The walks look at a dozen places for each that they take. As bits, those fit the first-level cache.
+    let (mut table, mut taken) = (vec![DROPPED; size], vec![0_u64; size.div_ceil(64)]);
     for (share, backend) in nested_turns(&shares).take(size) {
-        let (id, place, step) = &mut walks[share][backend];
-        while table[*place].is_some() {
-            *place += *step;
-            *place -= if *place >= size { size } else { 0 };
+        let (id, ref mut next, step) = walks[share][backend];
+        let mut place = *next;
+        while taken[place / 64] >> (place % 64) & 1 == 1 {
+            place += step;
+            place -= if place >= size { size } else { 0 };
         }
-        table[*place] = Some(*id);
+        taken[place / 64] |= 1 << (place % 64);
+        (table[place], *next) = (id, place);
     }
-    table.into_iter().flatten().collect()
+    table
 }
 
 #[cfg(test)]

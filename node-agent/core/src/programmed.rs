@@ -1,9 +1,10 @@
 //! What the agent has achieved, for its source to report.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
 
+use crate::collections::SharedMap;
 use crate::desired::HandOffKeys;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,7 +17,7 @@ pub struct Programmed {
     /// The hand-off keys that are in the maps. A rotation waits for every node to report them.
     pub keys: Option<HandOffKeys>,
     /// By UID.
-    pub balancers: BTreeMap<String, BalancerResult>,
+    pub balancers: SharedMap<String, BalancerResult>,
     /// The addresses that this host does not announce until it has found them free, after their balancers' VNIs.
     pub held_back: BTreeSet<(u32, IpAddr)>,
     /// Backends whose next hop has no route or no MAC address yet. The kernel resolves those, slowly.

@@ -44,6 +44,7 @@ impl Announcer {
         // Until then the snapshot is blank, and what an earlier agent set up must stay.
         self.programmed.wait_for(Option::is_some).await?;
         let mut layer2 = Layer2::new()?;
+        let (mut last, mut last_conflicts) = (Arc::<Snapshot>::default(), Conflicts::new());
         loop {
             let programmed = self.programmed.borrow_and_update().clone().unwrap_or_default();
             let snapshot = self.snapshot.borrow_and_update().clone();
@@ -51,10 +52,15 @@ impl Announcer {
             let next = layer2.update(&snapshot, &programmed.uplinks, contested).await?;
 
             let conflicts = self.conflicts.borrow_and_update().clone();
-            replace_if_changed(
-                &self.announced,
-                Announcing::new(&snapshot.placed, &snapshot.needs, &conflicts),
-            );
+            if (&last.needs.announced, &last_conflicts) != (&snapshot.needs.announced, &conflicts)
+                || Announcing::depends_on_change(&last.placed, &snapshot.placed)
+            {
+                replace_if_changed(
+                    &self.announced,
+                    Announcing::new(&snapshot.placed, &snapshot.needs, &conflicts),
+                );
+            }
+            (last, last_conflicts) = (snapshot, conflicts);
             tokio::select! {
                 changed = self.snapshot.changed() => changed?,
                 changed = self.programmed.changed() => changed?,

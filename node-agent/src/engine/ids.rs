@@ -1,12 +1,10 @@
 //! The current [`IdMap`], which translates between the tables' ids and portable associations.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use tokio::sync::watch;
-use ulb_core::image::GroupImage;
+use ulb_core::image::GroupImages;
 use ulb_core::portable::IdMap;
-use ulb_layout::GroupId;
 
 /// Clones share their value. The map is built on first use, because most versions are never asked for.
 #[derive(Clone, Default)]
@@ -14,13 +12,13 @@ pub struct CurrentIds(watch::Sender<Arc<LazyIdMap>>);
 
 #[derive(Default)]
 struct LazyIdMap {
-    groups: BTreeMap<GroupId, Arc<GroupImage>>,
+    groups: GroupImages,
     built: OnceLock<Arc<IdMap>>,
 }
 
 impl CurrentIds {
     /// `groups` is what the maps hold, or are just about to.
-    pub fn set(&self, groups: &BTreeMap<GroupId, Arc<GroupImage>>) {
+    pub fn set(&self, groups: &GroupImages) {
         self.0.send_replace(Arc::new(LazyIdMap { groups: groups.clone(), built: OnceLock::new() }));
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::{debug, info, warn};
 use ulb_core::desired::Desired;
@@ -19,7 +19,7 @@ use super::attach::Attacher;
 use super::ids::CurrentIds;
 use super::learned_ids::IdUpkeep;
 use super::migration::Migration;
-use super::results;
+use super::results::Results;
 use super::settings::EngineSettings;
 use super::snapshot::Snapshot;
 use super::snat::PortUpkeep;
@@ -27,7 +27,7 @@ use super::sweep::{DeadIds, Sweeper};
 use super::transfer::Transfers;
 use super::upkeep::Upkeep;
 use super::veths::Veths;
-use crate::channel::{Latest, Publisher};
+use crate::channel::Latest;
 use crate::clock;
 use crate::dataplane::{Dataplane, Merger, OldMaps};
 use crate::netlink::Netlink;
@@ -51,7 +51,7 @@ pub struct Reconciler {
     device: Option<HandOffDevice>,
     pub sweeper: Arc<Sweeper>,
     sweep: Option<JoinHandle<Result<Retired>>>,
-    upkeep: Upkeep,
+    upkeep: Arc<Mutex<Upkeep>>,
     pub ports: PortUpkeep,
     learned_ids: IdUpkeep,
     pub merger: Arc<Merger>,
@@ -62,7 +62,7 @@ pub struct Reconciler {
     is_ticking: bool,
     /// When to try again after a failure, and how long the wait is.
     retry: Option<(Instant, Duration)>,
-    programmed: Publisher<Programmed>,
+    results: Results,
     snapshot: watch::Sender<Arc<Snapshot>>,
 }
 
@@ -77,7 +77,7 @@ impl Reconciler {
             veths: Veths::default(),
             ids,
             planner: Some(planner),
-            upkeep: Upkeep::new(Arc::clone(&sweeper)),
+            upkeep: Arc::new(Mutex::new(Upkeep::new(Arc::clone(&sweeper)))),
             ports: PortUpkeep::default(),
             learned_ids: IdUpkeep::new(Arc::clone(&sweeper)),
             merger: Arc::new(dataplane.merger()?),
@@ -91,13 +91,13 @@ impl Reconciler {
             fill: None,
             is_ticking: false,
             retry: None,
-            programmed: watch::Sender::new(None),
+            results: Results::default(),
             snapshot: watch::Sender::default(),
         })
     }
 
     pub fn programmed(&self) -> Latest<Programmed> {
-        self.programmed.subscribe()
+        self.results.programmed.subscribe()
     }
 
     pub fn snapshot(&self) -> watch::Receiver<Arc<Snapshot>> {
@@ -112,8 +112,14 @@ impl Reconciler {
             self.learned_ids.each_second(&self.merger);
         }
         self.start_sweep();
-        if let Err(error) = self.upkeep.each_second(&self.snapshot.borrow().placed, now) {
-            warn!("can't hold the balancers to their limits: {error:#}");
+        // It reads every group's counters, and no change should wait for that.
+        if let Ok(mut upkeep) = Arc::clone(&self.upkeep).try_lock_owned() {
+            let placed = self.snapshot.borrow().placed.clone();
+            spawn_blocking(move || {
+                if let Err(error) = upkeep.each_second(&placed, now) {
+                    warn!("can't hold the balancers to their limits: {error:#}");
+                }
+            });
         }
         self.retry.is_some_and(|(at, _)| now >= at) || self.attacher.is_due(&self.dataplane)
     }
@@ -138,7 +144,7 @@ impl Reconciler {
         self.snapshot.send_modify(|last| {
             *last = Arc::new(last.next(placed, network, plan.as_ref(), change, problem.is_some()))
         });
-        results::publish(&self.programmed, desired, plan.as_ref(), &self.attacher, problem);
+        self.results.publish(desired, plan.as_ref(), &self.attacher, problem);
     }
 
     /// The outer error means that the maps are not as planned. The inner one is about hooks and devices.
@@ -202,7 +208,7 @@ impl Reconciler {
     async fn fill_tables(&mut self) -> Result<()> {
         let Some(fill) = self.fill.take() else { return Ok(()) };
         spawn_blocking(fill).await??;
-        self.upkeep.restart_idle_timeouts(clock::tick());
+        self.upkeep.lock().await.restart_idle_timeouts(clock::tick());
         Ok(())
     }
 
@@ -277,7 +283,8 @@ impl Reconciler {
             return true;
         }
         // A balancer may have been refused for lack of ids.
-        self.programmed
+        self.results
+            .programmed
             .borrow()
             .iter()
             .flat_map(|last| last.balancers.values())

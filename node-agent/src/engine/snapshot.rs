@@ -1,18 +1,16 @@
 //! What the engine has put into the maps, for the parts of the agent that follow it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ulb_core::hooks::Needs;
 use ulb_core::network::Network;
-use ulb_core::plan::{Placed, Plan};
+use ulb_core::plan::{PlacedBalancers, Plan};
 
 /// What the last reconciliation left.
 #[derive(Debug, Default)]
 pub struct Snapshot {
-    /// By UID.
-    pub placed: BTreeMap<String, Arc<Placed>>,
+    pub placed: PlacedBalancers,
     pub network: Arc<Network>,
     pub needs: Needs,
     /// How long the last reconciliation that wrote anything took.
@@ -29,7 +27,7 @@ impl Snapshot {
     /// long the round took, if it wrote anything.
     pub(super) fn next(
         &self,
-        placed: Option<&BTreeMap<String, Arc<Placed>>>,
+        placed: Option<&PlacedBalancers>,
         network: &Arc<Network>,
         plan: Option<&Plan>,
         change: Option<Duration>,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::warn;
-use ulb_core::plan::{Family, Placed};
+use ulb_core::plan::{Family, Placed, PlacedBalancers};
 use ulb_core::upkeep::{self, Excess, Periods, TableUsage};
 use ulb_layout::GroupId;
 
@@ -50,7 +50,7 @@ impl Upkeep {
         self.idle_since = tick;
     }
 
-    pub fn each_second(&mut self, placed: &BTreeMap<String, Arc<Placed>>, now: Instant) -> Result<()> {
+    pub fn each_second(&mut self, placed: &PlacedBalancers, now: Instant) -> Result<()> {
         let mut tasks = self.survey(placed)?;
         self.periods.clone_from(&tasks.periods);
         if self.sweep.as_ref().is_some_and(|sweep| !sweep.is_finished()) {
@@ -72,7 +72,7 @@ impl Upkeep {
     }
 
     /// Also tells the programs which groups are within their share.
-    fn survey(&self, placed: &BTreeMap<String, Arc<Placed>>) -> Result<SweepTasks> {
+    fn survey(&self, placed: &PlacedBalancers) -> Result<SweepTasks> {
         let (maps, mut tasks, mut shielded) = (&self.sweeper.maps, SweepTasks::default(), Vec::new());
         for (family, table) in
             [(Family::V4, maps.associations_v4.geometry()), (Family::V6, maps.associations_v6.geometry())]

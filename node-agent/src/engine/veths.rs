@@ -1,11 +1,12 @@
 //! Adds the pods' veths to the planner's view of the network.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use tracing::warn;
-use ulb_core::desired::{Desired, Place};
+use ulb_core::collections::{Sign, Tally};
+use ulb_core::desired::{Balancer, Balancers, Desired, Place};
 use ulb_core::network::Network;
 
 use crate::netlink::veths_by_peer_address;
@@ -14,7 +15,9 @@ use crate::netlink::veths_by_peer_address;
 /// so it is enough to look when the local backends or the interfaces change.
 #[derive(Default)]
 pub struct Veths {
-    pods: BTreeSet<IpAddr>,
+    balancers: Balancers,
+    /// The addresses of their backends on this node.
+    local: Tally<IpAddr>,
     plain: Arc<Network>,
     with_veths: Arc<Network>,
 }
@@ -22,16 +25,35 @@ pub struct Veths {
 impl Veths {
     /// Returns the same `Arc` while nothing changes, which spares the planner its work.
     pub fn add_to(&mut self, network: &Arc<Network>, desired: &Desired) -> Arc<Network> {
-        let pods = local_pods(desired, network);
-        let is_stale = !pods.is_subset(&self.pods) || !network.links.keys().eq(self.plain.links.keys());
-        let found = (is_stale && !pods.is_empty()).then(find).flatten();
+        let is_pod = |address: &IpAddr| !network.addresses.contains_key(address);
+        let has_new_links = !Arc::ptr_eq(network, &self.plain)
+            && (!network.links.keys().eq(self.plain.links.keys())
+                || network.addresses != self.plain.addresses);
+        let is_stale = self.follow(desired).iter().any(is_pod)
+            || has_new_links && self.local.iter().any(|(address, _)| is_pod(address));
+        let found = is_stale.then(find).flatten();
         let changed = found.filter(|veths| *veths != self.with_veths.veths);
         if changed.is_some() || !Arc::ptr_eq(network, &self.plain) {
             let veths = changed.unwrap_or_else(|| self.with_veths.veths.clone());
             self.with_veths = Arc::new(Network { veths, ..Network::clone(network) });
         }
-        (self.pods, self.plain) = (pods, Arc::clone(network));
+        self.plain = Arc::clone(network);
         Arc::clone(&self.with_veths)
+    }
+
+    /// Returns the addresses of the local backends that are new.
+    fn follow(&mut self, desired: &Desired) -> Vec<IpAddr> {
+        let Some(cluster) = &desired.cluster else { return Vec::new() };
+        let (mut gone, mut come) = (Vec::new(), Vec::new());
+        for change in desired.balancers.changes_since(&self.balancers) {
+            gone.extend(change.old.into_iter().flat_map(|old| backends_on(&cluster.this_node, old)));
+            come.extend(change.new.into_iter().flat_map(|new| backends_on(&cluster.this_node, new)));
+        }
+        self.balancers = desired.balancers.clone();
+        let new = come.iter().copied().filter(|address| !self.local.contains(address)).collect();
+        come.into_iter().for_each(|address| self.local.count(Sign::Add, address));
+        gone.into_iter().for_each(|address| self.local.count(Sign::Remove, address));
+        new
     }
 }
 
@@ -39,9 +61,8 @@ fn find() -> Option<BTreeMap<IpAddr, u32>> {
     veths_by_peer_address().inspect_err(|error| warn!("can't find the pods' veths: {error:#}")).ok()
 }
 
-fn local_pods(desired: &Desired, network: &Network) -> BTreeSet<IpAddr> {
-    let Some(cluster) = &desired.cluster else { return BTreeSet::new() };
-    let backends = desired.balancers.values().flat_map(|balancer| &balancer.backends);
-    let local = backends.filter(|it| matches!(&it.place, Place::Node(node) if *node == cluster.this_node));
-    local.map(|backend| backend.address).filter(|address| !network.addresses.contains_key(address)).collect()
+fn backends_on(node: &str, balancer: &Balancer) -> impl Iterator<Item = IpAddr> {
+    let local =
+        balancer.backends.iter().filter(move |it| matches!(&it.place, Place::Node(own) if own == node));
+    local.map(|backend| backend.address)
 }

@@ -65,8 +65,9 @@ impl Checker {
 
     fn follow_source(&mut self) {
         let Some(source) = self.source.borrow_and_update().clone() else { return };
-        self.monitor.follow(source);
-        self.probers.keep(self.monitor.targets().collect::<BTreeMap<_, _>>());
+        if self.monitor.follow(source) {
+            self.probers.keep(self.monitor.targets().collect::<BTreeMap<_, _>>());
+        }
         self.publish();
     }
 

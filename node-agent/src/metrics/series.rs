@@ -149,8 +149,8 @@ fn traffic(registry: &mut Registry, totals: &Totals, per_backend: bool) {
     for entry in totals.balancers() {
         let balancer = labels(&entry.placed.balancer);
         count_balancer(&balancer, &entry.total);
-        for (name, counted) in entry.backends.iter().filter(|_| per_backend) {
-            count_backend(&with(&balancer, "backend", name), counted);
+        for (name, counted) in per_backend.then(|| entry.backends()).into_iter().flatten() {
+            count_backend(&with(&balancer, "backend", name), &counted);
         }
     }
 }

@@ -1,16 +1,17 @@
 //! Totals that never fall. The programs count by backend only, and a plain sum would shrink when a
 //! backend goes, which Prometheus would take for a restart and show as a burst.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Result;
-use ulb_core::plan::Placed;
+use ulb_core::plan::{Placed, PlacedBalancers};
 use ulb_layout::{BackendCounters, BackendId};
 
 pub struct Totals {
     /// By UID.
     balancers: BTreeMap<String, BalancerTotals>,
+    followed: PlacedBalancers,
     /// What was counted before this agent started, which its totals leave out.
     inherited: BTreeMap<BackendId, BackendCounters>,
 }
@@ -18,14 +19,14 @@ pub struct Totals {
 pub struct BalancerTotals {
     pub placed: Arc<Placed>,
     pub total: BackendCounters,
-    /// By the backend's name, so that both of a pod's addresses count as one.
-    pub backends: BTreeMap<String, BackendCounters>,
+    /// By the backend's name, so that both of a pod's addresses count as one. This and the next leave out what is still 0.
+    backends: BTreeMap<String, BackendCounters>,
     last_read: BTreeMap<BackendId, BackendCounters>,
 }
 
 impl Totals {
     pub fn new(inherited: BTreeMap<BackendId, BackendCounters>) -> Self {
-        Self { balancers: BTreeMap::new(), inherited }
+        Self { balancers: BTreeMap::new(), followed: PlacedBalancers::default(), inherited }
     }
 
     pub fn balancers(&self) -> impl Iterator<Item = &BalancerTotals> {
@@ -35,18 +36,19 @@ impl Totals {
     /// Takes a last reading of the backends that have gone.
     pub fn follow(
         &mut self,
-        now: &BTreeMap<String, Arc<Placed>>,
+        now: &PlacedBalancers,
         read: impl Fn(BackendId) -> Result<BackendCounters>,
     ) -> Result<()> {
-        self.balancers.retain(|uid, _| now.contains_key(uid));
-        for (uid, placed) in now {
-            let entry = match self.balancers.get_mut(uid) {
-                Some(entry) if Arc::ptr_eq(&entry.placed, placed) => continue,
-                Some(entry) => entry,
-                None => self.balancers.entry(uid.clone()).or_insert(BalancerTotals::new(placed)),
+        for change in now.changes_since(&self.followed) {
+            let Some(placed) = change.new else {
+                self.balancers.remove(change.key);
+                continue;
             };
+            let entry =
+                self.balancers.entry(change.key.clone()).or_insert_with(|| BalancerTotals::new(placed));
             entry.move_to(placed, &mut self.inherited, &read)?;
         }
+        self.followed = now.clone();
         Ok(())
     }
 
@@ -62,18 +64,27 @@ impl BalancerTotals {
         Self { placed: Arc::clone(placed), total: BackendCounters::default(), backends, last_read }
     }
 
+    /// Each backend's total, by its name.
+    pub fn backends(&self) -> BTreeMap<&str, BackendCounters> {
+        names(&self.placed)
+            .map(|(_, name)| (name, self.backends.get(name).copied().unwrap_or_default()))
+            .collect()
+    }
+
     fn move_to(
         &mut self,
         placed: &Arc<Placed>,
         inherited: &mut BTreeMap<BackendId, BackendCounters>,
         read: impl Fn(BackendId) -> Result<BackendCounters>,
     ) -> Result<()> {
-        let staying: BTreeMap<_, _> = names(placed).collect();
-        self.read_counters(|id| !staying.contains_key(&id), read)?;
-        let mut reading = |id| self.last_read.get(id).copied().or_else(|| inherited.remove(id));
-        self.last_read = staying.keys().map(|id| (*id, reading(id).unwrap_or_default())).collect();
-        let total = |name: &str| (name.to_owned(), self.backends.get(name).copied().unwrap_or_default());
-        self.backends = staying.into_values().map(total).collect();
+        let staying: HashSet<_> = names(placed).map(|(id, _)| id).collect();
+        self.read_counters(|id| !staying.contains(&id), read)?;
+        self.last_read.retain(|id, _| staying.contains(id));
+        self.last_read.extend(staying.iter().filter_map(|id| inherited.remove_entry(id)));
+        if !self.backends.is_empty() {
+            let staying: HashSet<_> = names(placed).map(|(_, name)| name).collect();
+            self.backends.retain(|name, _| staying.contains(name.as_str()));
+        }
         self.placed = Arc::clone(placed);
         Ok(())
     }
@@ -85,8 +96,12 @@ impl BalancerTotals {
     ) -> Result<()> {
         for (id, name) in names(&self.placed).filter(|(id, _)| is_due(*id)) {
             let now = read(id)?;
-            let last = self.last_read.insert(id, now).unwrap_or_default();
-            for total in self.backends.get_mut(name).into_iter().chain([&mut self.total]) {
+            let last = self.last_read.get(&id).copied().unwrap_or_default();
+            if now == last {
+                continue;
+            }
+            self.last_read.insert(id, now);
+            for total in [self.backends.entry(name.to_owned()).or_default(), &mut self.total] {
                 add_growth(total, last, now);
             }
         }

@@ -17,7 +17,7 @@ use self::probes::Conflicts;
 use crate::desired::Balancer;
 use crate::hooks::Needs;
 use crate::network::Mac;
-use crate::plan::Placed;
+use crate::plan::{Placed, PlacedBalancers};
 
 /// What this node has to report of its announcing. Balancers go by their VNI.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub struct Conflict {
 }
 
 impl Announcing {
-    pub fn new(placed: &BTreeMap<String, Arc<Placed>>, needs: &Needs, conflicts: &Conflicts) -> Self {
+    pub fn new(placed: &PlacedBalancers, needs: &Needs, conflicts: &Conflicts) -> Self {
         let announced: BTreeSet<_> = needs.announced.iter().map(|(_, address)| address).collect();
         let conflict = |address| {
             Some(Conflict {
@@ -56,11 +56,19 @@ impl Announcing {
             conflicts: all.filter_map(of_balancer).collect(),
         }
     }
+
+    /// Whether [`Self::new`] may tell these balancers apart. It can't if only their backends differ.
+    pub fn depends_on_change(old: &PlacedBalancers, new: &PlacedBalancers) -> bool {
+        fn outline(placed: Option<&Arc<Placed>>) -> Option<impl PartialEq> {
+            placed.map(|placed| &placed.balancer).filter(|it| it.announce).map(|it| (it.vni, &it.vips))
+        }
+        new.changes_since(old).any(|change| outline(change.old) != outline(change.new))
+    }
 }
 
 /// The balancers with an address that this node announces.
 pub fn announced_balancers<'a>(
-    placed: &'a BTreeMap<String, Arc<Placed>>,
+    placed: &'a PlacedBalancers,
     needs: &Needs,
 ) -> impl Iterator<Item = &'a Balancer> + use<'a> {
     let addresses: BTreeSet<_> = needs.announced.iter().map(|(_, address)| *address).collect();

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use super::balancer::{BackendState, Balancer};
 use super::cluster::Cluster;
-use super::stages::{BackendHealth, CheckedConfig, Config, Roles};
+use super::stages::{BackendHealth, Balancers, CheckedConfig, Config, Roles};
 
 /// All that the planner needs to know, besides the host's network.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Desired {
-    /// By UID, without their ejected backends. The planner skips a balancer whose `Arc` it has seen.
-    pub balancers: BTreeMap<String, Arc<Balancer>>,
+    /// Without their ejected backends. The planner skips a balancer whose `Arc` it has seen.
+    pub balancers: Balancers,
     /// See [`Config::unconfigured`].
     pub unconfigured: BTreeSet<String>,
     /// `None` on a single host.

@@ -23,4 +23,4 @@ pub use self::own_ports::{BlockUsage, PortBlocks};
 pub use self::pair::paired;
 pub use self::routing::{BfdTimers, BgpPeer, Password, PathAttributes, PeerAddress, Routable, Routing};
 pub use self::split::{Service, ServiceSet, Split};
-pub use self::stages::{BackendHealth, CheckedConfig, Config, Homes, Roles};
+pub use self::stages::{BackendHealth, Balancers, CheckedConfig, Config, Homes, Roles};

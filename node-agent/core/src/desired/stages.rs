@@ -7,13 +7,17 @@ use std::sync::Arc;
 use super::balancer::{Backend, Balancer};
 use super::cluster::Cluster;
 use super::routing::BgpPeer;
+use crate::collections::SharedMap;
 use crate::snat::PortShare;
+
+/// By UID.
+pub type Balancers = SharedMap<String, Arc<Balancer>>;
 
 /// What a source, Kubernetes or a file, asks of this host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
-    /// By UID. A source keeps the `Arc` of an unchanged balancer, so that it is not planned again.
-    pub balancers: BTreeMap<String, Arc<Balancer>>,
+    /// A source keeps the `Arc` of an unchanged balancer, so that it is not planned again.
+    pub balancers: Balancers,
     /// The UIDs of balancers whose config is missing or unreadable. Their map entries stay as they are.
     pub unconfigured: BTreeSet<String>,
     /// `None` on a single host.
@@ -30,11 +34,10 @@ impl Config {
             let announcing = (it.announce, it.force_announce, it.routing.is_some(), &it.bgp_nodes);
             (&it.uid, &it.vips, &it.snat, announcing, &it.ingress_nodes, it.period_shift())
         }
-        let differ = |(old, new)| !Arc::ptr_eq(old, new) && outline(old) != outline(new);
+        let mut changes = self.balancers.changes_since(&old.balancers);
         old.cluster != self.cluster
             || old.unconfigured != self.unconfigured
-            || old.balancers.len() != self.balancers.len()
-            || old.balancers.values().zip(self.balancers.values()).any(differ)
+            || changes.any(|change| change.old.map(|it| outline(it)) != change.new.map(|it| outline(it)))
     }
 }
 
@@ -73,7 +76,7 @@ pub struct Roles {
 }
 
 /// One balancer's homes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Homes {
     /// The nodes that make associations now: at most [`ulb_layout::MAX_HOMES`].
     pub nodes: BTreeSet<String>,

@@ -14,7 +14,7 @@ pub const INGRESS_GRACE: Duration = Duration::from_secs(10);
 #[derive(Debug, Default)]
 pub(super) struct FormerIngress {
     /// By UID: the addresses for which the last config made this node an ingress node.
-    current: BTreeMap<String, BTreeSet<IpAddr>>,
+    current: BTreeMap<String, Vec<IpAddr>>,
     /// By UID.
     former: BTreeMap<String, Former>,
 }
@@ -41,12 +41,14 @@ impl FormerIngress {
             let before = self.former.get(uid);
             // The packets of a balancer that is taken over keep coming here too.
             let owner = balancer.takes_over.as_ref().and_then(|owner| self.current.get(owner));
-            let taken = [self.current.get(uid).or(owner), before.map(|it| &it.addresses)];
+            let was_taken = |address: &IpAddr| {
+                self.current.get(uid).or(owner).is_some_and(|all| all.contains(address))
+                    || before.is_some_and(|it| it.addresses.contains(address))
+            };
             let is_inherited =
                 inherited.is_some_and(|(node, roles)| serves_unselected(balancer, node, roles));
-            let addresses: BTreeSet<_> = vips(false)
-                .filter(|address| is_inherited || taken.iter().flatten().any(|all| all.contains(address)))
-                .collect();
+            let addresses: BTreeSet<_> =
+                vips(false).filter(|address| is_inherited || was_taken(address)).collect();
             if !addresses.is_empty() {
                 former.insert(uid.clone(), Former { addresses, until: before.and_then(|it| it.until) });
             }

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use ipnet::IpNet;
 
 use crate::desired::Config;
 use crate::network::Network;
-use crate::plan::Placed;
+use crate::plan::PlacedBalancers;
 use crate::programmed::Programmed;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,7 +43,7 @@ impl ReadinessTracker {
         &mut self,
         config: &Config,
         programmed: Option<&Programmed>,
-        placed: &BTreeMap<String, Arc<Placed>>,
+        placed: &PlacedBalancers,
         network: &Network,
     ) -> BTreeMap<String, Readiness> {
         let is_down = |ifindex: &u32| network.links.get(ifindex).is_some_and(|link| !link.up);

@@ -38,7 +38,6 @@ impl BalancerChecks {
     /// an agent's restart nor a change of prober lets a failing backend back in.
     pub fn new(source: &Arc<Balancer>, node: Option<&str>, before: Option<Self>) -> Self {
         let (verdict, known, ejections) = match before {
-            Some(before) if Arc::ptr_eq(&before.source, source) => return before,
             Some(before) if node.is_none() => (before.verdict(), before.histories, before.ejections),
             Some(before) => (source.health.declared_failing.clone(), before.histories, before.ejections),
             None => (source.health.declared_failing.clone(), BTreeMap::new(), Ejections::default()),

@@ -28,14 +28,19 @@ impl Monitor {
         Self { grace, config: Arc::default(), checks: BTreeMap::new() }
     }
 
-    pub fn follow(&mut self, config: Arc<Config>) {
+    /// Returns whether the targets may have changed.
+    pub fn follow(&mut self, config: Arc<Config>) -> bool {
         // The hosts of a pair have no operator to give a verdict, so each goes by its own probes.
         let node = config.cluster.as_ref().filter(|it| it.has_pods).map(|it| it.this_node.as_str());
-        let mut before = std::mem::take(&mut self.checks);
-        for (uid, balancer) in config.balancers.iter().filter(|(_, it)| it.health_check.is_some()) {
-            self.checks.insert(uid.clone(), BalancerChecks::new(balancer, node, before.remove(uid)));
+        let mut has_changed = false;
+        for change in config.balancers.changes_since(&self.config.balancers) {
+            let (before, checked) =
+                (self.checks.remove(change.key), change.new.filter(|it| it.health_check.is_some()));
+            has_changed |= before.is_some() || checked.is_some();
+            self.checks.extend(checked.map(|it| (change.key.clone(), BalancerChecks::new(it, node, before))));
         }
         self.config = config;
+        has_changed
     }
 
     /// What this host must probe, and how.

@@ -2,10 +2,10 @@
 //! none, the routes choose one. So it is a sender under each of them, and its replies may leave by the
 //! interface of any.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use ulb_layout::{Address, Sender};
+use ulb_layout::Address;
 
 use crate::network::Network;
 
@@ -38,12 +38,5 @@ impl<'a> Aliases<'a> {
             link.is_some_and(|link| link.mac.is_some() && link.kind.as_deref() != Some("dummy"))
         };
         self.sources.iter().map(|address| self.network.addresses[address]).filter(carries_packets).collect()
-    }
-}
-
-/// Adds aliases until the index has `room` entries. A backend's own address comes before another's alias.
-pub(super) fn add<K: Ord>(index: &mut BTreeMap<K, Sender>, aliases: BTreeMap<K, Sender>, room: usize) {
-    for (key, sender) in aliases.into_iter().take(room.saturating_sub(index.len())) {
-        index.entry(key).or_insert(sender);
     }
 }

@@ -32,10 +32,12 @@ pub enum Refusal {
 }
 
 /// Which group holds each address and port. A group holds them until its next config is placed.
-pub(super) struct Reservations<'a> {
+#[derive(Default)]
+pub(super) struct Reservations {
     held: BTreeMap<Start, Holding>,
     gateways: BTreeSet<IpAddr>,
-    take_overs: &'a TakeOvers,
+    /// Whether they are all that the groups have, and so are good for the next plan too.
+    pub are_complete: bool,
 }
 
 /// Whether the holder is a taker, the address, and the first port. Only a taker's ports overlap another's.
@@ -49,14 +51,12 @@ struct Holding {
     vni: u32,
 }
 
-impl<'a> Reservations<'a> {
-    pub fn new<'b>(
-        groups: impl Iterator<Item = &'b GroupImage>,
-        network: &Network,
-        take_overs: &'a TakeOvers,
-    ) -> Self {
+impl Reservations {
+    pub fn new<'a>(groups: impl Iterator<Item = &'a GroupImage>, network: &Network) -> Self {
         let gateways = network.gateways().map(|(_, gateway)| gateway).collect();
-        Self { held: groups.flat_map(holdings).collect(), gateways, take_overs }
+        let mut reservations = Self { held: BTreeMap::new(), gateways, are_complete: true };
+        groups.for_each(|group| reservations.hold(group));
+        reservations
     }
 
     pub fn release(&mut self, group: &GroupImage) {
@@ -68,10 +68,13 @@ impl<'a> Reservations<'a> {
     }
 
     pub fn hold(&mut self, group: &GroupImage) {
-        self.held.extend(holdings(group));
+        for (start, holding) in holdings(group) {
+            // After a half-written plan, two groups may have one frontend.
+            self.are_complete &= self.held.insert(start, holding).is_none();
+        }
     }
 
-    pub fn check(&self, balancer: &Balancer) -> Result<(), Refusal> {
+    pub fn check(&self, balancer: &Balancer, take_overs: &TakeOvers) -> Result<(), Refusal> {
         if balancer.ports.len() > MAX_PORTS {
             return Err(Refusal::TooManyPorts(balancer.ports.len()));
         }
@@ -80,13 +83,19 @@ impl<'a> Reservations<'a> {
         {
             return Err(Refusal::Gateway(vip.address));
         }
-        self.conflicts(balancer).next().map_or(Ok(()), |(frontend, _)| Err(Refusal::Taken(frontend)))
+        self.conflicts(balancer, take_overs)
+            .next()
+            .map_or(Ok(()), |(frontend, _)| Err(Refusal::Taken(frontend)))
     }
 
     /// What the balancer wants and other groups hold, with their identities.
-    pub fn conflicts(&self, balancer: &Balancer) -> impl Iterator<Item = (SocketAddr, u64)> {
+    pub fn conflicts(
+        &self,
+        balancer: &Balancer,
+        take_overs: &TakeOvers,
+    ) -> impl Iterator<Item = (SocketAddr, u64)> {
         let own = Family::BOTH.map(|family| family.identity(&balancer.uid));
-        let owners_vni = self.take_overs.owners_vni(balancer);
+        let owners_vni = take_overs.owners_vni(balancer);
         // A taker and its owner have the same VNI.
         let partner = (owners_vni.is_none(), owners_vni.unwrap_or(balancer.vni));
         let searches = balancer.claims().flat_map(|wanted| [(false, wanted), (true, wanted)]);

@@ -1,6 +1,6 @@
 //! One family of a balancer as map entries, before they have ids.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use std::net::IpAddr;
 
@@ -24,6 +24,7 @@ use crate::snat;
 pub(super) struct DraftContext<'a> {
     pub network: &'a Network,
     pub cluster: Option<&'a Cluster>,
+    pub node_hops: &'a host::NodeHops,
     pub roles: &'a Roles,
     /// Outside servers with a port that more than one frontend leads to.
     pub shared_senders: &'a BTreeSet<IpAddr>,
@@ -79,7 +80,10 @@ impl Draft {
             .chain(snat_addresses.map(|vip| snat_address(balancer, vip)))
             .collect();
         // A balancer that has lost all its addresses keeps its clients for when they return.
-        let awaits_addresses = balancer.vips.is_empty() && !old.backends.is_empty();
+        let keeps_backends = || {
+            balancer.awaits_backends || balancer.backends.iter().any(|it| Family::of(it.address) == family)
+        };
+        let awaits_addresses = balancer.vips.is_empty() && !old.backends.is_empty() && keeps_backends();
         // One without ports has a group too, whose homes tell a restarted agent its role.
         if balancer.vips.iter().all(|vip| Family::of(vip.address) != family) && !awaits_addresses {
             return None;
@@ -150,7 +154,7 @@ fn snat_address(balancer: &Balancer, vip: &desired::Vip) -> Frontend {
 }
 
 fn backends(balancer: &Balancer, family: Family, slots: &[u8], context: &DraftContext) -> Vec<DraftBackend> {
-    let mut seen = BTreeSet::new();
+    let mut seen = HashSet::with_capacity(balancer.backends.len());
     let of_family =
         balancer.backends.iter().enumerate().filter(|(_, backend)| Family::of(backend.address) == family);
     let backends: Vec<_> = of_family.filter(|(_, backend)| seen.insert(&backend.identity)).collect();
@@ -236,8 +240,7 @@ fn locate(balancer: &Balancer, backend: &desired::Backend, context: &DraftContex
     match (&backend.place, context.cluster) {
         _ if backend.is_held() => Backend::absent(),
         (Place::Node(node), Some(cluster)) if *node != cluster.this_node => {
-            let node = host::hand_off_address(cluster, node);
-            Backend::remote(address, node.map(|node| (node.into(), hop_to(node))))
+            Backend::remote(address, context.node_hops.toward(node, backend.address))
         }
         _ if network.addresses.contains_key(&backend.address) => Backend::local(address, None),
         (Place::Node(_), _) => Backend::local(address, pod_link::of(backend.address, network)),

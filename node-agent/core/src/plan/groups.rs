@@ -1,12 +1,12 @@
 //! Gives drafts their ids, and turns them into writes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use ulb_layout::snat::SnatPool;
 use ulb_layout::{
-    Backend, BackendId, Endpoint, Frontend, FrontendFlags, GroupId, Location, PICKS_PER_PAGE, PageKey,
-    Prefix, connection_id,
+    Backend, BackendId, Endpoint, Frontend, FrontendFlags, FrontendId, GroupId, Location, PICKS_PER_PAGE,
+    PageKey, Prefix, connection_id,
 };
 
 use super::conflicts::Refusal;
@@ -14,9 +14,10 @@ use super::draft::Draft;
 use super::host::prefix;
 use super::ids::{IdAllocator, Retired};
 use super::output::{PlacedBackend, PlacedGroup};
+use crate::collections::diff;
 use crate::desired::{Algorithm, Balancer};
 use crate::family::Family;
-use crate::image::{GroupImage, Write};
+use crate::image::{GroupImage, GroupImages, Write};
 use crate::level::loads;
 use crate::picks::{self, Share, WeightedBackend};
 
@@ -30,7 +31,7 @@ pub struct Capacity {
 }
 
 pub(super) struct Groups {
-    pub images: BTreeMap<GroupId, Arc<GroupImage>>,
+    pub images: GroupImages,
     by_identity: BTreeMap<u64, GroupId>,
     /// What each group's pages were made from. Unknown after a start, so they are written anew.
     sequences: BTreeMap<GroupId, (Algorithm, Vec<Share>, Vec<BackendId>)>,
@@ -43,6 +44,14 @@ pub(super) struct Groups {
     pub renumbered: BTreeMap<BackendId, BackendId>,
 }
 
+/// The id that each of a draft's frontends and backends has already, if any.
+pub(super) struct KnownIds {
+    frontends: Vec<Option<FrontendId>>,
+    backends: Vec<Option<BackendId>>,
+    /// If not, the backends get new ids, which ends all associations.
+    keeps_affinity: bool,
+}
+
 static NO_GROUP: std::sync::LazyLock<GroupImage> = std::sync::LazyLock::new(GroupImage::default);
 
 fn frontend_key(frontend: &Frontend) -> Endpoint {
@@ -53,7 +62,7 @@ fn frontend_key(frontend: &Frontend) -> Endpoint {
 fn senders<'a>(backends: impl Iterator<Item = &'a Backend>) -> usize {
     let near =
         backends.filter(|backend| matches!(backend.location(), Location::Local(_) | Location::Outside(_)));
-    near.flat_map(|backend| backend.ports).filter(|port| port.number() != 0).count()
+    near.map(|backend| backend.ports.iter().filter(|port| port.number() != 0).count()).sum()
 }
 
 impl Groups {
@@ -87,20 +96,15 @@ impl Groups {
         self.id(uid, family).map_or(&NO_GROUP, |id| &self.images[&id])
     }
 
-    /// Whether all of a balancer's drafts fit, so that it is never half made.
-    pub fn check_room(&self, uid: &str, drafts: &[Draft]) -> Result<(), Refusal> {
+    /// Whether all of a balancer's drafts fit, so that it is never half made. Returns what [`Self::put`] needs for each.
+    pub fn check_room(&self, uid: &str, drafts: &[Draft]) -> Result<Vec<KnownIds>, Refusal> {
         let (mut groups, mut frontends, mut backends, mut more_senders) = (0, 0, 0, 0);
-        for draft in drafts {
+        let known: Vec<_> = drafts.iter().map(|draft| known(self.image(uid, draft.family), draft)).collect();
+        for (draft, known) in drafts.iter().zip(&known) {
             let old = self.image(uid, draft.family);
-            let (known_frontends, known_backends) = known(old, draft);
             groups += usize::from(self.id(uid, draft.family).is_none());
-            frontends += draft
-                .frontends
-                .iter()
-                .filter(|new| !known_frontends.contains_key(&frontend_key(new)))
-                .count();
-            backends +=
-                draft.backends.iter().filter(|new| !known_backends.contains_key(&new.entry.identity)).count();
+            frontends += known.frontends.iter().filter(|id| id.is_none()).count();
+            backends += known.backends.iter().filter(|id| id.is_none()).count();
             let new_senders = senders(draft.backends.iter().map(|backend| &backend.entry));
             more_senders += new_senders.saturating_sub(senders(old.backends.values()));
         }
@@ -116,17 +120,16 @@ impl Groups {
             ),
         ];
         let lacking = wants.into_iter().find(|(_, wanted, (available, _))| wanted > available);
-        lacking.map_or(Ok(()), |(what, _, (_, limit))| Err(Refusal::NoRoom { what, limit }))
+        lacking.map_or(Ok(known), |(what, _, (_, limit))| Err(Refusal::NoRoom { what, limit }))
     }
 
-    pub fn put(&mut self, draft: Draft, writes: &mut Vec<Write>) -> PlacedGroup {
+    pub fn put(&mut self, draft: Draft, known: KnownIds, writes: &mut Vec<Write>) -> PlacedGroup {
         let id = *self.by_identity.entry(draft.group.identity).or_insert_with(|| {
             let id = self.group_ids.take();
             writes.push(Write::ResetGroupCounters(id));
             id
         });
         let old = self.images.get(&id).map_or(&*NO_GROUP, Arc::as_ref);
-        let (known_frontends, known_backends) = known(old, &draft);
         let sources = draft.source_ranges.iter().map(|range| prefix(id.into(), *range));
         let targets = draft.targets.iter().map(|range| prefix(Prefix::targets_scope(id), *range));
         let mut new = GroupImage {
@@ -136,8 +139,7 @@ impl Groups {
             homes: draft.homes,
             ..GroupImage::default()
         };
-        for frontend in draft.frontends {
-            let known = known_frontends.get(&frontend_key(&frontend)).copied();
+        for (frontend, known) in draft.frontends.into_iter().zip(known.frontends) {
             new.frontends.insert(
                 known.unwrap_or_else(|| self.frontend_ids.take()),
                 Frontend { group: id, ..frontend },
@@ -145,26 +147,31 @@ impl Groups {
         }
         new.snat = draft.snat.map(|pool| Box::new(with_addresses(pool, &new)));
         let (mut backends, mut weighted) = (Vec::with_capacity(draft.backends.len()), Vec::new());
-        for mut backend in draft.backends {
+        for (backend, known) in draft.backends.iter().zip(known.backends) {
             let identity = backend.entry.identity;
-            let backend_id = known_backends.get(&identity).copied().unwrap_or_else(|| {
+            let backend_id = known.unwrap_or_else(|| {
                 let id = self.backend_ids.take();
                 writes.push(Write::ResetBackendCounters(id));
                 id
             });
-            backend.entry.group = id;
-            new.backends.insert(backend_id, backend.entry);
             new.server_ids
                 .extend(backend.server_id.map(|server| (connection_id::key(id, server), backend_id)));
             backends.push(PlacedBackend { id: backend_id, index: backend.index, takes_new_clients: false });
             weighted.push(WeightedBackend { identity, id: backend_id, weight: backend.weight });
         }
+        // The entries are large, so they are sorted before they are copied.
+        let mut by_id: Vec<_> = backends.iter().map(|it| it.id).zip(&draft.backends).collect();
+        by_id.sort_unstable_by_key(|(id, _)| *id);
+        new.backends = by_id.into_iter().map(|(id, backend)| (id, backend.entry)).collect();
+        new.backends.values_mut().for_each(|entry| entry.group = id);
         for &place in draft.shares.iter().flat_map(|share| &share.backends) {
             backends[place].takes_new_clients = true;
         }
         let shares = draft.shares.iter().map(|share| share.map(|&place| weighted[place])).collect();
-        for backend_id in known_backends.into_values().filter(|_| draft.awaits_backends) {
-            new.backends.entry(backend_id).or_insert_with(|| old.backends[&backend_id].as_absent());
+        for (&backend_id, entry) in
+            old.backends.iter().filter(|_| draft.awaits_backends && known.keeps_affinity)
+        {
+            new.backends.entry(backend_id).or_insert_with(|| entry.as_absent());
         }
 
         self.renumbered.extend(renumbered(old, &new));
@@ -209,18 +216,16 @@ impl Groups {
     }
 
     fn replace(&mut self, id: GroupId, new: GroupImage, writes: &mut Vec<Write>) {
-        let old = self.images.entry(id).or_default();
+        let old = self.images.get(&id).map_or(&*NO_GROUP, Arc::as_ref);
+        // The old `Arc` spares its readers their work, and the heap a second copy of every group.
+        if *old == new {
+            return;
+        }
         old.writes_to(&new, id, writes);
-        old.frontends
-            .keys()
-            .filter(|id| !new.frontends.contains_key(id))
-            .for_each(|id| self.frontend_ids.retire(*id));
-        old.backends
-            .keys()
-            .filter(|id| !new.backends.contains_key(id))
-            .for_each(|id| self.backend_ids.retire(*id));
+        only_in(&old.frontends, &new.frontends).for_each(|(id, _)| self.frontend_ids.retire(id));
+        only_in(&old.backends, &new.backends).for_each(|(id, _)| self.backend_ids.retire(id));
         self.senders = self.senders - senders(old.backends.values()) + senders(new.backends.values());
-        *old = Arc::new(new);
+        self.images.insert(id, Arc::new(new));
     }
 
     pub fn take_retired(&mut self) -> Retired {
@@ -244,27 +249,35 @@ fn with_addresses(pool: SnatPool, group: &GroupImage) -> SnatPool {
     SnatPool { frontends, addresses: frontends.iter().filter(|id| **id != 0).count() as u32, ..pool }
 }
 
-/// The old and the new id of each backend that stays, but gets another id.
-fn renumbered(old: &GroupImage, new: &GroupImage) -> Vec<(BackendId, BackendId)> {
-    let only_in = |one: &GroupImage, other: &GroupImage| -> BTreeMap<_, _> {
-        let backends = one.backends.iter().filter(|(id, _)| !other.backends.contains_key(id));
-        backends.map(|(id, backend)| (backend.identity & Balancer::LASTING_DIGEST_BITS, *id)).collect()
-    };
-    let added = only_in(new, old);
-    only_in(old, new).into_iter().filter_map(|(identity, id)| Some((id, *added.get(&identity)?))).collect()
+fn only_in<'a, V>(
+    one: &'a BTreeMap<u16, V>,
+    other: &'a BTreeMap<u16, V>,
+) -> impl Iterator<Item = (u16, &'a V)> {
+    diff(one, other, |_, _| true).filter_map(|it| Some((*it.key, it.old?)))
 }
 
-/// The ids that a group's frontends and backends keep. When the affinity changes, the backends get new ids,
-/// which ends all associations.
-fn known(image: &GroupImage, draft: &Draft) -> (BTreeMap<Endpoint, u16>, BTreeMap<u64, BackendId>) {
+/// The old and the new id of each backend that stays, but gets another id.
+fn renumbered(old: &GroupImage, new: &GroupImage) -> Vec<(BackendId, BackendId)> {
+    let by_digest = |one: &GroupImage, other: &GroupImage| -> BTreeMap<_, _> {
+        let backends = only_in(&one.backends, &other.backends);
+        backends.map(|(id, backend)| (backend.identity & Balancer::LASTING_DIGEST_BITS, id)).collect()
+    };
+    let added = by_digest(new, old);
+    by_digest(old, new).into_iter().filter_map(|(identity, id)| Some((id, *added.get(&identity)?))).collect()
+}
+
+fn known(image: &GroupImage, draft: &Draft) -> KnownIds {
     let affinity = |frontend: &Frontend| (frontend.client_port_mask, frontend.has(FrontendFlags::PER_PACKET));
     let has_affinity = |frontend: &&Frontend| !frontend.has(FrontendFlags::OWN_PORTS);
     let wanted = draft.frontends.iter().find(has_affinity).map(affinity);
-    let is_unchanged = wanted
+    let keeps_affinity = wanted
         .is_none_or(|new| image.frontends.values().filter(has_affinity).all(|old| affinity(old) == new));
-    let backends = image.backends.iter().filter(|_| is_unchanged);
-    (
-        image.frontends.iter().map(|(id, frontend)| (frontend_key(frontend), *id)).collect(),
-        backends.map(|(id, backend)| (backend.identity, *id)).collect(),
-    )
+    let frontends: BTreeMap<_, _> = image.frontends.iter().map(|(id, it)| (frontend_key(it), *id)).collect();
+    let backends: HashMap<_, _> = image.backends.iter().map(|(id, it)| (it.identity, *id)).collect();
+    let backend_id = |entry: &Backend| backends.get(&entry.identity).copied().filter(|_| keeps_affinity);
+    KnownIds {
+        frontends: draft.frontends.iter().map(|it| frontends.get(&frontend_key(it)).copied()).collect(),
+        backends: draft.backends.iter().map(|it| backend_id(&it.entry)).collect(),
+        keeps_affinity,
+    }
 }

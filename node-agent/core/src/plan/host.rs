@@ -95,6 +95,28 @@ pub fn hand_off_address(cluster: &Cluster, node: &str) -> Option<IpAddr> {
     })
 }
 
+/// By node: where its hand-offs go, and the next hops on the way there. Many backends share each.
+#[derive(Default, PartialEq)]
+pub(super) struct NodeHops(BTreeMap<String, (IpAddr, Vec<(NextHop, Hop)>)>);
+
+impl NodeHops {
+    pub fn new(cluster: Option<&Cluster>, network: &Network) -> Self {
+        let of_node = |node: &String| {
+            let address = hand_off_address(cluster?, node)?;
+            let hops = network.next_hops(address).map(|next| (next, hop(Some(next), network)));
+            Some((node.clone(), (address, hops.collect())))
+        };
+        Self(cluster.iter().flat_map(|cluster| cluster.nodes.keys()).filter_map(of_node).collect())
+    }
+
+    pub fn toward(&self, node: &str, backend: IpAddr) -> Option<(Address, Hop)> {
+        let (address, hops) = self.0.get(node)?;
+        let chosen = NextHop::choose(hops.iter().map(|(next, _)| *next), backend);
+        let hop = hops.iter().find(|(next, _)| Some(*next) == chosen).map_or(Hop::NO_ROUTE, |(_, hop)| *hop);
+        Some(((*address).into(), hop))
+    }
+}
+
 pub(super) fn hand_off_settings(cluster: &Cluster, device: HandOffDevice) -> HandOffSettings {
     let own = |family| {
         preferred_address(cluster, &cluster.this_node, family).map_or(Address::default(), Into::into)

@@ -1,125 +1,145 @@
 //! The indexes, which follow from the groups.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use ulb_layout::{
-    BackendId, Endpoint, Features, FrontendFlags, GroupId, Location, Port, PortOwner, PortPrefix, Sender,
-    hand_off,
+    Backend, Endpoint, Features, Frontend, FrontendFlags, Location, Port, PortOwner, PortPrefix, hand_off,
 };
 
-use super::aliases::{self, Aliases};
+use super::aliases::Aliases;
+use super::changes::GroupChange;
+use super::claims::{Claim, Claims, Winners};
 use super::take_over::is_takers;
-use crate::image::{GroupImage, Indexes};
-use crate::network::Network;
+use crate::collections::{Sign, Tally};
+use crate::image::{GroupImage, Indexes, Write, apply};
 
-/// Entries for the indexes of single ports and of ranges. Several may have one key.
-#[derive(Default)]
-struct Claims {
-    ports: Vec<(Endpoint, Sender)>,
-    ranges: Vec<(PortPrefix, Sender)>,
+/// It is valid for one set of the host's addresses.
+pub(super) struct IndexPlanner {
+    frontends: Claims<Endpoint>,
+    senders: Claims<Endpoint>,
+    port_ranges: Claims<PortPrefix>,
+    targets: Claims<u64>,
+    /// The bits of the features that each frontend and backend uses.
+    features: Tally<u32>,
 }
 
-impl Claims {
+impl IndexPlanner {
+    pub fn new(image: &Indexes) -> Self {
+        Self {
+            frontends: Claims::new(&image.frontends),
+            senders: Claims::new(&image.senders),
+            port_ranges: Claims::new(&image.port_ranges),
+            targets: Claims::new(&image.targets),
+            features: Tally::default(),
+        }
+    }
+
+    pub fn note_group(&mut self, change: &GroupChange, aliases: &Aliases) {
+        let (sign, claim) = (change.sign, Claim { is_firm: true, group: change.id, ..Claim::default() });
+        for &(frontend, entry) in &change.frontends {
+            self.note_frontend(sign, Claim { frontend, ..claim }, entry);
+        }
+        for &(backend, entry) in &change.backends {
+            self.note_sender(sign, Claim { backend, ..claim }, (entry, change.group), aliases);
+            self.note_target(sign, Claim { backend, ..claim }, (entry, change.group));
+        }
+    }
+
+    fn note_frontend(&mut self, sign: Sign, claim: Claim, entry: &Frontend) {
+        self.frontends.note(sign, Endpoint::new(entry.address, entry.port), claim);
+        for (port, length) in blocks(entry.port, entry.more_ports) {
+            self.port_ranges.note(
+                sign,
+                PortPrefix::new(PortOwner::FRONTEND, entry.address, port, length),
+                claim,
+            );
+        }
+        let mut features = Features::empty();
+        features.set(Features::OWN_ADDRESS, entry.has(FrontendFlags::HOST_ADDRESS));
+        features.set(Features::OWN_PORTS, entry.has(FrontendFlags::OWN_PORTS));
+        features.set(Features::PORT_RANGES, entry.more_ports != 0);
+        self.features.count(sign, features.bits());
+    }
+
+    fn note_sender(
+        &mut self,
+        sign: Sign,
+        claim: Claim,
+        (entry, group): (&Backend, &GroupImage),
+        aliases: &Aliases,
+    ) {
+        let features = match entry.reply_location() {
+            Location::Outside(_) => Features::OUTSIDE_SERVERS,
+            Location::Local(None) => Features::OWN_ADDRESS | Features::LOCAL_BACKENDS,
+            Location::Local(Some(_)) => Features::LOCAL_BACKENDS,
+            Location::Remote { .. } | Location::Absent => return,
+        };
+        self.features.count(sign, features.bits());
+        // An absent backend's address may be another backend's by now, which then goes first.
+        let claim = Claim { is_firm: !entry.is_absent(), ..claim };
+        self.senders.note(sign, Endpoint::new(entry.address, Port::NONE), claim);
+        for (&frontend, served) in group.vip_frontends() {
+            let Some((port, more_ports)) = entry.ports_for(served) else { continue };
+            let claim = Claim { frontend, ..claim };
+            self.note_source(sign, claim, Endpoint::new(entry.address, port), more_ports);
+            // A backend's own address comes before another's alias.
+            for alias in aliases.of(entry.address) {
+                self.note_source(
+                    sign,
+                    Claim { is_firm: false, ..claim },
+                    Endpoint::new(alias, port),
+                    more_ports,
+                );
+            }
+        }
+    }
+
     /// The backend answers from `source`, and from `more_ports` after it.
-    fn add(&mut self, source: Endpoint, more_ports: u16, sender: Sender) {
-        if more_ports != 0 {
-            let key = |(port, length)| PortPrefix::new(PortOwner::BACKEND, source.address, port, length);
-            self.ranges.extend(blocks(source.port(), more_ports).map(|block| (key(block), sender)));
-        } else {
-            self.ports.push((source, sender));
+    fn note_source(&mut self, sign: Sign, claim: Claim, source: Endpoint, more_ports: u16) {
+        if more_ports == 0 {
+            self.senders.note(sign, source, claim);
+        }
+        for (port, length) in blocks(source.port(), more_ports) {
+            self.port_ranges.note(
+                sign,
+                PortPrefix::new(PortOwner::BACKEND, source.address, port, length),
+                claim,
+            );
+        }
+    }
+
+    fn note_target(&mut self, sign: Sign, claim: Claim, (entry, group): (&Backend, &GroupImage)) {
+        let first = group.frontends.values().next();
+        let Some(frontend) = first.filter(|it| it.vni != 0 && !entry.is_absent()) else { return };
+        let target = hand_off::target(frontend.vni, hand_off::backend_name(entry.identity));
+        self.targets.note(sign, target, Claim { is_firm: !is_takers(frontend), ..claim });
+        if is_takers(frontend) {
+            self.targets.touch(hand_off::second_target(target, claim.group));
+        }
+    }
+
+    /// Brings `image` in step with the changes that have been noted.
+    pub fn plan(&mut self, image: &mut Indexes, sender_limit: usize, writes: &mut Vec<Write>) {
+        let senders = self.senders.take_senders(&image.senders, sender_limit);
+        let port_ranges = self.port_ranges.take_senders(&image.port_ranges, sender_limit);
+        writes.extend(update(&mut image.frontends, self.frontends.take_frontends(), Write::FrontendIndex));
+        writes.extend(update(&mut image.senders, senders, Write::Sender));
+        writes.extend(update(&mut image.targets, self.targets.take_targets(), Write::Target));
+        writes.extend(update(&mut image.port_ranges, port_ranges, Write::PortRange));
+        let features = self.features.iter().map(|(bits, _)| Features::from_bits_retain(*bits)).collect();
+        if std::mem::replace(&mut image.features, features) != features {
+            writes.push(Write::Features(features));
         }
     }
 }
 
-pub(super) fn of(
-    groups: &BTreeMap<GroupId, Arc<GroupImage>>,
-    network: &Network,
-    sender_limit: usize,
-    old: &Indexes,
-) -> Indexes {
-    let mut frontends = Vec::new();
-    let (mut claims, mut yielding) = (Claims::default(), Claims::default());
-    let mut features = Features::empty();
-    let aliases = Aliases::new(network);
-    for group in groups.values() {
-        for (&frontend, entry) in &group.frontends {
-            frontends.push((Endpoint::new(entry.address, entry.port), frontend));
-            let key = |(port, length)| PortPrefix::new(PortOwner::FRONTEND, entry.address, port, length);
-            let ranges = blocks(entry.port, entry.more_ports);
-            claims.ranges.extend(ranges.map(|block| (key(block), Sender { backend: 0, frontend })));
-            if entry.has(FrontendFlags::HOST_ADDRESS) {
-                features |= Features::OWN_ADDRESS;
-            }
-            if entry.has(FrontendFlags::OWN_PORTS) {
-                features |= Features::OWN_PORTS;
-            }
-        }
-        for (&backend, entry) in &group.backends {
-            match entry.reply_location() {
-                Location::Outside(_) => features |= Features::OUTSIDE_SERVERS,
-                Location::Local(None) => features |= Features::OWN_ADDRESS | Features::LOCAL_BACKENDS,
-                Location::Local(Some(_)) => features |= Features::LOCAL_BACKENDS,
-                Location::Remote { .. } | Location::Absent => continue,
-            }
-            // An absent backend's address may be another backend's by now, which then goes first.
-            let own = if entry.is_absent() { &mut yielding } else { &mut claims };
-            own.ports.push((Endpoint::new(entry.address, Port::NONE), Sender::default()));
-            // Backwards, because the last of equal keys wins, and that should be the first VIP.
-            for (&frontend, served) in group.vip_frontends().rev() {
-                let Some((port, more_ports)) = entry.ports_for(served) else { continue };
-                let sender = Sender { backend, frontend };
-                let own = if entry.is_absent() { &mut yielding } else { &mut claims };
-                own.add(Endpoint::new(entry.address, port), more_ports, sender);
-                for alias in aliases.of(entry.address) {
-                    yielding.add(Endpoint::new(alias, port), more_ports, sender);
-                }
-            }
-        }
-    }
-    features.set(Features::PORT_RANGES, !claims.ranges.is_empty());
-    let (mut senders, mut port_ranges) =
-        (keeping_incumbents(claims.ports, &old.senders), keeping_incumbents(claims.ranges, &old.port_ranges));
-    aliases::add(&mut senders, keeping_incumbents(yielding.ports, &old.senders), sender_limit);
-    aliases::add(&mut port_ranges, keeping_incumbents(yielding.ranges, &old.port_ranges), sender_limit);
-    Indexes {
-        features,
-        frontends: frontends.into_iter().collect(),
-        senders,
-        port_ranges,
-        targets: targets(groups),
-    }
-}
-
-/// An owner's backends come before its taker's, so that their keys stay as they are.
-fn targets(groups: &BTreeMap<GroupId, Arc<GroupImage>>) -> BTreeMap<u64, BackendId> {
-    let (mut plain, mut of_takers) = (Vec::new(), Vec::new());
-    for group in groups.values() {
-        let Some(frontend) = group.frontends.values().next().filter(|it| it.vni != 0) else { continue };
-        for (&id, backend) in group.backends.iter().filter(|(_, backend)| !backend.is_absent()) {
-            let target = hand_off::target(frontend.vni, hand_off::backend_name(backend.identity));
-            if is_takers(frontend) {
-                of_takers.push((target, backend.group, id))
-            } else {
-                plain.push((target, id))
-            }
-        }
-    }
-    let mut targets = BTreeMap::from_iter(plain);
-    for (target, group, id) in of_takers {
-        let is_free = !targets.contains_key(&target);
-        targets.insert(if is_free { target } else { hand_off::second_target(target, group) }, id);
-    }
-    targets
-}
-
-/// Of several frontends that lead to one backend's port, the one in `old` stays its sender.
-fn keeping_incumbents<K: Ord + Copy>(
-    new: Vec<(K, Sender)>,
-    old: &BTreeMap<K, Sender>,
-) -> BTreeMap<K, Sender> {
-    let incumbents: Vec<_> = new.iter().filter(|(key, new)| old.get(key) == Some(new)).copied().collect();
-    new.into_iter().chain(incumbents).collect()
+fn update<K: Ord + Copy, V: PartialEq + Copy>(
+    index: &mut BTreeMap<K, V>,
+    winners: Winners<K, V>,
+    write: fn(K, Option<V>) -> Write,
+) -> impl Iterator<Item = Write> {
+    let changed = winners.into_iter().filter(|(key, value)| apply(index, *key, *value));
+    changed.map(move |(key, value)| write(key, value))
 }
 
 /// A range of several ports as prefixes: the first port and the length of each.

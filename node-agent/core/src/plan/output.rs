@@ -8,6 +8,7 @@ use ulb_layout::{BackendId, GroupId};
 use super::conflicts::Refusal;
 use super::shares;
 use super::transfer::Transfer;
+use crate::collections::SharedMap;
 use crate::desired::{Affinity, BackendHealth, Balancer, PortRange};
 use crate::family::Family;
 use crate::hooks::Needs;
@@ -28,6 +29,9 @@ pub struct Plan {
     /// By UID. A refused balancer keeps the map entries that it had.
     pub refused: BTreeMap<String, Refusal>,
 }
+
+/// By UID.
+pub type PlacedBalancers = SharedMap<String, Arc<Placed>>;
 
 /// A balancer that is in the maps, and the ids that it has there.
 #[derive(Debug)]

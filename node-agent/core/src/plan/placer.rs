@@ -4,38 +4,30 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ulb_layout::{Frontend, GroupId};
-
 use super::conflicts::{Refusal, Reservations, check_bfd_ports, check_snat};
 use super::draft::{self, Draft, DraftContext};
 use super::groups::Groups;
-use super::output::{Placed, Plan};
+use super::host::NodeHops;
+use super::output::{Placed, PlacedBalancers, Plan};
 use super::take_over::TakeOvers;
-use crate::desired::{Balancer, Cluster, Desired, PortRange, Roles};
+use super::touched::Touched;
+use crate::desired::{Balancer, Balancers, Desired, Place, PortRange};
 use crate::family::Family;
-use crate::hooks::Needs;
 use crate::image::Write;
 use crate::network::Network;
 
 pub(super) struct Placer {
     pub groups: Groups,
-    /// By UID.
-    pub placed: BTreeMap<String, Arc<Placed>>,
-    /// A cache of each group's needs.
-    needs: BTreeMap<GroupId, Needs>,
-    last: Option<SharedInputs>,
-}
-
-/// While these stay the same, so do the entries of a balancer that did not change.
-struct SharedInputs {
-    network: Arc<Network>,
-    cluster: Option<Arc<Cluster>>,
-    roles: Arc<Roles>,
-    overlaps: Overlaps,
+    pub placed: PlacedBalancers,
+    reservations: Reservations,
+    /// These are as of the last plan.
+    desired: Balancers,
+    overlaps: Arc<Overlaps>,
+    node_hops: Arc<NodeHops>,
 }
 
 /// What a balancer's entries depend on of the other balancers.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Default, PartialEq, Eq)]
 struct Overlaps {
     shared_senders: BTreeSet<IpAddr>,
     take_overs: TakeOvers,
@@ -43,40 +35,47 @@ struct Overlaps {
 
 impl Placer {
     pub fn new(groups: Groups) -> Self {
-        Self { groups, placed: BTreeMap::new(), needs: BTreeMap::new(), last: None }
+        let (placed, reservations, desired, overlaps, node_hops) = Default::default();
+        Self { groups, placed, reservations, desired, overlaps, node_hops }
     }
 
-    /// Returns whether nothing has changed but balancers.
-    pub fn place_balancers(&mut self, desired: &Desired, network: &Arc<Network>, plan: &mut Plan) -> bool {
-        self.remove_unwanted(desired, &mut plan.writes);
-        let overlaps = self.overlaps(desired);
-        let mut settled = self.place_all(desired, network, overlaps.clone(), plan);
+    pub fn place_balancers(
+        &mut self,
+        desired: &Desired,
+        network: &Network,
+        touched: &Touched,
+        plan: &mut Plan,
+    ) {
+        let may_overlap =
+            touched.uids().is_none_or(|mut uids| uids.any(|uid| self.may_overlap(uid, desired)));
+        self.desired = desired.balancers.clone();
+        if matches!(touched, Touched::All) {
+            self.node_hops = Arc::new(NodeHops::new(desired.cluster.as_deref(), network));
+        }
+        self.remove_unwanted(desired, touched, &mut plan.writes);
+        let is_outdated = may_overlap && self.update_overlaps(desired);
+        self.place_touched(desired, network, if is_outdated { &Touched::All } else { touched }, plan);
         // A sender may have been shared only with a config that has just been replaced, and a taker may have taken
         // ports or given them back.
-        let now = self.overlaps(desired);
-        if now != overlaps {
-            settled &= self.place_all(desired, network, now, plan);
+        if may_overlap && self.update_overlaps(desired) {
+            self.place_touched(desired, network, &Touched::All, plan);
         }
-        settled
     }
 
-    /// What all groups together need of the host.
-    pub fn needs(&mut self, network: &Network) -> Needs {
-        let mut needs = Needs::default();
-        for (id, image) in &self.groups.images {
-            needs.add(self.needs.entry(*id).or_insert_with(|| Needs::of(image, network)));
-        }
-        needs.replace_bridges_by_their_ports(network);
-        needs
+    /// Whether a change of this balancer may change the [`Overlaps`].
+    fn may_overlap(&self, uid: &str, desired: &Desired) -> bool {
+        let configs =
+            [desired.balancers.get(uid), self.desired.get(uid), self.placed.get(uid).map(|it| &it.balancer)];
+        let has_servers = |balancer: &Balancer| balancer.backends.iter().any(|it| it.place == Place::Outside);
+        configs.into_iter().flatten().any(|balancer| balancer.takes_over.is_some() || has_servers(balancer))
+            || self.overlaps.take_overs.involves(uid, &self.groups)
     }
 
-    pub fn frontends(&self) -> impl Iterator<Item = &Frontend> {
-        self.groups.images.values().flat_map(|group| group.frontends.values())
-    }
-
-    fn overlaps(&self, desired: &Desired) -> Overlaps {
+    /// Returns whether they have changed.
+    fn update_overlaps(&mut self, desired: &Desired) -> bool {
         let take_overs = TakeOvers::new(self.wanted(desired), &desired.unconfigured, &self.groups);
-        Overlaps { shared_senders: self.shared_senders(desired), take_overs }
+        let overlaps = Arc::new(Overlaps { shared_senders: self.shared_senders(desired), take_overs });
+        std::mem::replace(&mut self.overlaps, overlaps) != self.overlaps
     }
 
     /// The configs in the maps count too, because they keep running if their replacements are refused.
@@ -85,43 +84,27 @@ impl Placer {
         &placed | &draft::shared_senders(self.wanted(desired).map(Arc::as_ref))
     }
 
-    /// Returns whether nothing changed but balancers.
-    fn place_all(
-        &mut self,
-        desired: &Desired,
-        network: &Arc<Network>,
-        overlaps: Overlaps,
-        plan: &mut Plan,
-    ) -> bool {
-        let (cluster, roles) = (desired.cluster.clone(), Arc::clone(&desired.roles));
-        let inputs = SharedInputs { network: Arc::clone(network), cluster, roles, overlaps };
-        let settled = self.last.as_ref().is_some_and(|last| {
-            Arc::ptr_eq(&last.network, network)
-                && last.cluster == inputs.cluster
-                && last.roles == inputs.roles
-                && last.overlaps == inputs.overlaps
-        });
-        if !settled {
-            self.needs.clear();
-        }
-        self.place_changed(desired, &inputs, settled, plan);
-        self.last = Some(inputs);
-        settled
-    }
-
-    fn remove_unwanted(&mut self, desired: &Desired, writes: &mut Vec<Write>) {
-        let uids = desired.balancers.keys().chain(&desired.unconfigured);
-        let groups = &self.groups;
-        let wanted: BTreeSet<_> =
-            uids.flat_map(|uid| Family::BOTH.map(|family| groups.id(uid, family))).collect();
-        let unwanted: Vec<_> =
-            groups.images.keys().copied().filter(|id| !wanted.contains(&Some(*id))).collect();
+    fn remove_unwanted(&mut self, desired: &Desired, touched: &Touched, writes: &mut Vec<Write>) {
+        let is_wanted =
+            |uid: &String| desired.balancers.contains_key(uid) || desired.unconfigured.contains(uid);
+        let ids = |uid: &String| Family::BOTH.map(|family| self.groups.id(uid, family)).into_iter().flatten();
+        let unwanted: BTreeSet<_> = match touched.uids() {
+            Some(uids) => {
+                let gone: Vec<_> = uids.filter(|uid| !is_wanted(uid)).collect();
+                gone.iter().for_each(|uid| drop(self.placed.remove(*uid)));
+                gone.into_iter().flat_map(ids).collect()
+            }
+            None => {
+                self.placed.retain(|uid, _| is_wanted(uid));
+                let wanted: BTreeSet<_> =
+                    desired.balancers.keys().chain(&desired.unconfigured).flat_map(ids).collect();
+                self.groups.images.keys().copied().filter(|id| !wanted.contains(id)).collect()
+            }
+        };
         for id in unwanted {
+            self.reservations.release(&self.groups.images[&id]);
             self.groups.remove(id, writes);
-            self.needs.remove(&id);
         }
-        self.placed
-            .retain(|uid, _| desired.balancers.contains_key(uid) || desired.unconfigured.contains(uid));
     }
 
     /// The desired balancers, and the last good config of each unconfigured one.
@@ -130,60 +113,63 @@ impl Placer {
         desired.balancers.values().chain(unconfigured.filter_map(|uid| Some(&self.placed.get(uid)?.balancer)))
     }
 
-    fn place_changed(&mut self, desired: &Desired, inputs: &SharedInputs, settled: bool, plan: &mut Plan) {
+    /// Those of [`Self::wanted`] whose entries may not be the right ones, in the same order.
+    fn waiting(&self, desired: &Desired, touched: &Touched) -> Vec<Arc<Balancer>> {
+        let Some(uids) = touched.uids() else { return self.wanted(desired).cloned().collect() };
+        let waiting = uids.filter_map(|uid| {
+            let placed = self.placed.get(uid).map(|placed| &placed.balancer);
+            let wanted = desired.balancers.get(uid).or(placed)?;
+            (touched.outdates(uid) || !placed.is_some_and(|it| Arc::ptr_eq(it, wanted))).then_some(wanted)
+        });
+        let mut waiting: Vec<_> = waiting.cloned().collect();
+        waiting.sort_by_key(|balancer| !desired.balancers.contains_key(&balancer.uid));
+        waiting
+    }
+
+    fn place_touched(&mut self, desired: &Desired, network: &Network, touched: &Touched, plan: &mut Plan) {
+        let (overlaps, node_hops) = (Arc::clone(&self.overlaps), Arc::clone(&self.node_hops));
         let context = DraftContext {
-            network: &inputs.network,
-            cluster: inputs.cluster.as_deref(),
-            roles: &inputs.roles,
-            shared_senders: &inputs.overlaps.shared_senders,
-            take_overs: &inputs.overlaps.take_overs,
+            network,
+            cluster: desired.cluster.as_deref(),
+            node_hops: &node_hops,
+            roles: &desired.roles,
+            shared_senders: &overlaps.shared_senders,
+            take_overs: &overlaps.take_overs,
         };
-        let is_placed = |balancer: &Arc<Balancer>| {
-            settled
-                && self.placed.get(&balancer.uid).is_some_and(|last| Arc::ptr_eq(&last.balancer, balancer))
-        };
-        let mut waiting: Vec<_> =
-            self.wanted(desired).filter(|balancer| !is_placed(balancer)).cloned().collect();
-        let mut reservations = Reservations::new(
-            self.groups.images.values().map(Arc::as_ref),
-            &inputs.network,
-            context.take_overs,
-        );
+        let mut waiting = self.waiting(desired, touched);
+        if matches!(touched, Touched::All) || !self.reservations.are_complete {
+            self.reservations = Reservations::new(self.groups.images.values().map(Arc::as_ref), network);
+        }
         // Placing one balancer may free what another waits for.
         let mut before = usize::MAX;
         while waiting.len() < before {
             before = waiting.len();
             plan.refused.clear();
             waiting.retain(|balancer| {
-                let spares_bfd =
-                    if desired.runs_bfd { check_bfd_ports(balancer, &inputs.network) } else { Ok(()) };
-                let is_allowed =
-                    spares_bfd.and(check_snat(balancer, &context)).and(reservations.check(balancer));
-                let placed = is_allowed.and_then(|()| {
-                    self.place(balancer, desired, &context, &mut reservations, &mut plan.writes)
-                });
+                let spares_bfd = if desired.runs_bfd { check_bfd_ports(balancer, network) } else { Ok(()) };
+                let is_allowed = spares_bfd
+                    .and(check_snat(balancer, &context))
+                    .and(self.reservations.check(balancer, context.take_overs));
+                let placed =
+                    is_allowed.and_then(|()| self.place(balancer, desired, &context, &mut plan.writes));
                 placed.map_err(|refusal| plan.refused.insert(balancer.uid.clone(), refusal)).is_err()
             });
-            if waiting.len() == before && self.release_swaps(&waiting, &plan.refused, &mut reservations) {
+            if waiting.len() == before && self.release_swaps(&waiting, &plan.refused) {
                 before = usize::MAX;
             }
         }
         // The last good config runs on, so it must still follow the network.
-        for uid in plan.refused.keys().filter(|_| !settled) {
+        for uid in plan.refused.keys().filter(|uid| touched.outdates(uid)) {
             if let Some(last_good) = self.placed.get(uid).map(|placed| Arc::clone(&placed.balancer)) {
-                let _ = self.place(&last_good, desired, &context, &mut reservations, &mut plan.writes);
+                let _ = self.place(&last_good, desired, &context, &mut plan.writes);
             }
         }
     }
 
     /// Balancers that swap addresses or ports each wait for the other. This releases what they hold, and
     /// returns whether there were any.
-    fn release_swaps(
-        &self,
-        waiting: &[Arc<Balancer>],
-        refused: &BTreeMap<String, Refusal>,
-        reservations: &mut Reservations,
-    ) -> bool {
+    fn release_swaps(&mut self, waiting: &[Arc<Balancer>], refused: &BTreeMap<String, Refusal>) -> bool {
+        let Self { reservations, overlaps, .. } = self;
         let is_contested =
             |one: &Balancer| waiting.iter().any(|other| one.uid != other.uid && one.overlaps(other));
         let mut moving: Vec<_> = waiting
@@ -198,7 +184,9 @@ impl Placer {
                 .flat_map(|balancer| Family::BOTH.map(|family| family.identity(&balancer.uid)))
                 .collect();
             moving.retain(|balancer| {
-                reservations.conflicts(balancer).all(|(_, group)| groups.contains(&group))
+                reservations
+                    .conflicts(balancer, &overlaps.take_overs)
+                    .all(|(_, group)| groups.contains(&group))
             });
         }
         for balancer in &moving {
@@ -206,6 +194,7 @@ impl Placer {
                 .into_iter()
                 .for_each(|family| reservations.release(self.groups.image(&balancer.uid, family)));
         }
+        reservations.are_complete &= moving.is_empty();
         !moving.is_empty()
     }
 
@@ -214,27 +203,29 @@ impl Placer {
         balancer: &Arc<Balancer>,
         desired: &Desired,
         context: &DraftContext,
-        reservations: &mut Reservations,
         writes: &mut Vec<Write>,
     ) -> Result<(), Refusal> {
         let uid = &balancer.uid;
         let draft = |family| Draft::new(balancer, family, self.groups.image(uid, family), context);
         let drafts: Vec<_> = Family::BOTH.into_iter().filter_map(draft).collect();
-        self.groups.check_room(uid, &drafts)?;
+        let known = self.groups.check_room(uid, &drafts)?;
         let frontends = drafts.iter().flat_map(|draft| &draft.frontends);
         let served: BTreeSet<_> = frontends.map(|frontend| frontend.port.number()).collect();
         let is_taken_over = |ports: &PortRange| !balancer.vips.is_empty() && !served.contains(&ports.first);
         let taken_over = balancer.ports.iter().copied().filter(is_taken_over).collect();
         for family in Family::BOTH {
             let Some(id) = self.groups.id(uid, family) else { continue };
-            self.needs.remove(&id);
-            reservations.release(&self.groups.images[&id]);
+            self.reservations.release(&self.groups.images[&id]);
             if drafts.iter().all(|draft| draft.family != family) {
                 self.groups.remove(id, writes);
             }
         }
-        let groups: Vec<_> = drafts.into_iter().map(|draft| self.groups.put(draft, writes)).collect();
-        groups.iter().for_each(|group| reservations.hold(&self.groups.images[&group.id]));
+        let groups: Vec<_> = drafts
+            .into_iter()
+            .zip(known)
+            .map(|(draft, known)| self.groups.put(draft, known, writes))
+            .collect();
+        groups.iter().for_each(|group| self.reservations.hold(&self.groups.images[&group.id]));
         // A last good config keeps the health that it had.
         let is_current = desired.balancers.get(uid).is_some_and(|current| Arc::ptr_eq(current, balancer));
         let health =

@@ -3,57 +3,94 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use ulb_layout::{BackendId, Endpoint, GroupId, LOOPBACK, Port};
+use ulb_layout::{BackendId, Endpoint, LOOPBACK, Port};
 
 use super::aliases::Aliases;
+use super::derived::Derived;
 use super::groups::{Capacity, Groups};
 use super::host::HandOffDevice;
 use super::host_planner::HostPlanner;
 use super::ids::Retired;
-use super::indexes;
-use super::output::{Placed, Plan};
+use super::output::{PlacedBalancers, Plan};
 use super::placer::Placer;
+use super::touched::Touched;
 use super::transfer::{self, Transfer};
 use crate::desired::Desired;
 use crate::hooks::Needs;
-use crate::image::{GroupImage, Image, Indexes, Write};
+use crate::image::{GroupImages, Image, Indexes, Write};
 use crate::network::{Link, Network};
 
 /// Keeps an image of the maps, on the assumption that each plan is written in full. After a failed
 /// write, make a new planner from what the maps really hold.
+///
+/// A plan works only on the balancers that have changed since the last one. [`Touched`] says which those are.
 pub struct Planner {
     placer: Placer,
     indexes: Indexes,
     host: HostPlanner,
+    derived: Derived,
     sender_limit: usize,
+    last: Option<LastPlan>,
+}
+
+struct LastPlan {
+    desired: Desired,
+    network: Arc<Network>,
+    device: Option<HandOffDevice>,
+    refused: BTreeSet<String>,
 }
 
 impl Planner {
     /// The tables must name no backend that `image` lacks, since its id is taken to be free.
     pub fn new(image: Image, capacity: Capacity) -> Self {
+        let host = HostPlanner { image: image.host };
         Self {
             placer: Placer::new(Groups::new(image.groups, capacity)),
+            derived: Derived::new(&image.indexes, &host.image),
             indexes: image.indexes,
-            host: HostPlanner { image: image.host },
+            host,
             sender_limit: capacity.senders as usize,
+            last: None,
         }
     }
 
     pub fn plan(&mut self, desired: &Desired, network: &Arc<Network>, device: Option<HandOffDevice>) -> Plan {
         let mut plan = Plan::default();
+        let last = self.last.take();
+        let has_same_network = last.as_ref().is_some_and(|last| Arc::ptr_eq(&last.network, network));
+        let touched = last.as_ref().map_or(Touched::All, |last| {
+            let touched = Touched::between(&last.desired, desired, &last.refused);
+            if has_same_network {
+                return touched;
+            }
+            touched.and_network([&last.network, network], desired.cluster.as_deref(), &self.placer.placed)
+        });
+        let is_settled = has_same_network && !matches!(touched, Touched::All);
         let before = self.placer.groups.images.clone();
-        let settled = self.placer.place_balancers(desired, network, &mut plan);
+        self.placer.place_balancers(desired, network, &touched, &mut plan);
         plan.transfers = Transfer::between(&before, &self.placer.groups.images);
-        let indexes = indexes::of(&self.placer.groups.images, network, self.sender_limit, &self.indexes);
-        self.indexes.writes_to(&indexes, &mut plan.writes);
-        self.indexes = indexes;
-        plan.needs = self.placer.needs(network);
+
+        if matches!(touched, Touched::All) {
+            self.derived = Derived::new(&self.indexes, &self.host.image);
+        } else if !has_same_network {
+            self.derived.follow_network(&self.host.image, network);
+        }
+        self.derived.follow(&self.placer, network);
+        self.derived.indexes.plan(&mut self.indexes, self.sender_limit, &mut plan.writes);
+        plan.needs = self.derived.needs.total(network);
         plan.exits = self.exits(&plan.needs, network, device);
-        self.host.plan_cluster(desired, network, device, &mut plan.writes);
-        self.host.plan_vips(&self.placer, desired, network, &mut plan);
-        self.host.plan_routes(network, settled, &mut plan);
+        if !is_settled || last.is_some_and(|last| last.device != device) {
+            self.host.plan_cluster(desired, network, device, &mut plan.writes);
+        }
+        let lacks_a_config = desired.unconfigured.iter().any(|uid| !self.placer.placed.contains_key(uid));
+        self.derived.vips.plan(&mut self.host.image.vips, (desired, network), lacks_a_config, &mut plan);
+        self.host.plan_routes(network, is_settled, &mut plan);
         plan.writes.sort_by_key(Write::phase);
         transfer::keep_old_ports(&plan.transfers, &before, &mut plan.writes);
+
+        let refused = plan.refused.keys().cloned().collect();
+        self.last =
+            Some(LastPlan { desired: desired.clone(), network: Arc::clone(network), device, refused });
         plan
     }
 
@@ -82,12 +119,12 @@ impl Planner {
     }
 
     /// What the maps hold for each group.
-    pub fn groups(&self) -> &BTreeMap<GroupId, Arc<GroupImage>> {
+    pub fn groups(&self) -> &GroupImages {
         &self.placer.groups.images
     }
 
-    /// By UID. An unconfigured balancer that this planner never saw is not among them.
-    pub fn placed(&self) -> &BTreeMap<String, Arc<Placed>> {
+    /// An unconfigured balancer that this planner never saw is not among them.
+    pub fn placed(&self) -> &PlacedBalancers {
         &self.placer.placed
     }
 

@@ -14,6 +14,8 @@ use crate::family::Family;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct TakeOvers {
+    /// The UIDs that the takers name.
+    owners: BTreeSet<String>,
     /// By a taker's UID, its owner's VNI.
     vnis: BTreeMap<String, u32>,
     /// The takers' frontends in the maps: the VNI, the address, and the first and last port. An owner gives way
@@ -28,9 +30,9 @@ impl TakeOvers {
         unconfigured: &BTreeSet<String>,
         groups: &Groups,
     ) -> Self {
-        let owners: BTreeSet<_> = balancers.clone().filter_map(|it| it.takes_over.as_ref()).collect();
+        let named: BTreeSet<_> = balancers.clone().filter_map(|it| it.takes_over.clone()).collect();
         let owners: BTreeMap<_, _> =
-            balancers.clone().filter(|it| owners.contains(&it.uid)).map(|it| (&it.uid, it.vni)).collect();
+            balancers.clone().filter(|it| named.contains(&it.uid)).map(|it| (&it.uid, it.vni)).collect();
         let vni = |taker: &Arc<Balancer>| {
             let owner = taker.takes_over.as_ref()?;
             let placed =
@@ -44,7 +46,14 @@ impl TakeOvers {
             let first = it.port.number();
             (it.vni, it.address, first, first.saturating_add(it.more_ports))
         });
-        Self { vnis: balancers.filter_map(vni).collect(), taken: taken.collect() }
+        Self { owners: named, vnis: balancers.filter_map(vni).collect(), taken: taken.collect() }
+    }
+
+    /// Whether the balancer is an owner, or has a taker's frontends in the maps.
+    pub fn involves(&self, uid: &str, groups: &Groups) -> bool {
+        let mut frontends =
+            Family::BOTH.iter().flat_map(|family| groups.image(uid, *family).frontends.values());
+        self.owners.contains(uid) || self.vnis.contains_key(uid) || frontends.any(is_takers)
     }
 
     /// `None` unless the balancer is a taker, and its owner runs here.

@@ -1,7 +1,6 @@
 //! What becomes of associations and reply records when a take-over moves ports from one group to another.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{BackendId, Frontend, FrontendFlags, FrontendId, GroupId, Port};
@@ -9,9 +8,7 @@ use ulb_layout::{BackendId, Frontend, FrontendFlags, FrontendId, GroupId, Port};
 use super::take_over::is_takers;
 use crate::desired::Balancer;
 use crate::family::Family;
-use crate::image::{GroupImage, Write};
-
-type Images = BTreeMap<GroupId, Arc<GroupImage>>;
+use crate::image::{GroupImage, GroupImages, Write};
 
 /// Ports pass from one group to another, and clients keep their backends.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,7 +30,7 @@ struct Move {
 }
 
 impl Transfer {
-    pub(super) fn between(before: &Images, after: &Images) -> Vec<Self> {
+    pub(super) fn between(before: &GroupImages, after: &GroupImages) -> Vec<Self> {
         let mut by_groups = BTreeMap::<_, Vec<_>>::new();
         for moved in moves(before, after) {
             by_groups.entry((moved.old.1.group, moved.new.1.group)).or_default().push(moved);
@@ -98,7 +95,7 @@ impl Transfer {
 }
 
 /// An old frontend serves on while its clients are copied, so its backends lose their ports for it only in the end.
-pub(super) fn keep_old_ports(transfers: &[Transfer], before: &Images, writes: &mut Vec<Write>) {
+pub(super) fn keep_old_ports(transfers: &[Transfer], before: &GroupImages, writes: &mut Vec<Write>) {
     let mut last = BTreeMap::new();
     for write in writes.iter_mut() {
         let Write::Backend(id, Some(backend)) = write else { continue };
@@ -116,16 +113,19 @@ pub(super) fn keep_old_ports(transfers: &[Transfer], before: &Images, writes: &m
 }
 
 /// Each frontend that has lost a port to another group with the same VNI, and the frontend that has the port now.
-fn moves(before: &Images, after: &Images) -> Vec<Move> {
-    let changed = before.iter().filter(|(id, old)| after.get(id).is_none_or(|new| !Arc::ptr_eq(old, new)));
+fn moves(before: &GroupImages, after: &GroupImages) -> Vec<Move> {
+    let changed = after.changes_since(before).filter_map(|it| it.old);
     let mut old = BTreeMap::<_, Vec<_>>::new();
-    for (&id, &frontend) in changed.flat_map(|(_, group)| &group.frontends) {
+    for (&id, &frontend) in changed.flat_map(|group| &group.frontends) {
         let now = after.get(&frontend.group).and_then(|group| group.frontends.get(&id));
         if now.is_none_or(|now| now.more_ports < frontend.more_ports) {
             old.entry((frontend.vni, frontend.address)).or_default().push((id, frontend));
         }
     }
     let mut moves = Vec::new();
+    if old.is_empty() {
+        return moves;
+    }
     for (&id, &new) in after.values().flat_map(|group| &group.frontends) {
         let gave_way = |(_, old): &&(FrontendId, Frontend)| {
             old.group != new.group

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use ulb_layout::table::Key;
 use ulb_layout::{HomeSet, Port};
@@ -18,8 +19,8 @@ pub struct ReplicatedGroups(BTreeMap<u64, ReplicatedGroup>);
 struct ReplicatedGroup {
     balancer: BalancerHash,
     period_shift: u8,
-    /// Only the seeds are filled in.
-    homes: HomeSet,
+    /// Only the seeds are filled in. Most groups have the same.
+    homes: Arc<HomeSet>,
     /// This node's index in `homes`, if it is a home.
     place: Option<usize>,
 }
@@ -27,21 +28,23 @@ struct ReplicatedGroup {
 impl ReplicatedGroups {
     pub fn new(config: &Config, roles: &Roles) -> Self {
         let this_node = config.cluster.as_ref().map(|cluster| &cluster.this_node);
-        let mut groups = BTreeMap::new();
+        let (mut groups, mut sets) = (Vec::new(), BTreeMap::new());
         for (uid, balancer) in &config.balancers {
-            let nodes = || roles.homes.get(uid).into_iter().flat_map(|homes| &homes.nodes);
-            let mut homes = HomeSet::default();
-            homes.seeds.iter_mut().zip(nodes()).for_each(|(seed, node)| *seed = seed_of(node));
-            let place = nodes().position(|node| Some(node) == this_node);
+            let nodes = roles.homes.get(uid).map(|homes| &homes.nodes);
+            let (homes, place) = sets.entry(nodes).or_insert_with(|| {
+                let (mut homes, mut nodes) = (HomeSet::default(), nodes.into_iter().flatten());
+                homes.seeds.iter_mut().zip(nodes.clone()).for_each(|(seed, node)| *seed = seed_of(node));
+                (Arc::new(homes), nodes.position(|node| Some(node) == this_node))
+            });
             let group = ReplicatedGroup {
                 balancer: BalancerHash::of(uid),
                 period_shift: balancer.period_shift(),
-                homes,
-                place,
+                homes: Arc::clone(homes),
+                place: *place,
             };
             groups.extend(group_identities(uid).map(|identity| (identity, group.clone())));
         }
-        Self(groups)
+        Self(groups.into_iter().collect())
     }
 
     /// Whether the group belongs to one of these balancers.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ulb_core::desired::{Balancer, Desired};
 use ulb_core::image::{Image, Write};
 use ulb_core::network::Network;
-use ulb_core::plan::{Capacity, HandOffDevice, Placed, Plan, Planner, Refusal};
+use ulb_core::plan::{Capacity, HandOffDevice, Placed, PlacedBalancers, Plan, Planner, Refusal};
 use ulb_layout::BackendId;
 
 use crate::maps::Maps;
@@ -88,6 +88,10 @@ impl Agent {
 
     pub fn placed(&self, uid: &str) -> &Placed {
         &self.planner.placed()[uid]
+    }
+
+    pub fn all_placed(&self) -> PlacedBalancers {
+        self.planner.placed().clone()
     }
 
     pub fn sweep(&mut self) {

@@ -7,6 +7,7 @@ mod maps;
 mod scene;
 
 mod entries;
+mod incremental;
 mod portless;
 mod properties;
 mod refusals;

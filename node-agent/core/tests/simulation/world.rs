@@ -185,7 +185,9 @@ impl Simulation {
             }
         }
         if self.nodes[node].unconfigured {
-            config.unconfigured.extend(config.balancers.remove_entry(ANNOUNCED).map(|(uid, _)| uid));
+            config.unconfigured.extend(
+                config.balancers.remove(ANNOUNCED).map(|it| (it.uid.clone(), it)).map(|(uid, _)| uid),
+            );
         }
         config
     }

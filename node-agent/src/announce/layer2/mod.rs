@@ -9,12 +9,14 @@ mod socket;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
 use tokio::task::spawn_blocking;
 use tracing::warn;
 use ulb_core::announce::layer2::{self, Announcement, Schedule};
+use ulb_core::network::Network;
 use ulb_core::programmed::Uplink;
 
 use crate::engine::Snapshot;
@@ -26,6 +28,16 @@ pub struct Layer2 {
     /// The announcements whose multicast groups were last joined.
     joined: Option<BTreeSet<Announcement>>,
     last_problem: Option<String>,
+    /// What the schedule was last given, and when it is next due.
+    scheduled: Option<(Inputs, Option<Instant>)>,
+}
+
+#[derive(PartialEq)]
+struct Inputs {
+    announced: Arc<BTreeSet<(u32, IpAddr)>>,
+    uplinks: Vec<Uplink>,
+    network: Arc<Network>,
+    contested: BTreeSet<IpAddr>,
 }
 
 impl Layer2 {
@@ -35,6 +47,7 @@ impl Layer2 {
             schedule: Schedule::default(),
             joined: None,
             last_problem: None,
+            scheduled: None,
         })
     }
 
@@ -45,6 +58,15 @@ impl Layer2 {
         uplinks: &[Uplink],
         contested: BTreeSet<IpAddr>,
     ) -> Result<Option<Instant>> {
+        let (announced, network) = (Arc::clone(&snapshot.needs.announced), Arc::clone(&snapshot.network));
+        let inputs = Inputs { announced, uplinks: uplinks.to_vec(), network, contested: contested.clone() };
+        // Most snapshots differ only in backends.
+        if let Some((last, next)) = &self.scheduled
+            && *last == inputs
+            && next.is_none_or(|next| Instant::now() < next)
+        {
+            return Ok(*next);
+        }
         let wanted = layer2::wanted(&snapshot.needs.announced, uplinks, &snapshot.network);
         let due = self.schedule.take_due(&wanted, contested, Instant::now());
         if !due.is_empty() || self.joined.as_ref() != Some(&wanted) {
@@ -57,6 +79,6 @@ impl Layer2 {
             }
             (self.joined, self.last_problem) = (Some(wanted), problem);
         }
-        Ok(self.schedule.next_due())
+        Ok(self.scheduled.insert((inputs, self.schedule.next_due())).1)
     }
 }

@@ -94,11 +94,12 @@ impl Replica {
     pub fn resting_ports(&self, chosen: impl Fn(&str) -> bool) -> Result<Vec<RestingPort>> {
         let snapshot = self.inspector.snapshot.borrow().clone();
         let placed = snapshot.placed.iter().filter(|(uid, _)| chosen(uid));
-        snat::resting_ports(
-            &self.inspector.maps,
-            &self.id_map(),
-            &placed.flat_map(|(_, it)| &it.balancer.snat).copied().collect(),
-        )
+        let addresses: BTreeSet<_> = placed.flat_map(|(_, it)| &it.balancer.snat).copied().collect();
+        // Building the id map takes time for each backend.
+        if addresses.is_empty() {
+            return Ok(Vec::new());
+        }
+        snat::resting_ports(&self.inspector.maps, &self.id_map(), &addresses)
     }
 
     /// See [`snat::rest`].

@@ -13,7 +13,7 @@ use crate::dataplane::Maps;
 
 /// The resting ports of these SNAT addresses, and those that the next sweeps will put to rest.
 pub fn resting_ports(maps: &Maps, ids: &IdMap, addresses: &BTreeSet<IpAddr>) -> Result<Vec<RestingPort>> {
-    let Some(tables) = maps.snat.tables().filter(|_| !addresses.is_empty()) else { return Ok(Vec::new()) };
+    let Some(tables) = maps.snat.tables() else { return Ok(Vec::new()) };
     let mut resting = Vec::new();
     for port in tables.holders.keys()? {
         let (server, mapped) = (port.server.into(), SocketAddr::from(port.mapped));

@@ -84,8 +84,10 @@ impl ConfigFile {
 }
 
 fn keep_unchanged(next: &mut Config, last: Option<&Config>) {
-    for (uid, balancer) in &mut next.balancers {
-        if let Some(same) = last.and_then(|last| last.balancers.get(uid)).filter(|last| *last == balancer) {
+    for balancer in next.balancers.values_mut() {
+        if let Some(same) =
+            last.and_then(|last| last.balancers.get(&balancer.uid)).filter(|last| *last == balancer)
+        {
             *balancer = Arc::clone(same);
         }
     }

@@ -1,7 +1,7 @@
 //! Which endpoints are a balancer's backends. It follows them for each balancer, and not for each
 //! Service, so that they outlast an edit of either.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,8 @@ use super::target_ports::TargetPorts;
 /// All that is known of a balancer's endpoints at one moment.
 pub struct Evidence<'a> {
     pub listings: &'a Listings<'a>,
+    /// The endpoints that `listings` is limited to, from [`Backends::due`]. `None` is all.
+    pub only: Option<&'a BTreeSet<EndpointId>>,
     pub ports: &'a [PortConfig],
     /// Where an endpoint that is no pod may lie. `None` is anywhere.
     pub outside_ranges: Option<&'a [IpNet]>,
@@ -31,6 +33,8 @@ pub struct Evidence<'a> {
 #[derive(Default)]
 pub struct Backends {
     members: BTreeMap<EndpointId, Member>,
+    /// The endpoints that are listed or members, but not [steady](Member::is_steady) members.
+    unsteady: BTreeSet<EndpointId>,
     history: History,
     deadline: Option<Instant>,
 }
@@ -47,22 +51,34 @@ enum History {
 }
 
 impl Backends {
+    /// The endpoints that an update must look at, if nothing has changed but the time and these endpoints' listings.
+    pub fn due(&self, changed: &BTreeSet<EndpointId>) -> BTreeSet<EndpointId> {
+        &self.unsteady | changed
+    }
+
     pub fn update(&mut self, evidence: &Evidence) -> Vec<Backend> {
         let Evidence { presence, grace, now, .. } = *evidence;
-        let mut members = self.take_listed(evidence);
+        let mut before = match evidence.only {
+            Some(only) => only.iter().filter_map(|identity| self.members.remove_entry(identity)).collect(),
+            None => std::mem::take(&mut self.members),
+        };
+        self.unsteady.clear();
+        self.add_listed(&mut before, evidence);
         // A Service of weight 0 can't take the clients of a backend that is lost.
         let weighted = evidence.listings.weighted();
         let takes_clients = |member: &&Member| member.is_serving() && member.services.intersects(weighted);
-        let replaceable = families(members.values().filter(takes_clients));
-        let in_use: HashSet<_> = members.values().map(|member| member.endpoint.address).collect();
-        for (identity, member) in std::mem::take(&mut self.members) {
+        let replaceable = families(self.members.values().filter(takes_clients));
+        let in_use = self.addresses_among(before.values().map(|member| member.endpoint.address));
+        for (identity, member) in before {
             let address = member.endpoint.address;
-            if member.endpoint.is_granted(evidence.outside_ranges) && !in_use.contains(&address) {
-                let member = member.unlisted(presence, replaceable.contains(&address.is_ipv6()), now);
-                members.extend(member.map(|member| (identity, member)));
+            if member.endpoint.is_granted(evidence.outside_ranges)
+                && !in_use.contains(&address)
+                && let Some(member) = member.unlisted(presence, replaceable.contains(&address.is_ipv6()), now)
+            {
+                self.unsteady.insert(identity.clone());
+                self.members.insert(identity, member);
             }
         }
-        self.members = members;
         self.history = self.history.next(!replaceable.is_empty(), now);
 
         let returning = if let History::Returning(end) = self.history { Some(end) } else { None };
@@ -76,31 +92,42 @@ impl Backends {
             let state = member.state(in_reach.contains(&member.endpoint.address.is_ipv6()), grace, now)?;
             Some(member.backend(state, evidence.ports))
         };
-        let mut backends: Vec<_> = self.members.values().filter_map(backend).collect();
-        backends.shrink_to_fit();
+        let mut backends = Vec::with_capacity(self.members.len());
+        backends.extend(self.members.values().filter_map(backend));
         backends
     }
 
-    /// Leaves in `self` the members that are no longer listed, or are listed in a way that ulb can't use.
-    fn take_listed(&mut self, evidence: &Evidence) -> BTreeMap<EndpointId, Member> {
+    /// Those of the addresses that a member has.
+    fn addresses_among(&self, addresses: impl Iterator<Item = IpAddr>) -> BTreeSet<IpAddr> {
+        let wanted: BTreeSet<_> = addresses.collect();
+        let members = self.members.values().take_while(|_| !wanted.is_empty());
+        members.map(|member| member.endpoint.address).filter(|address| wanted.contains(address)).collect()
+    }
+
+    /// Leaves in `known` the members that are no longer listed, or are listed in a way that ulb can't use.
+    fn add_listed(&mut self, known: &mut BTreeMap<EndpointId, Member>, evidence: &Evidence) {
         let Evidence { listings, cluster, now, .. } = *evidence;
         let listed = listings.merged();
-        let serving = listed.values().filter(|endpoint| endpoint.health != EndpointHealth::NotServing);
-        let served: HashSet<IpAddr> = serving.map(|endpoint| endpoint.address).collect();
-        let mut members = BTreeMap::new();
+        let (failing, serving): (Vec<_>, Vec<_>) =
+            listed.values().partition(|endpoint| endpoint.health == EndpointHealth::NotServing);
+        // So far there are only steady members, and those all serve.
+        let mut served = self.addresses_among(failing.iter().map(|endpoint| endpoint.address));
+        served.extend(serving.iter().map(|endpoint| endpoint.address));
         for (&identity, endpoint) in &listed {
             let sighting = Sighting::of(endpoint, true, evidence.presence);
             let is_failing = endpoint.health == EndpointHealth::NotServing && !sighting.is_vouched_for();
             if is_failing && served.contains(&endpoint.address) {
-                self.members.remove(identity);
+                known.remove(identity);
+                self.unsteady.insert(identity.clone());
                 continue;
             }
-            let before = self.members.get(identity);
+            let before = known.get(identity);
             let ports =
                 before.map_or(&TargetPorts::default(), |it| &it.ports).follow(listings.of(identity), now);
             let node = endpoint.pod.as_ref().map(|pod| &pod.node);
             let is_reachable = node.is_none_or(|node| cluster.has_agent(node));
             if ports.is_empty() || !is_reachable || !endpoint.is_granted(evidence.outside_ranges) {
+                self.unsteady.insert(identity.clone());
                 continue;
             }
             // After a restart, any endpoint may have served before, and may have clients to keep.
@@ -110,10 +137,10 @@ impl Backends {
             let services = listings.services_of(identity);
             let listing = Listing { endpoint, ports, services, sighting, is_node_unready, grace };
             let member = Member::listed(listing, before, now);
-            self.members.remove(identity);
-            members.insert(identity.clone(), member);
+            known.remove(identity);
+            self.unsteady.extend((!member.is_steady()).then(|| identity.clone()));
+            self.members.insert(identity.clone(), member);
         }
-        members
     }
 
     /// Whether news of these nodes calls for an update. Most is about other balancers' pods.
@@ -149,5 +176,8 @@ impl History {
 
 /// Whether each family that the members have is IPv6.
 fn families<'a>(members: impl Iterator<Item = &'a Member>) -> BTreeSet<bool> {
-    members.map(|member| member.endpoint.address.is_ipv6()).collect()
+    let mut found = BTreeSet::new();
+    // `collect` would first list them all, and sort the list.
+    found.extend(members.map(|member| member.endpoint.address.is_ipv6()));
+    found
 }

@@ -1,12 +1,13 @@
 //! What a balancer's Services list. An endpoint is one backend, however many of them list it.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ulb_core::desired::ServiceSet;
 use ulb_crds::config::{PortConfig, PortTarget, WeightedService};
-use ulb_crds::endpoints::{Endpoint, EndpointId, ServiceKey};
+use ulb_crds::endpoints::{Endpoint, EndpointId};
 
+use super::slices::Slices;
 use super::target_ports::WantedPort;
 
 pub type Endpoints = BTreeMap<EndpointId, Endpoint>;
@@ -18,30 +19,32 @@ pub struct Listings<'a> {
 
 struct ListedService<'a> {
     config: &'a WeightedService,
-    endpoints: &'a Endpoints,
+    endpoints: Endpoints,
     wanted: Vec<WantedPort<'a>>,
 }
 
 impl<'a> Listings<'a> {
+    /// With `only`, it leaves out all other endpoints.
     pub fn new(
         services: &'a [WeightedService],
         ports: &[PortConfig],
-        listed: &'a BTreeMap<ServiceKey, Endpoints>,
+        slices: &Slices,
+        only: Option<&BTreeSet<EndpointId>>,
     ) -> Self {
-        static NO_ENDPOINTS: Endpoints = Endpoints::new();
         let service = |config: &'a WeightedService| {
-            let endpoints = listed.get(&config.key()).unwrap_or(&NO_ENDPOINTS);
+            let key = config.key();
+            let (endpoints, listed) = (slices.endpoints(&key, only), slices.listed(&key));
             let wanted = (ports.iter().zip(&config.targets))
-                .map(|(port, target)| WantedPort::new(port.port, target, endpoints.values()));
+                .map(|(port, target)| WantedPort::new(port.port, target, listed.clone()));
             ListedService { config, endpoints, wanted: wanted.collect() }
         };
         Self { services: services.iter().map(service).collect() }
     }
 
     /// Each endpoint once.
-    pub fn merged(&self) -> BTreeMap<&'a EndpointId, Cow<'a, Endpoint>> {
+    pub fn merged(&self) -> BTreeMap<&EndpointId, Cow<'_, Endpoint>> {
         let mut merged = BTreeMap::<_, Cow<Endpoint>>::new();
-        for (identity, endpoint) in self.services.iter().flat_map(|service| service.endpoints) {
+        for (identity, endpoint) in self.services.iter().flat_map(|service| &service.endpoints) {
             let entry = merged.entry(identity).and_modify(|known| known.to_mut().merge_listing(endpoint));
             entry.or_insert(Cow::Borrowed(endpoint));
         }

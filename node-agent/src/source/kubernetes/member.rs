@@ -66,6 +66,12 @@ pub struct Member {
     pub sighting: Sighting,
     /// The slices' word, unless the pod's node knows better.
     health: EndpointHealth,
+    /// `None` if none runs, as for most members.
+    timers: Option<Box<Timers>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Timers {
     /// When its clients leave, or left, if it is not serving.
     grace_ends: Option<Instant>,
     /// When its node's word stops counting against the slices'.
@@ -91,47 +97,49 @@ pub struct Listing<'a> {
 impl Member {
     pub fn listed(listing: Listing, before: Option<&Self>, now: Instant) -> Self {
         let Listing { endpoint, ports, services, sighting, is_node_unready, grace } = listing;
+        let before = before.map(Self::timers).unwrap_or_default();
         let vouching_ends = (sighting.is_vouched_for() && !is_node_unready)
-            .then(|| before.and_then(|before| before.vouching_ends).unwrap_or(now + VOUCHING_LIMIT));
+            .then(|| before.vouching_ends.unwrap_or(now + VOUCHING_LIMIT));
         let health = match sighting.word {
             NodeWord::Serving if vouching_ends.is_none_or(|end| now < end) => endpoint.health_if_serving(),
             NodeWord::Gone => EndpointHealth::NotServing,
             _ => endpoint.health,
         };
-        let grace_ends = (health == EndpointHealth::NotServing)
-            .then(|| before.and_then(|before| before.grace_ends).unwrap_or(now + grace));
-        let endpoint = endpoint.clone();
-        Self {
-            endpoint,
-            ports,
-            services,
-            sighting,
-            health,
-            grace_ends,
-            vouching_ends,
-            forwarding_ends: None,
-            memory_ends: None,
-        }
+        let grace_ends =
+            (health == EndpointHealth::NotServing).then(|| before.grace_ends.unwrap_or(now + grace));
+        let timers = Timers { grace_ends, vouching_ends, ..Timers::default() };
+        let timers = (timers != Timers::default()).then(|| Box::new(timers));
+        Self { endpoint: endpoint.clone(), ports, services, sighting, health, timers }
+    }
+
+    fn timers(&self) -> Timers {
+        self.timers.as_deref().copied().unwrap_or_default()
     }
 
     /// `None` once its clients are to get a new pick. `is_replaceable` says if another backend could serve them.
     pub fn unlisted(mut self, presence: &Presence, is_replaceable: bool, now: Instant) -> Option<Self> {
         self.sighting = Sighting::of(&self.endpoint, false, presence);
         self.services = ServiceSet::EMPTY;
-        self.forwarding_ends.get_or_insert(now + UNLISTED_GRACE);
+        let timers = self.timers.get_or_insert_default();
+        timers.forwarding_ends.get_or_insert(now + UNLISTED_GRACE);
         let is_leaving = is_replaceable || self.endpoint.terminating;
-        self.memory_ends = is_leaving.then(|| self.memory_ends.unwrap_or(now + UNLISTED_GRACE));
+        timers.memory_ends = is_leaving.then(|| timers.memory_ends.unwrap_or(now + UNLISTED_GRACE));
         let has_ended = self.endpoint.terminating && self.health == EndpointHealth::NotServing;
-        let is_over = self.grace_ends.into_iter().chain(self.memory_ends).any(|end| end <= now);
+        let is_over = timers.grace_ends.into_iter().chain(timers.memory_ends).any(|end| end <= now);
         (!has_ended && !is_over && !self.sighting.is_gone()).then_some(self)
     }
 
     pub fn is_listed(&self) -> bool {
-        self.forwarding_ends.is_none()
+        self.timers.as_ref().is_none_or(|timers| timers.forwarding_ends.is_none())
     }
 
     pub fn is_serving(&self) -> bool {
         self.is_listed() && self.health != EndpointHealth::NotServing
+    }
+
+    /// Whether neither time nor another endpoint can change it, but only its own listing or its node's word.
+    pub fn is_steady(&self) -> bool {
+        self.is_serving() && self.sighting.word == NodeWord::None && !self.ports.is_outdated()
     }
 
     /// `None` if it keeps no clients. A node's silence counts only if `has_alternative`: with no backend in
@@ -139,10 +147,11 @@ impl Member {
     pub fn state(&self, has_alternative: bool, grace: Duration, now: Instant) -> Option<BackendState> {
         let reach = if has_alternative { self.sighting.reach } else { Reach::Reachable };
         let has_passed = |end: Option<Instant>| end.is_some_and(|end| end <= now);
+        let timers = self.timers();
         match (self.health, reach) {
-            _ if self.sighting.is_gone() || has_passed(self.grace_ends) => None,
+            _ if self.sighting.is_gone() || has_passed(timers.grace_ends) => None,
             (_, Reach::Lost(since)) if since + grace <= now => None,
-            _ if has_passed(self.forwarding_ends) => Some(BackendState::Absent),
+            _ if has_passed(timers.forwarding_ends) => Some(BackendState::Absent),
             (EndpointHealth::Ready, Reach::Reachable) if self.is_listed() => Some(BackendState::Ready),
             (EndpointHealth::Draining, Reach::Reachable) if self.is_listed() => Some(BackendState::Draining),
             _ => Some(BackendState::Lingering),
@@ -152,7 +161,7 @@ impl Member {
     /// The times at which its state may change by itself. Some may be past.
     pub fn deadlines(&self, grace: Duration) -> impl Iterator<Item = Instant> {
         let lost = if let Reach::Lost(since) = self.sighting.reach { Some(since + grace) } else { None };
-        let Self { grace_ends, vouching_ends, forwarding_ends, memory_ends, .. } = *self;
+        let Timers { grace_ends, vouching_ends, forwarding_ends, memory_ends } = self.timers();
         [grace_ends, vouching_ends, forwarding_ends, memory_ends, lost, self.ports.deadline()]
             .into_iter()
             .flatten()

@@ -10,6 +10,7 @@ mod listings;
 mod member;
 mod objects;
 mod own_pods;
+mod pacer;
 mod reporter;
 mod scope;
 mod settings;
@@ -34,12 +35,13 @@ use ulb_core::presence::Presence;
 use crate::channel::Publisher;
 use change::Change;
 pub use own_pods::list_own_pods;
+use pacer::Pacer;
 pub use reporter::{ReportInputs, report};
 pub use settings::NodeSettings;
 use state::State;
 
-/// A config costs every later stage time for each balancer. So the next one waits this many times as long as
-/// the last took to make, and a burst of thousands of changes comes in few configs.
+/// A config costs the later stages time for each backend of a changed balancer. So the next one waits this many times as
+/// long as the last took to make, and a burst of thousands of changes comes in few configs.
 const PACE: u32 = 20;
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
@@ -54,10 +56,18 @@ pub async fn follow(
     let mut changes =
         stream::select(watches::configs(client, &settings.namespace), stream::pending().boxed());
     let mut state = State::new(settings.node.clone(), settings.not_serving_grace);
+    // The changes of ConfigMaps that wait for the pacer, in their order.
+    let (mut pacer, mut held) = (Pacer::default(), Vec::new());
     loop {
         let began = Instant::now();
-        if let Some(next) = state.advance(began) {
-            config.send_replace(Some(Arc::new(next)));
+        if pacer.pause_ends(began).is_none() {
+            held.drain(..).for_each(|change| state.apply(change));
+        }
+        if let Some(next) = state.advance(began).map(Arc::new) {
+            let last = config.send_replace(Some(Arc::clone(&next))).unwrap_or_default();
+            if next.affects_roles(&last) {
+                pacer.charge(next.balancers.len(), began);
+            }
         }
         let pause_ends = began + LONGEST_PAUSE.min(began.elapsed() * PACE);
         if let Some(scope) = state.next_scope() {
@@ -73,12 +83,22 @@ pub async fn follow(
             awaited.send_replace(missing);
         }
 
+        let held_until = pacer.pause_ends(began).map_or(pause_ends, |end| end.max(pause_ends));
         let mut due = state.next_deadline().map(|deadline| deadline.max(pause_ends));
+        due = due.into_iter().chain((!held.is_empty()).then_some(held_until)).min();
+        // Returns when the change calls for a new config.
+        let mut take = |state: &mut State, change| {
+            if matches!(change, Change::Configs(_)) {
+                held.push(change);
+                return held_until;
+            }
+            state.apply(change);
+            pause_ends
+        };
         loop {
             tokio::select! {
                 Some(change) = changes.next() => {
-                    state.apply(change);
-                    due = due.into_iter().chain([pause_ends]).min();
+                    due = due.into_iter().chain([take(&mut state, change)]).min();
                 }
                 // News of a dead node does not wait for the pause.
                 Ok(()) = presence.changed() => {
@@ -94,7 +114,7 @@ pub async fn follow(
         }
         // What has arrived together is published together.
         while let Some(Some(change)) = changes.next().now_or_never() {
-            state.apply(change);
+            take(&mut state, change);
         }
     }
 }

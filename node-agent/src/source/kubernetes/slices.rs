@@ -1,10 +1,11 @@
 //! The EndpointSlices that the agent has seen, by Service, and which Services it knows that way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use ulb_crds::endpoints::{Endpoint, EndpointId, ServiceKey, Slice, merge};
+use ulb_crds::endpoints::{Endpoint, EndpointId, ServiceKey, Slice, merge_endpoints};
 
 use super::change::{ObjectKey, Update};
+use super::listings::Endpoints;
 use super::scope::Scope;
 
 #[derive(Default)]
@@ -35,44 +36,66 @@ impl Slices {
         self.was_listed && !self.is_listing && self.scope.covers(service)
     }
 
-    pub fn endpoints(&self, service: &ServiceKey) -> BTreeMap<EndpointId, Endpoint> {
-        merge(self.by_service.get(service).into_iter().flatten().map(|(_, slice)| slice))
+    /// As the Service's slices list them, so one may come twice.
+    pub fn listed(&self, service: &ServiceKey) -> impl Iterator<Item = &Endpoint> + Clone + use<'_> {
+        self.by_service.get(service).into_iter().flatten().flat_map(|(_, slice)| &slice.endpoints)
     }
 
-    /// Returns the Services whose slices have changed.
-    pub fn apply(&mut self, update: Update<Slice>) -> Vec<ServiceKey> {
+    /// The Service's endpoints, or `only` those.
+    pub fn endpoints(&self, service: &ServiceKey, only: Option<&BTreeSet<EndpointId>>) -> Endpoints {
+        let Some(only) = only else { return merge_endpoints(self.listed(service)) };
+        // Making each endpoint's identity would copy its UID.
+        let (mut uids, mut servers) = (BTreeSet::new(), BTreeSet::new());
+        for identity in only {
+            match identity {
+                EndpointId::Pod { uid, ipv6 } => uids.insert((uid, *ipv6)),
+                EndpointId::Outside(address) => servers.insert(address),
+            };
+        }
+        merge_endpoints(self.listed(service).filter(|it| match &it.pod {
+            Some(pod) => uids.contains(&(&pod.uid, it.address.is_ipv6())),
+            None => servers.contains(&it.address),
+        }))
+    }
+
+    /// Tells `on_change` of each endpoint that a slice has lost, gained or changed.
+    pub fn apply(&mut self, update: Update<Slice>, mut on_change: impl FnMut(&ServiceKey, &Endpoint)) {
         if matches!(update, Update::All(_)) {
             (self.was_listed, self.is_listing) = (true, false);
         }
-        let mut changed = Vec::new();
-        for (key, slice) in update.split(self.owners.keys()) {
-            if self.get(&key) != slice.as_ref() {
-                changed.extend(self.remove(&key));
-                changed.extend(slice.map(|slice| self.insert(key, slice)));
+        for (key, new) in update.split(self.owners.keys()) {
+            let old = self.remove(&key);
+            for (one, other) in [(&old, &new), (&new, &old)] {
+                let Some(one) = one else { continue };
+                let other =
+                    other.as_ref().filter(|it| it.service == one.service).map_or(&[][..], |it| &it.endpoints);
+                let differs =
+                    |(place, it): &(usize, &Endpoint)| other.get(*place) != Some(it) && !other.contains(it);
+                one.endpoints
+                    .iter()
+                    .enumerate()
+                    .filter(differs)
+                    .for_each(|(_, it)| on_change(&one.service, it));
             }
+            new.into_iter().for_each(|slice| self.insert(key.clone(), slice));
         }
-        changed
     }
 
-    fn get(&self, key: &ObjectKey) -> Option<&Slice> {
-        let siblings = self.by_service.get(self.owners.get(key)?)?;
-        siblings.iter().find(|(name, _)| *name == key.name).map(|(_, slice)| slice)
-    }
-
-    fn remove(&mut self, key: &ObjectKey) -> Option<ServiceKey> {
+    fn remove(&mut self, key: &ObjectKey) -> Option<Slice> {
         let service = self.owners.remove(key)?;
         let siblings = self.by_service.get_mut(&service)?;
-        siblings.retain(|(name, _)| *name != key.name);
+        let (_, slice) = siblings.remove(siblings.iter().position(|(name, _)| *name == key.name)?);
         if siblings.is_empty() {
             self.by_service.remove(&service);
         }
-        Some(service)
+        Some(slice)
     }
 
-    fn insert(&mut self, key: ObjectKey, slice: Slice) -> ServiceKey {
-        let service = slice.service.clone();
-        self.by_service.entry(service.clone()).or_default().push((key.name.clone(), slice));
-        self.owners.insert(key, service.clone());
-        service
+    /// Siblings are in the order of their names, so that a tie between two listings does not depend on which came last.
+    fn insert(&mut self, key: ObjectKey, mut slice: Slice) {
+        slice.endpoints.shrink_to_fit();
+        self.owners.insert(key.clone(), slice.service.clone());
+        let siblings = self.by_service.entry(slice.service.clone()).or_insert_with(|| Vec::with_capacity(1));
+        siblings.insert(siblings.partition_point(|(name, _)| *name < key.name), (key.name, slice));
     }
 }

@@ -5,16 +5,17 @@ use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ulb_core::collections::{Sign, Tally};
 use ulb_core::desired::{Cluster, Config, HandOffKeys};
 use ulb_core::presence::Presence;
 use ulb_crds::config::{BalancerConfig, ClusterConfig};
-use ulb_crds::endpoints::ServiceKey;
+use ulb_crds::endpoints::{EndpointId, ServiceKey};
 
 use super::backends::{Backends, Evidence};
 use super::bgp_peers::{self, Passwords};
 use super::change::{Change, ConfigObject, ObjectKey, Update};
 use super::holds::Holds;
-use super::listings::{Endpoints, Listings};
+use super::listings::Listings;
 use super::scope::Scope;
 use super::slices::Slices;
 
@@ -31,6 +32,8 @@ pub struct State {
     configs: BTreeMap<String, Box<BalancerConfig>>,
     /// The UID in each balancer's ConfigMap that exists now.
     config_maps: BTreeMap<ObjectKey, String>,
+    /// Those UIDs.
+    present: Tally<String>,
     /// By UID, the configs that wait for the list of their Services' slices.
     waiting: BTreeMap<String, Box<BalancerConfig>>,
     slices: Slices,
@@ -39,6 +42,8 @@ pub struct State {
     users: BTreeMap<ServiceKey, Vec<String>>,
     /// By UID, for the running balancers that have a Service.
     tracked: BTreeMap<String, Tracked>,
+    /// By UID, for those of them that change by themselves: when.
+    deadlines: BTreeMap<String, Instant>,
 
     stale: Stale,
     output: Config,
@@ -46,6 +51,8 @@ pub struct State {
 
 #[derive(Default)]
 struct Tracked {
+    /// Those under which it is in `users`.
+    services: Vec<ServiceKey>,
     backends: Backends,
     holds: Holds,
 }
@@ -59,10 +66,14 @@ impl Tracked {
 /// What `output` does not reflect yet.
 #[derive(Default)]
 struct Stale {
-    /// The cluster, or which balancers run on which Services.
-    structure: bool,
-    services: BTreeSet<ServiceKey>,
+    /// The cluster's config, the keys or the passwords.
+    cluster: bool,
+    /// The UIDs of the balancers that may have begun or ceased to run, or use other Services.
+    structure: BTreeSet<String>,
+    /// The UIDs of those that must be made anew.
     balancers: BTreeSet<String>,
+    /// By UID, the endpoints whose listings have changed.
+    endpoints: BTreeMap<String, BTreeSet<EndpointId>>,
 }
 
 impl State {
@@ -77,19 +88,22 @@ impl State {
                 for (key, config) in update.split(self.config_maps.keys()) {
                     self.set_config(key, config);
                 }
-                self.stale.structure = true;
             }
             Change::Keys(update) => {
                 self.keys = update.into_only().or(self.keys);
-                self.stale.structure = true;
+                self.stale.cluster = true;
             }
             Change::Passwords(update) => {
                 self.passwords = update.into_only().unwrap_or(take(&mut self.passwords));
-                self.stale.structure = true;
+                self.stale.cluster = true;
             }
             Change::Slices(update) => {
                 let is_list = matches!(update, Update::All(_));
-                self.stale.services.extend(self.slices.apply(update));
+                self.slices.apply(update, |service, endpoint| {
+                    for uid in self.users.get(service).into_iter().flatten() {
+                        self.stale.endpoints.entry(uid.clone()).or_default().insert(endpoint.identity());
+                    }
+                });
                 if is_list {
                     take(&mut self.waiting).into_values().for_each(|config| self.admit(config));
                 }
@@ -118,13 +132,25 @@ impl State {
                 if !self.cluster.as_ref().is_some_and(same_nodes) {
                     self.stale.balancers.extend(self.configs.keys().cloned());
                 }
-                self.cluster = Some(cluster);
+                let none = BTreeSet::new();
+                let before = self.cluster.as_ref().map_or(&none, |old| &old.balancers);
+                self.stale.structure.extend(before.symmetric_difference(&cluster.balancers).cloned());
+                (self.cluster, self.stale.cluster) = (Some(cluster), true);
             }
             Some(ConfigObject::Balancer(config)) => {
+                self.forget_config_map(&key);
+                self.present.count(Sign::Add, config.uid.clone());
                 self.config_maps.insert(key, config.uid.clone());
                 self.admit(config);
             }
-            None => drop(self.config_maps.remove(&key)),
+            None => self.forget_config_map(&key),
+        }
+    }
+
+    fn forget_config_map(&mut self, key: &ObjectKey) {
+        if let Some(uid) = self.config_maps.remove(key) {
+            self.stale.structure.insert(uid.clone());
+            self.present.count(Sign::Remove, uid);
         }
     }
 
@@ -134,8 +160,7 @@ impl State {
         let uid = config.uid.clone();
         if config.services().difference(&self.services_of(&uid)).all(|new| self.slices.knows(new)) {
             self.waiting.remove(&uid);
-            self.stale.balancers.insert(uid.clone());
-            self.stale.structure = true;
+            self.stale.structure.insert(uid.clone());
             self.configs.insert(uid, config);
         } else {
             self.waiting.insert(uid, config);
@@ -172,7 +197,7 @@ impl State {
 
     /// When `advance` has work even without a change.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.tracked.values().filter_map(Tracked::deadline).min()
+        self.deadlines.values().copied().min()
     }
 
     /// The config, if it is known and differs from the last one.
@@ -180,53 +205,68 @@ impl State {
         if !self.awaited().is_empty() {
             return None;
         }
-        let mut changed = take(&mut self.stale.structure) && self.restructure()?;
-        let of_services = take(&mut self.stale.services).into_iter().filter_map(|name| self.users.get(&name));
-        self.stale.balancers.extend(of_services.flatten().cloned());
-        let due = self.tracked.iter().filter(|(_, tracked)| tracked.deadline().is_some_and(|at| at <= now));
-        self.stale.balancers.extend(due.map(|(uid, _)| uid.clone()));
-
-        let mut by_services = BTreeMap::<_, Vec<_>>::new();
-        for uid in take(&mut self.stale.balancers) {
-            by_services.entry(self.services_of(&uid)).or_default().push(uid);
+        let mut changed = take(&mut self.stale.cluster) && self.rebuild_cluster()?;
+        for uid in take(&mut self.stale.structure) {
+            changed |= self.restructure(uid);
         }
-        for (services, uids) in by_services {
-            let listed = services.iter().map(|key| (key.clone(), self.slices.endpoints(key))).collect();
-            uids.into_iter().for_each(|uid| changed |= self.rebuild(uid, &listed, now));
+        for (uid, _) in self.deadlines.iter().filter(|(_, at)| **at <= now) {
+            self.stale.endpoints.entry(uid.clone()).or_default();
+        }
+        for uid in take(&mut self.stale.balancers) {
+            self.stale.endpoints.remove(&uid);
+            changed |= self.rebuild(uid, None, now);
+        }
+        for (uid, endpoints) in take(&mut self.stale.endpoints) {
+            changed |= self.rebuild(uid, Some(&endpoints), now);
         }
         changed.then(|| self.output.clone())
     }
 
-    /// Settles which balancers run and which Services they use. Says whether `output` changed.
-    fn restructure(&mut self) -> Option<bool> {
-        let (config, keys) = (self.cluster.as_ref()?, self.keys?);
-        let present: BTreeSet<_> = self.config_maps.values().collect();
-        for configs in [&mut self.configs, &mut self.waiting] {
-            configs.retain(|uid, _| config.balancers.contains(uid) || present.contains(uid));
+    /// Settles whether a balancer runs, and which Services it uses. Says whether `output` changed.
+    fn restructure(&mut self, uid: String) -> bool {
+        let is_listed = self.cluster.as_ref().is_some_and(|cluster| cluster.balancers.contains(&uid));
+        if !is_listed && !self.present.contains(&uid) {
+            self.configs.remove(&uid);
+            self.waiting.remove(&uid);
         }
+        let running = self.configs.get(&uid).filter(|_| is_listed);
 
-        let mut unconfigured = BTreeSet::new();
-        self.users.clear();
-        for uid in &config.balancers {
-            let Some(balancer) = self.configs.get(uid) else {
-                unconfigured.insert(uid.clone());
-                continue;
-            };
-            if !self.output.balancers.contains_key(uid) {
-                self.stale.balancers.insert(uid.clone());
-            }
-            for name in balancer.services() {
-                self.users.entry(name).or_default().push(uid.clone());
+        let mut tracked = self.tracked.remove(&uid).unwrap_or_default();
+        for service in take(&mut tracked.services) {
+            let users = self.users.entry(service.clone()).or_default();
+            users.retain(|user| *user != uid);
+            if users.is_empty() {
+                self.users.remove(&service);
             }
         }
-        self.tracked.retain(|uid, _| {
-            config.balancers.contains(uid) && self.configs.get(uid).is_some_and(|it| !it.backends.is_static())
-        });
+        if let Some(config) = running.filter(|config| !config.backends.is_static()) {
+            tracked.services = config.services().into_iter().collect();
+            tracked.services.shrink_to_fit();
+            tracked
+                .services
+                .iter()
+                .for_each(|it| self.users.entry(it.clone()).or_default().push(uid.clone()));
+            self.tracked.insert(uid.clone(), tracked);
+        } else {
+            self.deadlines.remove(&uid);
+        }
 
-        let running = self.output.balancers.len();
-        self.output.balancers.retain(|uid, _| config.balancers.contains(uid));
-        let mut changed = self.output.balancers.len() != running || self.output.unconfigured != unconfigured;
-        self.output.unconfigured = unconfigured;
+        if running.is_some() {
+            self.stale.balancers.insert(uid.clone());
+        }
+        let has_ended = !is_listed && self.output.balancers.remove(&uid).is_some();
+        let unconfigured = &mut self.output.unconfigured;
+        has_ended
+            | if is_listed && running.is_none() {
+                unconfigured.insert(uid)
+            } else {
+                unconfigured.remove(&uid)
+            }
+    }
+
+    /// Says whether `output` changed.
+    fn rebuild_cluster(&mut self) -> Option<bool> {
+        let (config, keys, mut changed) = (self.cluster.as_ref()?, self.keys?, false);
         let cluster = Cluster {
             this_node: self.node.clone(),
             nodes: config.nodes.clone(),
@@ -248,16 +288,23 @@ impl State {
         Some(changed)
     }
 
-    /// Says whether the balancer changed. If not, it keeps its `Arc`.
-    fn rebuild(&mut self, uid: String, listed: &BTreeMap<ServiceKey, Endpoints>, now: Instant) -> bool {
+    /// Says whether the balancer changed. If not, it keeps its `Arc`. `endpoints` is set if nothing else has changed.
+    fn rebuild(&mut self, uid: String, endpoints: Option<&BTreeSet<EndpointId>>, now: Instant) -> bool {
         let cluster = self.cluster.as_ref().filter(|cluster| cluster.balancers.contains(&uid));
         let Some((cluster, config)) = cluster.zip(self.configs.get(&uid)) else { return false };
         let mut balancer = crate::source::config::balancer(config, Some(&self.node));
         balancer.bgp_nodes = bgp_peers::nodes_of(&balancer, cluster);
-        if !config.backends.is_static() {
-            let Tracked { backends, holds } = self.tracked.entry(uid.clone()).or_default();
+        if let Some(tracked) = self.tracked.get_mut(&uid) {
+            let Tracked { backends, holds, .. } = tracked;
+            let only = endpoints.map(|changed| backends.due(changed));
             let found = backends.update(&Evidence {
-                listings: &Listings::new(&config.weighted_services(), &config.ports, listed),
+                listings: &Listings::new(
+                    &config.weighted_services(),
+                    &config.ports,
+                    &self.slices,
+                    only.as_ref(),
+                ),
+                only: only.as_ref(),
                 ports: &config.ports,
                 outside_ranges: config.backends.outside_ranges(),
                 cluster,
@@ -267,6 +314,10 @@ impl State {
             });
             balancer.backends = holds.apply(found, config, now);
             balancer.awaits_backends = backends.awaits_unknown();
+            match tracked.deadline() {
+                Some(deadline) => self.deadlines.insert(uid.clone(), deadline),
+                None => self.deadlines.remove(&uid),
+            };
         }
         let changed = self.output.balancers.get(&uid).is_none_or(|old| **old != balancer);
         if changed {

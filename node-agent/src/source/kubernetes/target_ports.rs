@@ -40,6 +40,8 @@ impl<'a> WantedPort<'a> {
 pub struct TargetPorts {
     /// The balancer's port, and the backend's.
     numbers: Vec<(u16, u16)>,
+    /// Whether one of them is a number that the endpoint no longer has.
+    is_outdated: bool,
     /// When a number that the endpoint no longer has is given up.
     deadline: Option<Instant>,
 }
@@ -53,11 +55,12 @@ impl TargetPorts {
         now: Instant,
     ) -> Self {
         let wanted = listings.clone().next().map_or(&[][..], |(_, wanted)| wanted);
-        let mut next = Self { numbers: Vec::with_capacity(wanted.len()), deadline: None };
+        let mut next = Self { numbers: Vec::with_capacity(wanted.len()), ..Self::default() };
         for (index, WantedPort { port, patience, .. }) in wanted.iter().enumerate() {
             let listed = listings.clone().find_map(|(it, wanted)| it.port_for(wanted.get(index)?.target));
             let number = listed.or_else(|| {
                 let last = self.get(*port)?;
+                next.is_outdated = true;
                 let Some(patience) = patience else { return Some(last) };
                 let deadline = Some(self.deadline.unwrap_or(now + *patience)).filter(|end| now < *end)?;
                 next.deadline = Some(deadline);
@@ -74,6 +77,10 @@ impl TargetPorts {
 
     pub fn is_empty(&self) -> bool {
         self.numbers.is_empty()
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.is_outdated
     }
 
     pub fn deadline(&self) -> Option<Instant> {

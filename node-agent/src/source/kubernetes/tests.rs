@@ -4,6 +4,7 @@ mod bgp_peers;
 mod edits;
 mod faults;
 mod holds;
+mod incremental;
 mod presence;
 mod scope;
 mod weights;

@@ -28,6 +28,8 @@ const WITNESSES: usize = 4;
 struct Draft<'a> {
     result: ElectionResult,
     roles: Roles,
+    /// Each different value in `roles.homes`, so that balancers share them.
+    homes: BTreeSet<Arc<Homes>>,
     routes: RouteDraft,
     ports: PortDraft,
     status: PeerStatus,
@@ -109,11 +111,17 @@ impl Election {
             }
         }
 
-        let homes = if scope.is_announced() { view.announced_home(&own) } else { view.shared_homes(&own) };
+        let mut homes =
+            if scope.is_announced() { view.announced_home(&own) } else { view.shared_homes(&own) };
         for (id, uid) in &scope.balancers {
-            let homes = Homes { has_copies: draft.caught_up.contains(id) && !self.stopping, ..homes.clone() };
-            let same = self.result.roles.homes.get(uid).filter(|old| ***old == homes);
-            draft.roles.homes.insert(uid.clone(), same.cloned().unwrap_or_else(|| Arc::new(homes)));
+            homes.has_copies = draft.caught_up.contains(id) && !self.stopping;
+            let shared = draft.homes.get(&homes).cloned().unwrap_or_else(|| {
+                let same = self.result.roles.homes.get(uid).filter(|old| ***old == homes);
+                let new = same.cloned().unwrap_or_else(|| Arc::new(homes.clone()));
+                draft.homes.insert(Arc::clone(&new));
+                new
+            });
+            draft.roles.homes.insert(uid.clone(), shared);
         }
         if !scope.routed.is_empty() {
             self.decide_routes(scope, &standing, &view, (&own, &homes), &mut draft.routes);

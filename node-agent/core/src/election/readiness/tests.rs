@@ -1,6 +1,5 @@
 //! When a node counts as having lost its link.
 
-use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
@@ -29,7 +28,7 @@ fn is_link_down(tracker: &mut ReadinessTracker, network: &Network) -> bool {
     let balancer =
         Balancer { vips: vec![Vip { address: VIP, ingress: true }], announce: true, ..Balancer::default() };
     let config = Config { balancers: [("uid".into(), Arc::new(balancer))].into(), ..Config::default() };
-    tracker.update(&config, None, &BTreeMap::new(), network)["uid"] == Readiness::LinkDown
+    tracker.update(&config, None, &Default::default(), network)["uid"] == Readiness::LinkDown
 }
 
 #[test]

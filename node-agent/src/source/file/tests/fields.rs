@@ -6,7 +6,7 @@ use ulb_layout::connection_id;
 use super::*;
 
 fn only(format: Format, text: &str) -> Arc<Balancer> {
-    parse(format, text).unwrap().balancers.into_values().next().unwrap()
+    parse(format, text).unwrap().balancers.values().next().unwrap().clone()
 }
 
 #[test]

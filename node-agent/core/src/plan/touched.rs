@@ -1,0 +1,77 @@
+//! Which balancers a new desired state bears on.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::host::NodeHops;
+use super::output::PlacedBalancers;
+use crate::collections::diff;
+use crate::desired::{Cluster, Desired, Place};
+use crate::network::Network;
+
+pub(super) enum Touched {
+    /// Something has changed that any balancer's entries may depend on.
+    All,
+    /// By UID.
+    Some {
+        /// Their configs may differ from those in the maps.
+        configs: BTreeSet<String>,
+        /// These are placed again even with the same config, because their roles or routes have changed.
+        outdated: BTreeSet<String>,
+    },
+}
+
+impl Touched {
+    /// A `refused` balancer is tried with each plan, because any change may make room for it.
+    pub fn between(old: &Desired, new: &Desired, refused: &BTreeSet<String>) -> Self {
+        if old.cluster != new.cluster || old.runs_bfd != new.runs_bfd {
+            return Self::All;
+        }
+        let changed = new.balancers.changes_since(&old.balancers).map(|it| it.key);
+        let configs = changed.chain(old.unconfigured.symmetric_difference(&new.unconfigured)).chain(refused);
+        let mut outdated = BTreeSet::new();
+        if !Arc::ptr_eq(&old.roles, &new.roles) {
+            let (old, new) = (&old.roles, &new.roles);
+            outdated.extend(diff(&old.homes, &new.homes, PartialEq::eq).map(|it| it.key.clone()));
+            outdated.extend(diff(&old.port_shares, &new.port_shares, PartialEq::eq).map(|it| it.key.clone()));
+        }
+        Self::Some { configs: configs.cloned().collect(), outdated }
+    }
+
+    /// Adds those that a change of the network bears on. Most such changes are of this node's pods, and leave the way to
+    /// every other node as it is.
+    pub fn and_network(
+        self,
+        [old, new]: [&Network; 2],
+        cluster: Option<&Cluster>,
+        placed: &PlacedBalancers,
+    ) -> Self {
+        let (Self::Some { configs, mut outdated }, Some(cluster)) = (self, cluster) else { return Self::All };
+        let shared =
+            |network| (NodeHops::new(Some(cluster), network), BTreeSet::from_iter(network.gateways()));
+        if old.addresses != new.addresses || shared(old) != shared(new) {
+            return Self::All;
+        }
+        let is_remote = |place: &Place| matches!(place, Place::Node(node) if *node != cluster.this_node);
+        let near =
+            placed.iter().filter(|(_, it)| !it.balancer.backends.iter().all(|it| is_remote(&it.place)));
+        outdated.extend(near.map(|(uid, _)| uid.clone()));
+        Self::Some { configs, outdated }
+    }
+
+    /// `None` is all.
+    pub fn uids(&self) -> Option<impl Iterator<Item = &String>> {
+        match self {
+            Self::All => None,
+            Self::Some { configs, outdated } => Some(configs.union(outdated)),
+        }
+    }
+
+    /// Whether the balancer's entries may change although its config does not.
+    pub fn outdates(&self, uid: &str) -> bool {
+        match self {
+            Self::All => true,
+            Self::Some { outdated, .. } => outdated.contains(uid),
+        }
+    }
+}
