@@ -21,6 +21,25 @@ pub fn of_process(pid: u32) -> Result<Duration> {
     Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?))
 }
 
+/// Does some work. Returns its result, and for each group of processes the most CPU time that one took meanwhile.
+pub fn most_during<T, const N: usize>(
+    groups: [&[u32]; N],
+    work: impl FnOnce() -> Result<T>,
+) -> Result<(T, [Duration; N])> {
+    let read = |group: &[u32]| group.iter().map(|&pid| of_process(pid)).collect::<Result<Vec<_>>>();
+    let before = groups.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+    let (result, mut most) = (work()?, [Duration::ZERO; N]);
+    for ((most, group), before) in most.iter_mut().zip(groups).zip(before) {
+        *most = read(group)?
+            .into_iter()
+            .zip(before)
+            .map(|(after, before)| after - before)
+            .max()
+            .unwrap_or_default();
+    }
+    Ok((result, most))
+}
+
 /// The core on which all the work of a measurement is done.
 #[derive(Clone, Copy)]
 pub struct Core(usize);

@@ -19,6 +19,11 @@ impl Samples {
         self.percentile(50)
     }
 
+    /// By how much each sample exceeds the other's of the same round.
+    pub fn beyond(&self, other: &Self) -> Self {
+        Self(self.0.iter().zip(&other.0).map(|(ours, theirs)| (ours - theirs).max(0.0)).collect())
+    }
+
     /// The median ratio of samples from the same round, which noise hits alike.
     pub fn paired_ratio(&self, other: &Self) -> f64 {
         Self(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours / theirs).collect()).median()

@@ -43,7 +43,7 @@ pub enum Part {
     Ids,
     /// CPU, round trips and endpoint changes, beside kube-proxy.
     Cluster,
-    /// 100 and 1,000 balancers.
+    /// 100, 1,000 and 4,096 balancers, and a Service of 5,000 endpoints.
     Growth,
     /// A new Service's first answer, the size of a pool, and 5,000 Services that are not ulb's.
     Services,

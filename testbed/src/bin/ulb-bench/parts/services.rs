@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use ulb_testbed::cluster::{OPERATORS, ULB_NAMESPACE, manifests};
 use ulb_testbed::wait_for;
 
@@ -121,11 +121,6 @@ impl Rounds<'_> {
 /// A third each are of type ClusterIP, of another class, and of type LoadBalancer without a class.
 fn add_others(stage: &Stage, count: u32) -> Result<()> {
     let name = |number| format!("other-{number}");
-    // kube-proxy's rules for them would take the CPU that is being measured.
-    let hidden_from_kube_proxy = |mut object: Value| {
-        object["metadata"]["labels"]["service.kubernetes.io/service-proxy-name"] = "none".into();
-        object
-    };
     let service = |number| {
         let mut service = objects::service(&name(number));
         if number % 3 > 0 {
@@ -136,8 +131,8 @@ fn add_others(stage: &Stage, count: u32) -> Result<()> {
         service
     };
     let slice = |number| objects::slice_without_pods(&name(number), number, ENDPOINTS_EACH);
-    stage.create(SERVICES, &Vec::from_iter((0..count).map(service).map(hidden_from_kube_proxy)))?;
-    stage.create(SLICES, &Vec::from_iter((0..count).map(slice).map(hidden_from_kube_proxy)))
+    stage.create(SERVICES, &Vec::from_iter((0..count).map(service).map(objects::hidden_from_kube_proxy)))?;
+    stage.create(SLICES, &Vec::from_iter((0..count).map(slice).map(objects::hidden_from_kube_proxy)))
 }
 
 /// While one Service of ulb's is served. The renewals of the operator's own Lease are not counted.

@@ -72,9 +72,16 @@ impl Changes {
         Table::new(&title, &["size", "until", "p50, ms", "p99, ms"]).plotting(2, "p99, ms")
     }
 
+    /// For each change, from the API server's answer to ulb's first packet.
+    pub fn beyond_api_server(&self) -> Samples {
+        self.followed[0].beyond(&self.accepted)
+    }
+
     pub fn report(&self, size: &str, table: &mut Table, targets: &mut Vec<Target>) {
         let [ulb, proxy] = &self.followed;
-        for (until, samples) in [("API server's answer", &self.accepted), ("ulb", ulb), ("kube-proxy", proxy)]
+        let beyond = ("ulb, beyond that answer", &self.beyond_api_server());
+        for (until, samples) in
+            [("API server's answer", &self.accepted), ("ulb", ulb), beyond, ("kube-proxy", proxy)]
         {
             table.push(row![size, until, samples.median(), samples.percentile(99)]);
         }

@@ -3,6 +3,7 @@
 
 mod changes;
 mod creations;
+mod large_service;
 pub mod objects;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
@@ -14,6 +15,7 @@ use ulb_testbed::{Client, checkout};
 
 pub use self::changes::Changes;
 pub use self::creations::{CLIENTS, Creations};
+pub use self::large_service::LargeService;
 pub use self::objects::Port;
 use self::objects::{BALANCERS, Endpoint, SERVICES, SLICES};
 use crate::options::Options;
@@ -21,7 +23,7 @@ use crate::{cpu, progress};
 
 pub const SYSTEMS: [&str; 2] = ["ulb", "kube-proxy"];
 /// The first two lead to the pods of the same names. The last has both, and one is ready at a time.
-const NAMES: [&str; 3] = ["local", "remote", "changing"];
+pub const NAMES: [&str; 3] = ["local", "remote", "changing"];
 const CHANGING: usize = 2;
 const WRITERS: usize = 4;
 

@@ -64,6 +64,12 @@ pub fn node_port_service(name: &str, number: usize) -> Value {
     service
 }
 
+/// For a Service or a slice whose rules would take the CPU that is being measured.
+pub fn hidden_from_kube_proxy(mut object: Value) -> Value {
+    object["metadata"]["labels"]["service.kubernetes.io/service-proxy-name"] = "none".into();
+    object
+}
+
 pub fn slice(service: &str, endpoints: &[Endpoint]) -> Value {
     let endpoint = |Endpoint { address, pod, uid, node, ready }: &Endpoint| {
         json!({"addresses": [address], "nodeName": node, "conditions": {"ready": ready, "serving": ready},
