@@ -1,5 +1,6 @@
 //! Which associations may stay: each group's share of its table, its cap and its idle timeout.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ulb_layout::table::{Key, Value};
@@ -61,6 +62,33 @@ impl Periods {
     }
 }
 
+/// The times that the tick has leapt, because the agent was stalled or the clock was set. A client that was seen at
+/// the tick before a leap may have sent until its end.
+#[derive(Clone, Debug, Default)]
+pub struct Leaps {
+    last_tick: u32,
+    ends: BTreeMap<u32, u32>,
+}
+
+impl Leaps {
+    const REMEMBERED: usize = 256;
+
+    /// Call this with each tick.
+    pub fn follow(&mut self, tick: u32) {
+        let before = std::mem::replace(&mut self.last_tick, tick);
+        if before != 0 && tick > before + 1 {
+            self.ends.insert(before, tick - 1);
+        }
+        if self.ends.len() > Self::REMEMBERED {
+            self.ends.pop_first();
+        }
+    }
+
+    pub fn at_latest(&self, value: Value) -> Value {
+        self.ends.get(&value.tick()).map_or(value, |end| value.seen_at(*end))
+    }
+}
+
 /// How often to look for idle associations.
 pub fn sweep_period(shortest_timeout: Duration) -> Duration {
     (shortest_timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(60))
@@ -93,6 +121,15 @@ impl Excess {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_client_that_was_seen_just_before_a_leap_may_have_sent_during_it() {
+        let mut leaps = Leaps::default();
+        [100, 101, 160, 161, 170].into_iter().for_each(|tick| leaps.follow(tick));
+        let latest =
+            [100, 101, 160, 161, 170].map(|tick| leaps.at_latest(Value::new(1, 1, tick, true)).tick());
+        assert_eq!(latest, [100, 159, 160, 169, 170]);
+    }
 
     fn shielded(groups: &[(Option<u32>, u64)]) -> Vec<bool> {
         within_share(1000, &Vec::from_iter(groups.iter().copied().map(usage))).collect()

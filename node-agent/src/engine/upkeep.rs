@@ -8,7 +8,7 @@ use anyhow::Result;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::warn;
 use ulb_core::plan::{Family, Placed, PlacedBalancers};
-use ulb_core::upkeep::{self, Excess, Periods, TableUsage};
+use ulb_core::upkeep::{self, Excess, Leaps, Periods, TableUsage};
 use ulb_layout::GroupId;
 
 use super::entry::TableEntry;
@@ -22,13 +22,16 @@ pub struct Upkeep {
     idle_since: u32,
     /// Only replicated groups have an entry.
     periods: BTreeMap<GroupId, Periods>,
+    leaps: Leaps,
 }
 
 /// What a sweep is to do, by group.
 #[derive(Default)]
 struct SweepTasks {
+    now: u32,
     timeouts: BTreeMap<GroupId, Duration>,
     periods: BTreeMap<GroupId, Periods>,
+    leaps: Leaps,
     /// Whether any group with a timeout has associations. A backend's node may have only reply records.
     has_associations: bool,
     exceeded_caps: BTreeMap<GroupId, u32>,
@@ -42,6 +45,7 @@ impl Upkeep {
             looked_for_idle: Instant::now(),
             idle_since: 0,
             periods: BTreeMap::new(),
+            leaps: Leaps::default(),
         }
     }
 
@@ -51,6 +55,7 @@ impl Upkeep {
     }
 
     pub fn each_second(&mut self, placed: &PlacedBalancers, now: Instant) -> Result<()> {
+        self.leaps.follow(self.sweeper.maps.host.tick());
         let mut tasks = self.survey(placed)?;
         self.periods.clone_from(&tasks.periods);
         if self.sweep.as_ref().is_some_and(|sweep| !sweep.is_finished()) {
@@ -61,6 +66,7 @@ impl Upkeep {
             _ => tasks.timeouts.clear(),
         }
         if !tasks.timeouts.is_empty() || !tasks.exceeded_caps.is_empty() {
+            (tasks.leaps, tasks.now) = (self.leaps.clone(), self.sweeper.maps.host.tick());
             let sweeper = Arc::clone(&self.sweeper);
             self.sweep = Some(spawn_blocking(move || {
                 tasks
@@ -132,11 +138,11 @@ impl SweepTasks {
 
     /// A reply record ages as its association does, so the backend's node need not be told of an expiry.
     fn expire(&self, sweeper: &Sweeper) -> Result<()> {
-        let now = sweeper.maps.host.tick();
         let is_idle = |entry: &TableEntry| {
             self.timeouts.get(&entry.group).is_some_and(|timeout| {
                 let periods = self.periods.get(&entry.group).copied().unwrap_or_default();
-                upkeep::is_idle(periods.at_latest(&entry.key(), entry.value), *timeout, now)
+                let latest = periods.at_latest(&entry.key(), self.leaps.at_latest(entry.value));
+                upkeep::is_idle(latest, *timeout, self.now)
             })
         };
         if self.has_associations {

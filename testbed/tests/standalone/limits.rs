@@ -76,7 +76,7 @@ fn a_cap_is_kept_at_the_cost_of_one_packet_clients(site: &Site) -> Result<()> {
 }
 
 fn a_silent_client_expires_and_one_that_sent_while_no_agent_ran_does_not(site: &Site) -> Result<()> {
-    let fields = json!({"algorithm": "RoundRobin", "affinity": {"idleTimeout": "3s"}});
+    let fields = json!({"algorithm": "RoundRobin", "affinity": {"idleTimeout": "5s"}});
     fs::write(site.file("ulb.yaml"), manifest(site, "brief", PORT, fields))?;
     let flags = format!("eth0 -f ulb.yaml -ma {CAPACITY}");
     let mut agent = site.start(&flags)?;
@@ -89,9 +89,13 @@ fn a_silent_client_expires_and_one_that_sent_while_no_agent_ran_does_not(site: &
     };
     wait_for("the silent clients to expire", only_those_talking)?;
 
-    // For longer than the timeout, and no tick passes meanwhile.
+    // Each time for longer than the timeout, and no tick passes meanwhile.
+    agent.signal(Signal::SIGSTOP)?;
+    traffic.wait_for_answers(60)?;
+    agent.signal(Signal::SIGCONT)?;
+    traffic.wait_for_answers(10)?;
     agent.stop(Signal::SIGKILL)?;
-    traffic.wait_for_answers(50)?;
+    traffic.wait_for_answers(60)?;
     let (_talking, histories) = traffic.stop()?;
     assert!(histories.iter().all(|history| !history.moved()), "{histories:?}");
     let started = std::time::Instant::now();
@@ -100,6 +104,6 @@ fn a_silent_client_expires_and_one_that_sent_while_no_agent_ran_does_not(site: &
         ensure!(associated(site, "brief")?.is_empty(), "some are left");
         Ok(())
     })?;
-    assert!(started.elapsed() >= Duration::from_secs(3), "they expired after {:?}", started.elapsed());
+    assert!(started.elapsed() >= Duration::from_secs(5), "they expired after {:?}", started.elapsed());
     Ok(())
 }
