@@ -59,6 +59,7 @@ impl Saver {
         run_alone("snapshots", async move {
             // Until the first plan, the tables may have yet to be restored.
             tokio::select! {
+                biased;
                 _ = self.snapshot.wait_for(|it| !it.placed.is_empty()) => {}
                 _ = stopping.wait_for(|stopping| *stopping) => return Ok(()),
             }
