@@ -48,6 +48,13 @@ struct Shared {
     stopped: AtomicBool,
 }
 
+/// For a burst that comes while the socket's thread waits for a CPU. Going past the limit takes a capability.
+pub(crate) fn make_room(socket: &UdpSocket) -> Result<()> {
+    let room = 8 << 20;
+    Ok(setsockopt(socket, sockopt::RcvBufForce, &room)
+        .or_else(|_| setsockopt(socket, sockopt::RcvBuf, &room))?)
+}
+
 impl EchoServer {
     /// Serves `port` on all of a host's addresses, in both families.
     pub fn start(host: &Host, name: &str, port: u16) -> Result<Self> {
@@ -55,10 +62,7 @@ impl EchoServer {
     }
 
     pub fn on_socket(socket: UdpSocket, name: &str) -> Result<Self> {
-        // Room for a burst while the thread waits for a CPU. Going past the limit takes a capability.
-        let room = 8 << 20;
-        setsockopt(&socket, sockopt::RcvBufForce, &room)
-            .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &room))?;
+        make_room(&socket)?;
         let shared = Arc::new(Shared { socket, received: 0.into(), stopped: false.into() });
         let (name, served) = (name.to_owned(), shared.clone());
         Ok(Self { shared, thread: Some(std::thread::spawn(move || served.serve(&name))) })

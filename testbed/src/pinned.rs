@@ -42,6 +42,15 @@ impl Host {
         Ok(serde_json::from_str::<Vec<serde_json::Value>>(&dump)?.len())
     }
 
+    /// Waits until this host's kernel has so many homes for the VIP.
+    pub fn wait_for_homes(&self, vip: IpAddr, count: usize) -> Result<()> {
+        wait_for(&format!("{} to have {count} homes for {vip}", self.name()), || {
+            let views = self.homes_of(vip)?;
+            ensure!(!views.is_empty() && views.iter().all(|it| it.nodes.len() == count), "it has {views:?}");
+            Ok(())
+        })
+    }
+
     /// What this node takes for the homes of each backend group that has this VIP.
     pub(crate) fn homes_of(&self, vip: IpAddr) -> Result<Vec<HomesView>> {
         let groups = self.frontends_of(vip)?.into_iter().map(|frontend| frontend.group);

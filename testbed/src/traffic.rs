@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 
+use crate::echo::make_room;
 use crate::{ANSWER_TIMEOUT, Answer, Client, Clients, Host, wait_for, wait_for_within};
 
 /// How long after the last round's answers an earlier datagram counts as lost.
@@ -127,6 +128,7 @@ struct Sender {
 
 impl Sender {
     fn run(mut self, interval: Duration, stopped: &mpsc::Receiver<()>) -> Result<Clients> {
+        self.clients.iter().try_for_each(|client| make_room(client.socket()))?;
         let mut last = vec![0; self.clients.len()];
         loop {
             for (index, client) in self.clients.iter().enumerate() {

@@ -25,9 +25,11 @@ pub fn wait_until(what: &str, mut check: impl FnMut() -> Result<bool>) -> Result
 pub fn wait_for_within<T>(limit: Duration, what: &str, mut check: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
+        // This thread may stall, so the last look must begin after the limit.
+        let is_last = start.elapsed() >= limit;
         match check() {
             Ok(value) => return Ok(value),
-            Err(error) if start.elapsed() >= limit => {
+            Err(error) if is_last => {
                 return Err(error.context(format!("waited {limit:?} for {what}")));
             }
             // Quick conditions are seen quickly, and slow ones cost little CPU.

@@ -102,7 +102,9 @@ fn a_lab_serves_the_example_from_up_until_down() -> Result<()> {
     shell.run("kubectl apply -f deploy/examples/balancer.yaml")?;
     shell.run("kubectl wait --for=condition=Ready udpbalancer/echo --timeout 90s")?;
     for frontend in ["203.0.113.10:5683", "[2001:db8::10]:5683"] {
-        assert!(shell.run(&format!("ask {frontend}"))?.starts_with("echo-"));
+        // The command waits only 3 s.
+        let answer = wait_for("an answer", || shell.run(&format!("ask {frontend}")))?;
+        assert!(answer.starts_with("echo-"), "{answer}");
     }
 
     let traces = shell.traces()?;

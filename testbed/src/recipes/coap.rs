@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::cluster::{Cluster, Pod};
-use crate::{Host, Process, Signal, ports, wait_for};
+use crate::{ANSWER_TIMEOUT, Host, Process, Signal, ports, wait_for};
 
 pub const PORT: u16 = 5683;
 pub(super) const SERVER: &str = "coap-server-notls";
@@ -27,7 +28,7 @@ pub fn name_pods(cluster: &Cluster, pods: &[Pod]) -> Result<()> {
 fn set_name(from: &Host, server: SocketAddr, name: &str) -> Result<()> {
     wait_for(&format!("{server} to take the name {name}"), || {
         from.run(request(server, "name").args(["-B", "1", "-m", "put", "-e", name]))?;
-        let stored = who(from, server, None)?;
+        let stored = who_within(Duration::from_secs(5), from, server, None)?;
         ensure!(stored == name, "it has {stored:?}");
         Ok(())
     })
@@ -35,8 +36,12 @@ fn set_name(from: &Host, server: SocketAddr, name: &str) -> Result<()> {
 
 /// Asks a server for its name, as a new client. The request is non-confirmable, so it is sent once.
 pub fn who(from: &Host, server: SocketAddr, source: Option<IpAddr>) -> Result<String> {
+    who_within(ANSWER_TIMEOUT, from, server, source)
+}
+
+fn who_within(limit: Duration, from: &Host, server: SocketAddr, source: Option<IpAddr>) -> Result<String> {
     let mut command = request(server, "name");
-    command.args(["-N", "-B", "5", "-v", "0"]);
+    command.args(["-N", "-B", &limit.as_secs().to_string(), "-v", "0"]);
     let source = source.unwrap_or(ports::wildcard_for(server));
     command.args(["-a", &source.to_string(), "-p", &ports::next_ephemeral().to_string()]);
     Ok(from.run(&mut command)?.lines().next().context("no answer came")?.to_owned())

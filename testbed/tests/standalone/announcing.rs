@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ulb_testbed::{Process, Signal, wait_for};
+use ulb_testbed::{ANSWER_TIMEOUT, Process, Signal, wait_for};
 
 use crate::site::{PORT, Site, agent};
 
@@ -30,7 +30,7 @@ fn is_announced(site: &Site, vip: IpAddr) -> Result<bool> {
         "nft 'add table ip6 muted; add chain ip6 muted in { type filter hook input priority 0; policy drop; }'",
     )?;
     site.outside.sh("ip neighbour flush dev eth0")?;
-    let answer = site.client_of((vip, PORT).into())?.try_ask(Duration::from_secs(2))?;
+    let answer = site.client_of((vip, PORT).into())?.try_ask(ANSWER_TIMEOUT)?;
     rival.set("arp on")?;
     Ok(answer.is_some_and(|answer| answer.server == "a"))
 }

@@ -128,11 +128,14 @@ fn custom_probes(environment: &Environment) -> Result<()> {
     let stopping = status_port(&environment.servers[2].host, "stopping")?;
     view.wait_until_failing(&view.backends[2..])?;
     assert!(!served_by(&new_clients()?)?.contains('c'));
-    wait_until("the old clients to move", || Ok(!served_by(&old_clients)?.contains('c')))?;
+    // A datagram that is sent as the grace ends may lose its answer.
+    wait_until("the server to be removed", || {
+        Ok(environment.control.status("game")?["backends"][2]["state"] == "removed")
+    })?;
     let moved = served_by(&old_clients)?;
     ensure!(stopped.elapsed() > GRACE, "they moved after {:?}", stopped.elapsed());
     assert_eq!([&moved[..2], &moved[3..5]], ["ab"; 2]);
-    assert_eq!(environment.control.status("game")?["backends"][2]["state"], "removed");
+    assert!(!moved.contains('c'), "{moved}");
     assert!(environment.control.metrics()?.contains(&format!("backend=\"{}\"}} 1", view.backends[2])));
 
     drop(stopping);

@@ -25,7 +25,7 @@ in_variants!([v4_generic]:
     a_server_that_returns_late_keeps_its_clients_in_spite_of_its_health_check,
 );
 
-const FLAGS: &str = "eth0 -f ulb.yaml --state-dir state --http-port 9478";
+const FLAGS: &str = "eth0 -f ulb.yaml --state-dir state --http-port 9478 -ma 4096";
 
 fn configure(site: &Site, mut fields: serde_json::Value) -> Result<()> {
     fields["algorithm"] = json!("RoundRobin");

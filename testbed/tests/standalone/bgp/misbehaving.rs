@@ -75,9 +75,14 @@ fn each_malformed_message_gets_its_notification() -> Result<()> {
     }
     let _agent = start(&site, &file)?;
     Traffic::across(clients_with_static_route(&site)?, || {
-        for ((mock, (bytes, expected)), number) in mocks.iter().zip(cases).zip(101..) {
+        // The agent waits only 30 s for an OPEN, on all connections at once.
+        let mut connections = Vec::new();
+        for (mock, (bytes, _)) in mocks.iter().zip(&cases) {
             let mut connection = mock.accept()?;
-            connection.send(&bytes)?;
+            connection.send(bytes)?;
+            connections.push(connection);
+        }
+        for ((mut connection, (bytes, expected)), number) in connections.into_iter().zip(cases).zip(101..) {
             assert_eq!(connection.read_until(NOTIFICATION)?, expected, "for {bytes:?}");
             let code = format!("({}/{}", expected[0], expected[1]);
             wait_for_problem(&site, &format!("mock-{number}"), &["ulb sent", &code])?;

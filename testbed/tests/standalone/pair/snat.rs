@@ -41,6 +41,10 @@ fn start(site: &Site, address_bits: u8, fields: Value) -> Result<Pair<'_>> {
 }
 
 impl Pair<'_> {
+    fn wait_until_both_are_homes(&self) -> Result<()> {
+        self.members.iter().try_for_each(|member| member.host.wait_for_homes(self.vip().ip(), 2))
+    }
+
     fn meet(&self, count: usize) -> Result<Mapped> {
         Mapped::of((0..count).map(|_| self.site.client_of(self.vip())).collect::<Result<Clients>>()?)
     }
@@ -92,6 +96,7 @@ fn a_moved_client_gets_one_port_of_its_new_server_on_both_hosts(site: &Site) -> 
 fn ports_stay_when_each_direction_meets_another_host(site: &Site) -> Result<()> {
     let pair = start(site, 0, json!({"announce": {"mode": "None"}}))?;
     BOTH.into_iter().try_for_each(|index| pair.wait_for_port_limit(index, 64512.0 / 2.0))?;
+    pair.wait_until_both_are_homes()?;
     pair.direct([0, 1])?;
     let mapped = pair.meet(60)?;
     let lower = mapped.0.iter().filter(|(.., port)| port.port() < 1024 + 64512 / 2).count();
@@ -160,6 +165,7 @@ fn a_host_that_joins_learns_which_ports_rest(site: &Site) -> Result<()> {
     let server = site.servers[0].address;
     let mut pair =
         start(site, 0, json!({"announce": {"mode": "None"}, "backends": {"static": [{"address": server}]}}))?;
+    pair.wait_until_both_are_homes()?;
     pair.direct([0, 0])?;
     let of_second = pair.meet(30)?.0.iter().filter(|(.., port)| port.port() >= 1024 + 64512 / 2).count();
     ensure!(of_second > 0, "one home made all the mappings");
