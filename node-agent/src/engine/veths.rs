@@ -50,6 +50,9 @@ impl Veths {
             come.extend(change.new.into_iter().flat_map(|new| backends_on(&cluster.this_node, new)));
         }
         self.balancers = desired.balancers.clone();
+        if come == gone {
+            return Vec::new();
+        }
         let new = come.iter().copied().filter(|address| !self.local.contains(address)).collect();
         come.into_iter().for_each(|address| self.local.count(Sign::Add, address));
         gone.into_iter().for_each(|address| self.local.count(Sign::Remove, address));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::sync::watch;
 use ulb_core::desired::{BackendState, Place};
-use ulb_core::plan::Placed;
+use ulb_core::plan::{Placed, PlacedBalancers};
 use ulb_layout::BackendId;
 
 use crate::engine::{Counters, Snapshot};
@@ -27,6 +27,32 @@ struct Suspect {
     id: BackendId,
 }
 
+#[derive(Default)]
+struct Suspects {
+    /// For the balancers that have any.
+    by_uid: BTreeMap<String, Vec<Suspect>>,
+    /// What they were found in.
+    placed: PlacedBalancers,
+    marked: BTreeSet<IpAddr>,
+}
+
+impl Suspects {
+    fn follow(&mut self, placed: &PlacedBalancers, node: &str, marked: BTreeSet<IpAddr>) {
+        if marked != self.marked {
+            *self = Self { marked, ..Self::default() };
+        }
+        for change in placed.changes_since(&self.placed) {
+            let found = Vec::from_iter(change.new.into_iter().flat_map(|it| suspects(it, node, &self.marked)));
+            if found.is_empty() {
+                self.by_uid.remove(change.key);
+            } else {
+                self.by_uid.insert(change.key.clone(), found);
+            }
+        }
+        self.placed = placed.clone();
+    }
+}
+
 pub async fn follow(
     counters: Counters,
     mut snapshots: watch::Receiver<Arc<Snapshot>>,
@@ -36,11 +62,13 @@ pub async fn follow(
 ) -> Result<()> {
     // Each suspect's count of errors when it stopped being ready.
     let mut baselines = BTreeMap::new();
+    let mut suspects = Suspects::default();
     loop {
         let snapshot = snapshots.borrow_and_update().clone();
         let marked = vouched.borrow_and_update().values().flatten().copied().collect();
         let (before, mut found) = (std::mem::take(&mut baselines), ClosedPorts::new());
-        for suspect in snapshot.placed.values().flat_map(|placed| suspects(placed, &node, &marked)) {
+        suspects.follow(&snapshot.placed, &node, marked);
+        for &suspect in suspects.by_uid.values().flatten() {
             let count = counters.backend(suspect.id)?.port_unreachable;
             let baseline = before.get(&suspect).copied().unwrap_or(count);
             baselines.insert(suspect, baseline);

@@ -1,6 +1,7 @@
 //! The planner: places the balancers, and then derives the indexes and the host's entries from them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use ulb_layout::{BackendId, Endpoint, LOOPBACK, Port};
@@ -13,7 +14,7 @@ use super::host_planner::HostPlanner;
 use super::ids::Retired;
 use super::output::{PlacedBalancers, Plan};
 use super::placer::Placer;
-use super::touched::Touched;
+use super::touched::{Touched, are_alike};
 use super::transfer::{self, Transfer};
 use crate::desired::Desired;
 use crate::hooks::Needs;
@@ -38,6 +39,8 @@ struct LastPlan {
     network: Arc<Network>,
     device: Option<HandOffDevice>,
     refused: BTreeSet<String>,
+    /// See [`Needs::neighbours`].
+    neighbours: BTreeSet<(u32, IpAddr)>,
 }
 
 impl Planner {
@@ -58,12 +61,15 @@ impl Planner {
         let mut plan = Plan::default();
         let last = self.last.take();
         let has_same_network = last.as_ref().is_some_and(|last| Arc::ptr_eq(&last.network, network));
+        let cluster = desired.cluster.as_deref();
+        let has_same_routes = has_same_network
+            || last.as_ref().is_some_and(|last| are_alike([&last.network, network], cluster, &last.neighbours));
         let touched = last.as_ref().map_or(Touched::All, |last| {
             let touched = Touched::between(&last.desired, desired, &last.refused);
-            if has_same_network {
+            if has_same_routes {
                 return touched;
             }
-            touched.and_network([&last.network, network], desired.cluster.as_deref(), &self.placer.placed)
+            touched.and_network([&last.network, network], cluster, &self.placer.placed)
         });
         let is_settled = has_same_network && !matches!(touched, Touched::All);
         let before = self.placer.groups.images.clone();
@@ -72,7 +78,7 @@ impl Planner {
 
         if matches!(touched, Touched::All) {
             self.derived = Derived::new(&self.indexes, &self.host.image);
-        } else if !has_same_network {
+        } else if !has_same_routes {
             self.derived.follow_network(&self.host.image, network);
         }
         self.derived.follow(&self.placer, network);
@@ -88,9 +94,9 @@ impl Planner {
         plan.writes.sort_by_key(Write::phase);
         transfer::keep_old_ports(&plan.transfers, &before, &mut plan.writes);
 
-        let refused = plan.refused.keys().cloned().collect();
+        let (refused, neighbours) = (plan.refused.keys().cloned().collect(), plan.needs.neighbours.clone());
         self.last =
-            Some(LastPlan { desired: desired.clone(), network: Arc::clone(network), device, refused });
+            Some(LastPlan { desired: desired.clone(), network: Arc::clone(network), device, refused, neighbours });
         plan
     }
 

@@ -1,6 +1,7 @@
 //! Which balancers a new desired state bears on.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::host::NodeHops;
@@ -74,4 +75,12 @@ impl Touched {
             Self::Some { outdated, .. } => outdated.contains(uid),
         }
     }
+}
+
+/// Whether the two differ only in neighbours that lead to no node and are not `in_use`. Clients on the segment come and go
+/// in that way.
+pub(super) fn are_alike([old, new]: [&Network; 2], cluster: Option<&Cluster>, in_use: &BTreeSet<(u32, IpAddr)>) -> bool {
+    diff(&old.neighbours, &new.neighbours, PartialEq::eq).all(|change| !in_use.contains(change.key))
+        && Network { neighbours: new.neighbours.clone(), ..old.clone() } == *new
+        && NodeHops::new(cluster, old) == NodeHops::new(cluster, new)
 }

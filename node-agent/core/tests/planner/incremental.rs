@@ -15,6 +15,7 @@ use crate::scene::{self, balancer, desired, ip, local_pod, remote_pod, server};
 const UIDS: [&str; 4] = ["a", "b", "c", "d"];
 /// So few that balancers refuse each other, swap them, and take them over.
 const VIPS: [&str; 4] = ["203.0.113.1", "203.0.113.2", "2001:db8::1", scene::THIS_NODE];
+const CLIENT: &str = "10.0.0.77";
 
 #[derive(Clone, Debug)]
 enum Change {
@@ -28,6 +29,8 @@ enum Change {
     Addresses([Vec<&'static str>; 3]),
     /// Of all neighbours, and of only the gateway and the pods' interface.
     Macs(u8, u8),
+    /// The MAC address of one neighbour.
+    Neighbour(&'static str, u8),
     Sweep,
 }
 
@@ -53,7 +56,7 @@ impl Change {
                 let Roles { announced, held_back, admitted, .. } = Arc::make_mut(&mut wanted.roles);
                 [*announced, *held_back, *admitted] = sets.map(|set| set.into_iter().map(ip).collect());
             }
-            Self::Macs(..) | Self::Sweep => {}
+            Self::Macs(..) | Self::Neighbour(..) | Self::Sweep => {}
         }
     }
 }
@@ -102,6 +105,7 @@ fn histories() -> impl Strategy<Value = Vec<(Vec<Change>, Option<Index>)>> {
         2 => (uid(), subsequence(vec!["this", "other"], 0..=2)).prop_map(|(uid, nodes)| Change::Homes(uid, nodes)),
         2 => prop::array::uniform3(subsequence(&VIPS[..], 0..=3)).prop_map(Change::Addresses),
         2 => (1..3_u8, 1..4_u8).prop_map(|(all, near)| Change::Macs(all, near)),
+        2 => (select(vec![CLIENT, scene::GATEWAY, scene::OTHER_NODE]), 1..4_u8).prop_map(|(it, mac)| Change::Neighbour(it, mac)),
         1 => Just(Change::Sweep),
     ];
     let plan = (prop::collection::vec(change, 1..3), prop::option::weighted(0.1, any::<Index>()));
@@ -119,9 +123,13 @@ fn network(mac: u8, near_mac: u8) -> Arc<Network> {
     Arc::new(network)
 }
 
+fn set_neighbour(agent: &mut Agent, address: &str, mac: u8) {
+    Arc::make_mut(&mut agent.network).neighbours.insert((scene::UPLINK, ip(address)), [mac; 6]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 64,
+        cases: 96,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -140,6 +148,7 @@ proptest! {
             for change in changes {
                 match change {
                     Change::Macs(all, near) => incremental.network = network(all, near),
+                    Change::Neighbour(address, mac) => set_neighbour(incremental, address, mac),
                     Change::Sweep => [&mut *incremental, whole].into_iter().for_each(Agent::sweep),
                     change => change.apply_to(&mut wanted),
                 }
@@ -187,4 +196,9 @@ fn a_change_of_one_balancers_backends_homes_or_pod_link_places_no_other_again() 
         assert!(!agent.plan(&wanted).writes.is_empty());
         assert!(agent.all_placed().changes_since(&before).map(|it| it.key).eq(["7"]));
     }
+
+    let before = agent.all_placed();
+    set_neighbour(&mut agent, CLIENT, 5);
+    agent.plan(&wanted);
+    assert_eq!(agent.all_placed().changes_since(&before).count(), 0, "a client's neighbour entry is nobody's");
 }
