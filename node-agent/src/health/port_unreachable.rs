@@ -42,7 +42,8 @@ impl Suspects {
             *self = Self { marked, ..Self::default() };
         }
         for change in placed.changes_since(&self.placed) {
-            let found = Vec::from_iter(change.new.into_iter().flat_map(|it| suspects(it, node, &self.marked)));
+            let found =
+                Vec::from_iter(change.new.into_iter().flat_map(|it| suspects(it, node, &self.marked)));
             if found.is_empty() {
                 self.by_uid.remove(change.key);
             } else {

@@ -63,7 +63,9 @@ impl Planner {
         let has_same_network = last.as_ref().is_some_and(|last| Arc::ptr_eq(&last.network, network));
         let cluster = desired.cluster.as_deref();
         let has_same_routes = has_same_network
-            || last.as_ref().is_some_and(|last| are_alike([&last.network, network], cluster, &last.neighbours));
+            || last
+                .as_ref()
+                .is_some_and(|last| are_alike([&last.network, network], cluster, &last.neighbours));
         let touched = last.as_ref().map_or(Touched::All, |last| {
             let touched = Touched::between(&last.desired, desired, &last.refused);
             if has_same_routes {
@@ -95,8 +97,13 @@ impl Planner {
         transfer::keep_old_ports(&plan.transfers, &before, &mut plan.writes);
 
         let (refused, neighbours) = (plan.refused.keys().cloned().collect(), plan.needs.neighbours.clone());
-        self.last =
-            Some(LastPlan { desired: desired.clone(), network: Arc::clone(network), device, refused, neighbours });
+        self.last = Some(LastPlan {
+            desired: desired.clone(),
+            network: Arc::clone(network),
+            device,
+            refused,
+            neighbours,
+        });
         plan
     }
 

@@ -79,7 +79,11 @@ impl Touched {
 
 /// Whether the two differ only in neighbours that lead to no node and are not `in_use`. Clients on the segment come and go
 /// in that way.
-pub(super) fn are_alike([old, new]: [&Network; 2], cluster: Option<&Cluster>, in_use: &BTreeSet<(u32, IpAddr)>) -> bool {
+pub(super) fn are_alike(
+    [old, new]: [&Network; 2],
+    cluster: Option<&Cluster>,
+    in_use: &BTreeSet<(u32, IpAddr)>,
+) -> bool {
     diff(&old.neighbours, &new.neighbours, PartialEq::eq).all(|change| !in_use.contains(change.key))
         && Network { neighbours: new.neighbours.clone(), ..old.clone() } == *new
         && NodeHops::new(cluster, old) == NodeHops::new(cluster, new)

@@ -200,5 +200,9 @@ fn a_change_of_one_balancers_backends_homes_or_pod_link_places_no_other_again() 
     let before = agent.all_placed();
     set_neighbour(&mut agent, CLIENT, 5);
     agent.plan(&wanted);
-    assert_eq!(agent.all_placed().changes_since(&before).count(), 0, "a client's neighbour entry is nobody's");
+    assert_eq!(
+        agent.all_placed().changes_since(&before).count(),
+        0,
+        "a client's neighbour entry is nobody's"
+    );
 }
