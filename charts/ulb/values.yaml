@@ -61,6 +61,8 @@ agent:
   xdpMode: auto
   # The table's capacity on each node, for each address family.
   maxAssociations: 1048576
+  # From 1024 up: tables start with this capacity, and a running agent grows them to maxAssociations. 0 starts them at full size.
+  initialAssociations: 0
   # A folder on each node, such as /var/lib/ulb, in which the associations outlast a power cut. Empty saves none.
   stateDir: ""
   # The port on which nodes hand packets to each other (UDP), and agents talk (TCP). Host firewalls must admit both.

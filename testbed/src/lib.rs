@@ -28,6 +28,7 @@
 mod capture;
 mod client;
 pub mod cluster;
+pub mod crowd;
 pub mod echo;
 mod foreign_tc;
 mod foreign_xdp;

@@ -5,8 +5,9 @@ use std::mem::offset_of;
 use std::net::IpAddr;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Array, HashMap, Map, MapData, MapType};
+use ulb_layout::table::Geometry;
 use ulb_layout::{Address, Frontend, GroupId, HomeFlags, HomeSet, MAX_HOMES};
 
 use crate::mapping::Mapping;
@@ -29,8 +30,25 @@ impl Host {
         MapData::from_pin(self.path(&pin_of(name))).with_context(|| format!("open {name} on {}", self.name()))
     }
 
+    /// Fails while the agent is giving a table or the config maps another size.
+    pub fn ensure_not_resizing(&self) -> Result<()> {
+        let pins = [pin_of("SPILL_V4"), pin_of("SPILL_V6"), pin_of("SPILL_RECORDS"), pin_of("../staged")];
+        pins.iter().find(|pin| self.path(pin).exists()).map_or(Ok(()), |pin| bail!("there is {pin}"))
+    }
+
+    /// How many entries one of ulb's pinned maps has room for.
+    pub fn map_length(&self, name: &str) -> Result<u32> {
+        Ok(self.map(name)?.info()?.max_entries())
+    }
+
+    /// How many associations or reply records one of ulb's tables has room for at present.
+    pub fn table_capacity(&self, name: &str) -> Result<u32> {
+        Ok(Geometry::of_table(self.map_length(name)?).capacity())
+    }
+
     /// How many entries one of ulb's pinned maps has. In an array, zeroes are no entry.
     pub fn map_entries(&self, name: &str) -> Result<usize> {
+        wait_for("the maps to have their size", || self.ensure_not_resizing())?;
         let map = self.map(name)?;
         if map.info()?.map_type()? == MapType::Array {
             let mapping = Mapping::new(&map)?;
@@ -75,6 +93,7 @@ impl Host {
 
     /// Fills one of ulb's pinned arrays with zeroes, as if all its entries had been evicted.
     pub fn wipe_array(&self, name: &str) -> Result<()> {
+        wait_for("the maps to have their size", || self.ensure_not_resizing())?;
         Mapping::new(&self.map(name)?)?.wipe();
         Ok(())
     }

@@ -56,6 +56,12 @@ spec:
             {{- /* YAML reads a bare off as false. */}}
             - --xdp-mode={{ $agent.xdpMode | default "off" }}
             - --max-associations={{ int64 $agent.maxAssociations }}
+            {{- with int64 $agent.initialAssociations }}
+            {{- if or (lt . 1024) (gt . (int64 $agent.maxAssociations)) }}
+            {{- fail (printf "agent.initialAssociations: %d must be from 1024 to agent.maxAssociations, or 0 for tables of full size" .) }}
+            {{- end }}
+            - --initial-associations={{ . }}
+            {{- end }}
             - --hand-off-port={{ int $agent.handOffPort }}
             {{- /* An upgrade with --reuse-values has none. */}}
             - --route-table={{ int64 ($agent.routeTable | default 119) }}

@@ -32,6 +32,7 @@ mod recent;
 pub mod scan;
 mod shards;
 pub mod snat;
+pub mod spill;
 pub mod table;
 mod update;
 

@@ -4,25 +4,32 @@
 //! port of a socket that has lately sent to a frontend.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::LruHashMap;
+use aya_ebpf::maps::Array;
 use ulb_layout::{Address, Endpoint, NodeRoute, OwnFlow};
 
+use crate::maps::snat::InnerMap;
 use crate::maps::{self, HostRef};
 use crate::verifier::{Done, non_null};
 
-/// The value is the tick of the client's last packet to a frontend. An LRU map sets aside up to 128 entries
-/// for each CPU.
+/// Really an array of one LRU map, which exists while there is a balancer. Its value is the tick of the client's last
+/// packet to a frontend.
 #[map]
-static OWN_CLIENTS: LruHashMap<Endpoint, u32> = LruHashMap::pinned(1 << 16, 0);
+static OWN_CLIENTS_AT: Array<u32> = Array::pinned(1, 0);
+
+#[inline(always)]
+fn own_clients() -> Option<InnerMap<Endpoint, u32>> {
+    InnerMap::at(&OWN_CLIENTS_AT)
+}
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn ulb_note_own_client(client: &mut Endpoint) -> Done {
     let (Some(&mut client), Some(host)) = (non_null(client), HostRef::get()) else { return Done::Done };
-    // SAFETY: at worst the entry was just reused, and holds another client's tick.
-    if unsafe { OWN_CLIENTS.get(client) } != Some(&host.tick()) {
+    let Some(clients) = own_clients() else { return Done::Done };
+    // At worst the entry was just reused, and holds another client's tick.
+    if clients.get(&client) != Some(&host.tick()) {
         // The map evicts to make room.
-        _ = OWN_CLIENTS.insert(client, host.tick(), 0);
+        clients.put(&client, &host.tick());
     }
     Done::Done
 }
@@ -32,8 +39,9 @@ pub extern "C" fn ulb_note_own_client(client: &mut Endpoint) -> Done {
 #[inline(never)]
 pub extern "C" fn ulb_is_own_client(client: &mut Endpoint) -> bool {
     let (Some(&mut client), Some(host)) = (non_null(client), HostRef::get()) else { return false };
-    // SAFETY: as above.
-    unsafe { OWN_CLIENTS.get(client) }.is_some_and(|sent_at| OwnFlow::is_open(*sent_at, host.tick()))
+    own_clients()
+        .and_then(|clients| clients.get(&client))
+        .is_some_and(|sent_at| OwnFlow::is_open(*sent_at, host.tick()))
 }
 
 /// The interface that has this address, if it is one of the host's.

@@ -31,6 +31,7 @@ pub mod presence;
 pub mod programmed;
 pub mod replication;
 pub mod retakes;
+pub mod room;
 pub mod snapshots;
 pub mod snat;
 pub mod stagger;

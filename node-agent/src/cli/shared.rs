@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
+use ulb_core::room::LEAST_INITIAL;
 use ulb_layout::MAX_ASSOCIATIONS;
 
 use crate::engine::XdpChoice;
@@ -25,9 +27,23 @@ pub struct DataplaneFlags {
     /// The kernel routing table for `announce.mode: Route`.
     #[arg(long, value_name = "N", default_value_t = 119, value_parser = route_table)]
     pub route_table: u32,
+    /// Start each table with room for this many associations, and grow it up to --max-associations. [default: start at full size]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(i64::from(LEAST_INITIAL)..=i64::from(MAX_ASSOCIATIONS)))]
+    pub initial_associations: Option<u32>,
     /// A folder in which to save the associations, so that they outlast a reboot. [default: none]
     #[arg(long, value_name = "DIR", env = STATE_DIR_VARIABLE)]
     pub state_dir: Option<PathBuf>,
+}
+
+impl DataplaneFlags {
+    pub fn check(&self, max_associations: u32) -> Result<()> {
+        let initial = self.initial_associations.unwrap_or(0);
+        ensure!(
+            initial <= max_associations,
+            "--initial-associations {initial} is more than --max-associations {max_associations}: lower it, or leave it out"
+        );
+        Ok(())
+    }
 }
 
 fn route_table(text: &str) -> Result<u32, &'static str> {

@@ -20,6 +20,7 @@ use crate::source::kubernetes::{self, NodeSettings, ReportInputs};
 use crate::{snapshots, thread};
 
 pub async fn run(flags: Run, Stopping { handover, farewell }: Stopping) -> Result<()> {
+    flags.dataplane.check(flags.max_associations)?;
     let client = kube::Client::try_default()
         .await
         // The error's text already holds its causes.
@@ -30,7 +31,11 @@ pub async fn run(flags: Run, Stopping { handover, farewell }: Stopping) -> Resul
         interfaces: flags.interfaces,
         xdp_mode: flags.dataplane.xdp_mode,
         pin_dir: flags.dataplane.pin_dir.clone(),
-        sizes: Sizes::cluster(flags.max_associations),
+        sizes: Sizes {
+            initial_associations: flags.dataplane.initial_associations,
+            ..Sizes::cluster(flags.max_associations)
+        },
+        demand: None,
         hand_off_port: Some(flags.hand_off_port),
     })
     .await?;

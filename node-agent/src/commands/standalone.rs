@@ -9,6 +9,7 @@ use nix::net::if_::if_nametoindex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use ulb_core::desired::{Cluster, Config};
+use ulb_core::room::Demand;
 
 use super::ready;
 use super::supervise::{Stopping, supervise};
@@ -37,6 +38,7 @@ pub struct Input {
 
 impl Input {
     pub fn read(flags: &Standalone) -> Result<Self> {
+        flags.dataplane.check(flags.max_associations)?;
         let cluster = flags.key_file.as_ref().map(|path| pair::cluster(&flags.peers, path)).transpose()?;
         let (path, format) = match flags.virtual_server {
             None => (flags.file.as_ref().context("give --file or --virtual_server")?, Format::Manifests),
@@ -79,7 +81,7 @@ pub async fn run(flags: Standalone, input: Input, Stopping { handover, farewell 
         Some(port) => Some(http::listen(port).await?),
         None => None,
     };
-    let mut engine = Engine::start(engine_settings(&flags, input.cluster.is_some())).await?;
+    let mut engine = Engine::start(engine_settings(&flags, &input)).await?;
     let (mut tasks, summary) = (JoinSet::new(), file::summary(&input.config));
 
     // file ─▶ the pair's additions ─▶ health checks
@@ -153,7 +155,8 @@ pub async fn run(flags: Standalone, input: Input, Stopping { handover, farewell 
     supervise(engine.run(desired), tasks).await
 }
 
-fn engine_settings(flags: &Standalone, has_peers: bool) -> EngineSettings {
+fn engine_settings(flags: &Standalone, input: &Input) -> EngineSettings {
+    let has_peers = input.cluster.is_some();
     let sizes = match flags.virtual_server {
         Some(vip) => VirtualServer::sizes(flags.max_associations, vip, flags.ports.len()),
         None => Sizes::single_host(flags.max_associations),
@@ -162,7 +165,8 @@ fn engine_settings(flags: &Standalone, has_peers: bool) -> EngineSettings {
         interfaces: flags.interfaces.clone(),
         xdp_mode: flags.dataplane.xdp_mode,
         pin_dir: flags.dataplane.pin_dir.clone(),
-        sizes: Sizes { has_peers, ..sizes },
+        sizes: Sizes { has_peers, initial_associations: flags.dataplane.initial_associations, ..sizes },
+        demand: Some(Demand::of(&input.config.balancers)),
         hand_off_port: has_peers.then_some(flags.hand_off_port),
     }
 }

@@ -25,6 +25,13 @@ impl<T: Pod, Shard: Pod> CounterMap<T, Shard> {
         })
     }
 
+    pub fn reopen(&self, folder: &Path) -> Result<()> {
+        match self {
+            Self::PerCpu(map) => map.reopen(folder),
+            Self::Sharded(map) => map.reopen(folder),
+        }
+    }
+
     pub fn reset(&self, id: u16) -> Result<()> {
         match self {
             Self::PerCpu(map) => map.put(&id.into(), &Zeroable::zeroed()),

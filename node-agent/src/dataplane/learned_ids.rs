@@ -5,15 +5,18 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
-use ulb_layout::learned_ids::{IdBucket, IdCounters, IdRow, LearnedId, LearnedIds, SlotNumber, cache, owner};
+use ulb_layout::learned_ids::{
+    IdBucket, IdCounters, IdRow, IdsUpdate, LearnedId, LearnedIds, SlotNumber, cache, owner,
+};
 use ulb_layout::snat::PoolKey;
 use ulb_layout::table::{CANDIDATES, Geometry, Key, Secret, Value};
 use ulb_layout::{BackendGroup, Frontend, FrontendFlags, GroupId};
 
-use super::map::{Map, Mapping, WINDOW};
+use super::map::{Map, Mapping, WINDOW, pinned_length};
 use super::on_demand::OnDemand;
 use super::sys;
-use super::tables::Tables;
+use super::table::walk_map;
+use super::tables::{Exclusive, Tables};
 
 /// For IPv6 and for IPv4.
 const TABLES: [OnDemand; 2] = [
@@ -27,6 +30,12 @@ const CACHE: OnDemand =
 /// The programs find these pins when they are loaded.
 pub(super) fn pin_arrays(folder: &Path) -> Result<()> {
     TABLES.iter().chain([&CACHE]).try_for_each(|map| map.pin_array(folder))
+}
+
+/// Pins only one family's array, and returns its name.
+pub(super) fn pin_array(folder: &Path, is_v4: bool) -> Result<&'static str> {
+    let table = &TABLES[usize::from(is_v4)];
+    table.pin_array(folder).map(|()| table.array)
 }
 
 pub struct IdMaps {
@@ -78,6 +87,41 @@ impl IdMaps {
             *tables = IdTables::open(&self.folder, tables.secret)?;
         }
         self.counters.add(&PoolKey::new(frontend.group), &IdCounters::default()).map(drop)
+    }
+
+    /// If the family has a table of ids, makes one in `folder` to match the association table there. `merge` gets the ids.
+    pub(super) fn copy_into(
+        &self,
+        folder: &Path,
+        is_v4: bool,
+        associations: &Tables,
+        _: &Exclusive,
+        merge: impl Fn(&[IdsUpdate]) -> Result<()>,
+    ) -> Result<()> {
+        let tables = self.tables();
+        if tables.of(is_v4).is_none() {
+            return Ok(());
+        }
+        let name = super::sizes::TABLES[ulb_core::room::associations_of(is_v4) as usize];
+        TABLES[usize::from(is_v4)].create(folder, pinned_length(&folder.join(name))?.context(name)?)?;
+        let (mut cursor, mut batch) = (tables.cursor(), Vec::new());
+        let mut copy = |slot, key: Key<3>, value| {
+            let ids = cursor.ids_at(SlotNumber::new(is_v4, slot), &key, value)?;
+            batch.extend((!ids.is_empty()).then_some(IdsUpdate { key, value, ids }));
+            if batch.len() < IdsUpdate::BATCH { Ok(()) } else { merge(&std::mem::take(&mut batch)) }
+        };
+        if is_v4 {
+            walk_map(&associations.associations_v4.own(), |slot, key, value| copy(slot, key.widen(), value))?;
+        } else {
+            walk_map(&associations.associations_v6.own(), |slot, key, value| copy(slot, *key, value))?;
+        }
+        merge(&batch)
+    }
+
+    pub(super) fn reopen(&self) -> Result<()> {
+        let mut tables = self.lock();
+        *tables = IdTables::open(&self.folder, tables.secret)?;
+        Ok(())
     }
 
     /// Notes what a group has become.
@@ -191,7 +235,10 @@ pub struct IdCursor {
 
 impl IdCursor {
     pub fn ids_at(&mut self, slot: SlotNumber, key: &Key<3>, value: Value) -> Result<LearnedIds> {
-        let Some(map) = self.tables.of(slot.is_v4()) else { return Ok(LearnedIds::NONE) };
+        // A spill table's slots lie past the end.
+        let Some(map) = self.tables.of(slot.is_v4()).filter(|map| slot.bucket() < map.length()) else {
+            return Ok(LearnedIds::NONE);
+        };
         let wanted @ (_, first) = (slot.is_v4(), slot.bucket() / WINDOW * WINDOW);
         let (_, window) = match self.window.take().filter(|(place, _)| *place == wanted) {
             Some(window) => self.window.insert(window),

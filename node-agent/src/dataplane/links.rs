@@ -13,7 +13,7 @@ use aya_obj::generated::bpf_attach_type::BPF_XDP;
 use ulb_core::programmed::ForeignTc;
 
 use super::hook::Hook;
-use super::load::Program;
+use super::load::{Program, Programs};
 use super::sys;
 use crate::netlink::TcFilter;
 
@@ -139,6 +139,21 @@ impl Links {
         sys::pin(link.as_fd(), &pin)?;
         self.open.insert(point, link);
         Ok(true)
+    }
+
+    /// Gives each hook that is attached its program among `programs`. `mtu` gives an interface's MTU.
+    pub(super) fn update_all(&mut self, programs: &Programs, mtu: impl Fn(u32) -> u32) -> io::Result<()> {
+        let mut result = Ok(());
+        for point @ (hook, ifindex) in Vec::from_iter(self.places()) {
+            // An interface can go at any moment.
+            if self.attached_program(point).is_some()
+                && let Err(error) = self.ensure(point, hook.program(programs, mtu(ifindex)))
+                && self.attached_program(point).is_some()
+            {
+                result = Err(error);
+            }
+        }
+        result
     }
 
     fn ensure_filter(&mut self, point: AttachPoint, program: &Program) -> io::Result<bool> {

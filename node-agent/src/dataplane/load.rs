@@ -1,23 +1,26 @@
 //! Loading the embedded programs.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use aya::programs::{SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
+use ulb_core::room::Room;
 use ulb_layout::table::Geometry;
 
 use super::sizes::Sizes;
-use super::{client_rates, kernel, learned_ids, snat, without_btf};
+use super::{client_rates, kernel, learned_ids, own_clients, snat, spills, without_btf};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
 
-const TABLES: [(&str, &str); 3] = [
-    ("ASSOCIATIONS_V4", "ASSOCIATIONS_V4_GEOMETRY"),
-    ("ASSOCIATIONS_V6", "ASSOCIATIONS_V6_GEOMETRY"),
-    ("REPLY_RECORDS", "REPLY_RECORDS_GEOMETRY"),
-];
+/// In the order of [`super::sizes::TABLES`].
+const GEOMETRIES: [&str; 3] =
+    ["ASSOCIATIONS_V4_GEOMETRY", "ASSOCIATIONS_V6_GEOMETRY", "REPLY_RECORDS_GEOMETRY"];
+/// No part of the pinned format, but an agent's programs share them, so that a reload loses no fragment.
+const FRAGMENT_MAPS: [&str; 2] = ["DATAGRAMS", "EARLY_FRAGMENTS"];
+/// Their folder, beside that of the other maps.
+pub(super) const FRAGMENTS: &str = "fragments";
 
 pub struct Program {
     fd: OwnedFd,
@@ -45,6 +48,24 @@ pub struct Programs {
     pub(super) merge_ids: Program,
 }
 
+/// An agent that starts on empty maps verifies its programs only when it knows which tables they need.
+#[derive(Default)]
+pub struct CurrentPrograms(pub(super) Option<Programs>);
+
+impl CurrentPrograms {
+    pub fn are_loaded(&self) -> bool {
+        self.0.is_some()
+    }
+}
+
+impl std::ops::Deref for CurrentPrograms {
+    type Target = Programs;
+
+    fn deref(&self) -> &Programs {
+        self.0.as_ref().expect("the programs are loaded before the first plan")
+    }
+}
+
 impl Programs {
     pub(super) fn by_name(&self) -> [(&'static str, &Program); 7] {
         [
@@ -59,35 +80,44 @@ impl Programs {
     }
 }
 
-/// Uses the maps that are pinned in `folder`, which must have these sizes, and pins the missing ones there.
-pub(super) fn load(folder: &Path, sizes: &Sizes) -> Result<Programs> {
-    let lengths = sizes.lengths();
-    let mut geometries = Vec::new();
-    for (table, global) in TABLES {
-        let (_, buckets) = lengths.iter().find(|(name, _)| *name == table).context(table)?;
-        let geometry = Geometry::of_table(*buckets);
-        geometries.push((global, [geometry.main, geometry.overflow]));
-    }
-
+/// Uses the maps that are pinned in `folder`, which must have these sizes, and pins the missing ones there. Those in
+/// `elsewhere` have a pin of their own.
+pub(super) fn make_maps(
+    folder: &Path,
+    sizes: &Sizes,
+    room: &Room,
+    elsewhere: &[(&str, PathBuf)],
+) -> Result<Ebpf> {
+    let geometries = room.tables.map(Geometry::for_capacity).map(|it| [it.main, it.overflow]);
     let is_sharded = u32::from(sizes.is_sharded());
     let mut loader = EbpfLoader::new();
     loader.btf(None).default_map_pin_directory(folder).override_global("IS_SHARDED", &is_sharded, true);
-    for (name, length) in lengths.into_iter().chain(sizes.cache_lengths()) {
+    for (name, length) in sizes.lengths(room).into_iter().chain(sizes.cache_lengths()) {
         loader.map_max_entries(name, length);
     }
-    for (global, geometry) in &geometries {
+    for (global, geometry) in GEOMETRIES.into_iter().zip(&geometries) {
         loader.override_global(global, geometry, true);
+    }
+    let fragments = folder.with_file_name(FRAGMENTS);
+    std::fs::create_dir_all(&fragments)?;
+    for (name, path) in FRAGMENT_MAPS.map(|name| (name, fragments.join(name))).iter().chain(elsewhere) {
+        loader.map_pin_path(name, path.clone());
     }
     let adapted =
         (!kernel::has_btf()).then(|| without_btf::adapt(OBJECT, kernel::has_argument_tags())).transpose()?;
     let object = snat::pin_arrays(folder)
         .and_then(|()| client_rates::pin_array(folder))
         .and_then(|()| learned_ids::pin_arrays(folder))
+        .and_then(|()| own_clients::pin_array(folder))
+        .and_then(|()| spills::pin_arrays(folder))
         .and_then(|()| Ok(loader.load(adapted.as_deref().unwrap_or(OBJECT))?));
-    let mut object = object.context(
+    object.context(
         "can't make the BPF maps: the agent needs root with CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON, \
          and memory for --max-associations",
-    )?;
+    )
+}
+
+pub(super) fn verify_all(mut object: Ebpf) -> Result<Programs> {
     Ok(Programs {
         xdp: verify(&mut object, "ulb_xdp")?,
         uplink_in: verify(&mut object, "ulb_uplink_in")?,

@@ -6,8 +6,10 @@ use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use ulb_core::image::{HostImage, Image, Indexes, Write};
 use ulb_core::plan::Capacity;
+use ulb_core::room::{Bounds, Room};
 use ulb_layout::connection_id::NamedBy;
 use ulb_layout::loads::{LoadKey, Loads};
+use ulb_layout::spill::TableId;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{
     Address, BackendCounters, BackendId, BackendShard, ClosedPort, Endpoint, FrontendId, GroupCounters,
@@ -20,15 +22,20 @@ use super::counters::CounterMap;
 use super::host::HostEntry;
 use super::learned_ids::IdMaps;
 use super::map::Map;
+use super::own_clients::OwnClients;
+use super::sizes::Sizes;
 use super::snat::SnatMaps;
+use super::spills::Spills;
 use super::swept::SweptCounts;
 use super::tables::Tables;
 
 pub struct Maps {
+    pub bounds: Bounds,
     pub host: HostEntry,
     pub tables: Tables,
     pub snat: SnatMaps,
     pub learned_ids: IdMaps,
+    pub spills: Spills,
     pub swept: SweptCounts,
     pub turns: Map<u32, u64>,
     admissions: Map<u32, u64>,
@@ -47,7 +54,7 @@ pub struct Maps {
     pub vips: Map<Address, Vip>,
     pub routes: Map<Prefix, Hop>,
     pub own_flows: Map<OwnFlow, u32>,
-    pub own_clients: Map<Endpoint, u32>,
+    pub own_clients: OwnClients,
     pub closed_ports: Map<ClosedPort, u32>,
     pub recent_senders: Map<u32, RecentSlot>,
     pub untranslated: Map<BackendId, UntranslatedReply>,
@@ -66,16 +73,16 @@ impl std::ops::Deref for Maps {
 }
 
 impl Maps {
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path, sizes: &Sizes) -> Result<Self> {
         let tables = Tables::open(folder)?;
-        let capacity =
-            tables.associations_v4.geometry().capacity().max(tables.associations_v6.geometry().capacity());
         let host = HostEntry::open(&Map::open(folder, "HOST")?)?;
         Ok(Self {
+            bounds: sizes.bounds(),
             learned_ids: IdMaps::open(folder, host.secret())?,
             host,
             tables,
-            snat: SnatMaps::open(folder, capacity)?,
+            snat: SnatMaps::open(folder, sizes.snat_ports())?,
+            spills: Spills::open(folder)?,
             swept: SweptCounts::open(&Map::open(folder, "SWEPT")?)?,
             turns: Map::open(folder, "TURNS")?,
             admissions: Map::open(folder, "ADMISSIONS")?,
@@ -94,7 +101,7 @@ impl Maps {
             vips: Map::open(folder, "VIPS")?,
             routes: Map::open(folder, "ROUTES")?,
             own_flows: Map::open(folder, "OWN_FLOWS")?,
-            own_clients: Map::open(folder, "OWN_CLIENTS")?,
+            own_clients: OwnClients::open(folder)?,
             closed_ports: Map::open(folder, "CLOSED_PORTS")?,
             recent_senders: Map::open(folder, "RECENT_SENDERS")?,
             untranslated: Map::open(folder, "UNTRANSLATED")?,
@@ -103,6 +110,34 @@ impl Maps {
             backend_counters: CounterMap::open(folder, "BACKEND_COUNTERS", "BACKEND_SHARDS")?,
             group_counters: CounterMap::open(folder, "POOL_COUNTERS", "GROUP_SHARDS")?,
         })
+    }
+
+    /// Opens anew each map that [`Room`] gives its size.
+    pub(super) fn reopen(&self, folder: &Path) -> Result<()> {
+        TableId::ALL.into_iter().try_for_each(|id| self.table(id).reopen(folder))?;
+        self.learned_ids.reopen()?;
+        self.frontends.reopen(folder)?;
+        self.frontend_index.reopen(folder)?;
+        self.vips.reopen(folder)?;
+        self.backends.reopen(folder)?;
+        self.backend_counters.reopen(folder)?;
+        self.untranslated.reopen(folder)?;
+        self.targets.reopen(folder)?;
+        self.named_by.reopen(folder)?;
+        self.server_ids.reopen(folder)?;
+        self.senders.reopen(folder)?;
+        self.groups.reopen(folder)?;
+        self.picks.reopen(folder)
+    }
+
+    pub fn room(&self) -> Room {
+        Room { tables: TableId::ALL.map(|id| self.table(id).capacity()), config: self.capacity() }
+    }
+
+    /// The same, once the resizing that has begun is done.
+    pub fn coming_room(&self) -> Room {
+        let (targets, room) = (self.spills.targets(), self.room());
+        Room { tables: std::array::from_fn(|id| targets[id].unwrap_or(room.tables[id])), ..room }
     }
 
     pub fn capacity(&self) -> Capacity {
@@ -152,9 +187,10 @@ impl Maps {
             Write::Page(key, page) => self.picks.set(key, page.as_deref()),
             Write::Backend(id, backend) => put_entry(&self.backends, *id, backend.as_deref()),
             Write::Frontend(id, frontend) => {
-                frontend
-                    .iter()
-                    .try_for_each(|frontend| self.learned_ids.prepare_for(frontend, &self.tables))?;
+                if let Some(frontend) = frontend {
+                    self.own_clients.ensure()?;
+                    self.learned_ids.prepare_for(frontend, &self.tables)?;
+                }
                 put_entry(&self.frontends, *id, frontend.as_ref())
             }
             Write::Target(target, id) => self.targets.set(target, id.as_ref()),

@@ -14,7 +14,7 @@ type Make = fn(&str, u32) -> io::Result<OwnedFd>;
 
 pub struct OnDemand {
     pub name: &'static str,
-    array: &'static str,
+    pub array: &'static str,
     make: Make,
 }
 
@@ -28,7 +28,7 @@ impl OnDemand {
         let path = folder.join(self.array);
         if !path.exists() {
             let model = (self.make)(self.name, 1)?;
-            sys::pin(sys::create_array_of_one_map(self.array, model.as_fd())?.as_fd(), &path)?;
+            sys::pin(sys::create_array_of_maps(self.array, model.as_fd(), 1)?.as_fd(), &path)?;
         }
         Ok(())
     }
@@ -40,6 +40,16 @@ impl OnDemand {
         let path = folder.join(self.name);
         sys::found(std::fs::remove_file(&path))?;
         sys::pin(map.as_fd(), &path).with_context(|| format!("pinning {}", self.name))
+    }
+
+    /// Makes the programs reach the map if it is pinned, and returns whether it is.
+    pub fn adopt(&self, folder: &Path) -> Result<bool> {
+        let Some(map) = sys::found(sys::open_pin(&folder.join(self.name)))? else { return Ok(false) };
+        let array = Map::<u32, i32>::open(folder, self.array)?;
+        if array.get(&0)?.is_none() {
+            array.put(&0, &map.as_raw_fd())?;
+        }
+        Ok(true)
     }
 
     pub fn remove(&self, folder: &Path) -> Result<()> {

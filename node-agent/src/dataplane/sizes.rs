@@ -1,9 +1,10 @@
-//! How much room the maps have.
+//! The most room that the maps may have, and each map's length.
 
 use std::net::IpAddr;
 
 use ulb_core::picks::most_pages;
 use ulb_core::plan::Capacity;
+use ulb_core::room::{Bounds, Room};
 use ulb_layout::table::Geometry;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +12,8 @@ pub struct Sizes {
     pub associations_v4: u32,
     pub associations_v6: u32,
     pub reply_records: u32,
+    /// The capacity with which tables start, if they are to grow.
+    pub initial_associations: Option<u32>,
     pub config: Capacity,
     /// Whether there are other nodes to hand off to, and to report changes for.
     pub has_peers: bool,
@@ -18,6 +21,8 @@ pub struct Sizes {
     pub cpus: u32,
 }
 
+/// By [`ulb_layout::spill::TableId`].
+pub(super) const TABLES: [&str; 3] = ["ASSOCIATIONS_V4", "ASSOCIATIONS_V6", "REPLY_RECORDS"];
 /// Tries take memory only for what they hold, so their limit can be generous.
 const TRIE_ENTRIES: u32 = 1 << 23;
 /// Both addresses of each node in the largest cluster that Kubernetes supports, with room to spare.
@@ -37,8 +42,12 @@ const MOST_CPUS_UNSHARDED: u32 = 32;
 const LRU_BATCH: u32 = 128;
 
 /// If they can't be counted, loading fails and says why.
-fn possible_cpus() -> u32 {
+pub(super) fn possible_cpus() -> u32 {
     aya::util::nr_cpus().map_or(1, |cpus| cpus as u32)
+}
+
+pub(super) fn lru_length(usable: u32, cpus: u32) -> u32 {
+    usable + LRU_BATCH * cpus
 }
 
 impl Sizes {
@@ -47,6 +56,7 @@ impl Sizes {
             associations_v4: associations,
             associations_v6: associations,
             reply_records: associations,
+            initial_associations: None,
             config: Capacity {
                 groups: 2 * 4096 + 1,
                 frontends: 1 << 16,
@@ -69,10 +79,20 @@ impl Sizes {
             associations_v4: if vip.is_ipv4() { associations } else { 1 },
             associations_v6: if vip.is_ipv6() { associations } else { 1 },
             reply_records: associations.min(8192),
+            initial_associations: None,
             config: Capacity { groups: 8, frontends: 256, backends: 3072, senders: 13 << 10 },
             has_peers: false,
             cpus: possible_cpus(),
         }
+    }
+
+    pub fn bounds(&self) -> Bounds {
+        let tables = [self.associations_v4, self.associations_v6, self.reply_records];
+        Bounds::new(Room { tables, config: self.config }, self.initial_associations)
+    }
+
+    pub(super) fn snat_ports(&self) -> u32 {
+        Geometry::for_capacity(self.associations_v4.max(self.associations_v6)).capacity()
     }
 
     pub(super) fn is_sharded(&self) -> bool {
@@ -80,22 +100,23 @@ impl Sizes {
     }
 
     /// The LRU maps. One that is pinned with another length is kept, since that is not worth a migration.
-    pub(super) fn cache_lengths(&self) -> [(&'static str, u32); 4] {
-        [("DATAGRAMS", 4096), ("OWN_FLOWS", 4096), ("CLOSED_PORTS", 1024), ("OWN_CLIENTS", 1 << 16)]
-            .map(|(name, usable)| (name, usable + LRU_BATCH * self.cpus))
+    pub(super) fn cache_lengths(&self) -> [(&'static str, u32); 3] {
+        [("DATAGRAMS", 4096), ("OWN_FLOWS", 4096), ("CLOSED_PORTS", 1024)]
+            .map(|(name, usable)| (name, lru_length(usable, self.cpus)))
     }
 
-    /// Each other map that the programs declare with one entry, and its real length.
-    pub(super) fn lengths(&self) -> [(&'static str, u32); 32] {
+    /// Each other map that the programs declare with one entry, and its real length. A map whose length depends on
+    /// `room` must be in [`super::Maps::reopen`] too.
+    pub(super) fn lengths(&self, room: &Room) -> [(&'static str, u32); 32] {
         let buckets = |capacity| Geometry::for_capacity(capacity).buckets();
         let with_peers = |length| if self.has_peers { length } else { 1 };
         let per_cpu = |length| if self.is_sharded() { 1 } else { length };
         let sharded = |length| if self.is_sharded() { length } else { 1 };
-        let Capacity { groups, frontends, backends, senders } = self.config;
+        let (Capacity { frontends, backends, senders, .. }, groups) = (room.config, self.config.groups);
         [
-            ("ASSOCIATIONS_V4", buckets(self.associations_v4)),
-            ("ASSOCIATIONS_V6", buckets(self.associations_v6)),
-            ("REPLY_RECORDS", buckets(self.reply_records)),
+            (TABLES[0], buckets(room.tables[0])),
+            (TABLES[1], buckets(room.tables[1])),
+            (TABLES[2], buckets(room.tables[2])),
             ("FRONTENDS", frontends),
             ("FRONTEND_INDEX", OLD_AND_NEW * frontends),
             ("VIPS", frontends),
@@ -108,7 +129,8 @@ impl Sizes {
             ("NAMED_BY", backends),
             ("SERVER_IDS", OLD_AND_NEW * backends),
             ("SENDERS", OLD_AND_NEW * (senders + backends)),
-            ("POOLS", groups),
+            ("POOLS", room.config.groups),
+            // A copy would miss some counts, and the number of associations is worked out from these.
             ("POOL_COUNTERS", per_cpu(groups)),
             ("GROUP_SHARDS", sharded(groups)),
             ("UNTRANSLATED_COUNTS", groups),
@@ -120,7 +142,7 @@ impl Sizes {
             ("HELD", if self.has_peers { HELD } else { FEW_CHANGES }),
             ("SNAT_POOLS", groups),
             ("ID_COUNTERS", groups),
-            ("PICKS", most_pages(groups, backends)),
+            ("PICKS", most_pages(room.config.groups, backends)),
             ("NODES", NODE_ADDRESSES),
             ("RANGES", TRIE_ENTRIES),
             ("PORT_RANGES", TRIE_ENTRIES),

@@ -22,6 +22,11 @@ const CACHE: OnDemand =
     OnDemand::new("SNAT_CACHE", "SNAT_CACHE_AT", |name, _| sys::create_array::<CacheLine>(name, LINES));
 const TABLES: [OnDemand; 3] = [MAPPINGS, HOLDERS, CACHE];
 
+/// How many ports the pinned maps have room for, if there are any.
+pub(super) fn pinned_capacity(folder: &Path) -> Result<Option<u32>> {
+    map::pinned_length(&folder.join(MAPPINGS.name))
+}
+
 pub struct SnatMaps {
     pub pools: Map<PoolKey, SnatPool>,
     tables: Mutex<Option<Arc<SnatTables>>>,

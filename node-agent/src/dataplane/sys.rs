@@ -56,12 +56,21 @@ pub fn create_hash_map<K, V>(name: &str, length: u32) -> io::Result<OwnedFd> {
     create_map(attr)
 }
 
+pub fn create_lru_map<K, V>(name: &str, length: u32) -> io::Result<OwnedFd> {
+    create_map(map_attributes(
+        bpf_map_type::BPF_MAP_TYPE_LRU_HASH,
+        name,
+        [size_of::<K>(), size_of::<V>()],
+        length,
+    ))
+}
+
 /// An array that can be mapped into memory, which aligns it to cache lines too.
 pub fn create_array<V>(name: &str, length: u32) -> io::Result<OwnedFd> {
     create_array_with::<V>(name, length, aya_obj::generated::BPF_F_MMAPABLE)
 }
 
-/// The same, but it fits [`create_array_of_one_map`] whatever its length. A lookup then takes a call.
+/// The same, but it fits [`create_array_of_maps`] whatever its length. A lookup then takes a call.
 pub fn create_inner_array<V>(name: &str, length: u32) -> io::Result<OwnedFd> {
     create_array_with::<V>(
         name,
@@ -77,9 +86,10 @@ fn create_array_with<V>(name: &str, length: u32, flags: u32) -> io::Result<Owned
     create_map(attr)
 }
 
-/// An array with room for one map like `model`.
-pub fn create_array_of_one_map(name: &str, model: BorrowedFd) -> io::Result<OwnedFd> {
-    let mut attr = map_attributes(bpf_map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS, name, [size_of::<u32>(); 2], 1);
+/// An array with room for so many maps like `model`.
+pub fn create_array_of_maps(name: &str, model: BorrowedFd, length: u32) -> io::Result<OwnedFd> {
+    let mut attr =
+        map_attributes(bpf_map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS, name, [size_of::<u32>(); 2], length);
     attr.__bindgen_anon_1.inner_map_fd = raw(model);
     create_map(attr)
 }
@@ -243,7 +253,7 @@ impl RawMap {
         unsafe { bpf(bpf_cmd::BPF_MAP_GET_NEXT_KEY, &mut attr) }.map(drop)
     }
 
-    fn values_size(&self) -> usize {
+    pub fn values_size(&self) -> usize {
         self.info.value_size() as usize * self.copies
     }
 

@@ -3,15 +3,38 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
 
 use anyhow::Result;
 use ulb_core::image::GroupImage;
 use ulb_layout::learned_ids::SlotNumber;
+use ulb_layout::spill::TableId;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{Backend, BackendGroup, BackendId, Frontend, FrontendId, GroupId};
 
 use super::map::Map;
-use super::table::Table;
+use super::table::{AnyTable, Table};
+
+/// Keeps the agent's walks and merges away while entries are copied, and so exist twice.
+#[derive(Clone, Default)]
+pub struct Gate(Arc<RwLock<()>>);
+
+pub type Exclusive<'a> = RwLockWriteGuard<'a, ()>;
+
+impl Gate {
+    pub(super) fn share(&self) -> RwLockReadGuard<'_, ()> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` while someone walks or merges. It never queues, because a walk that merges would then wait for itself.
+    pub fn try_close(&self) -> Option<Exclusive<'_>> {
+        match self.0.try_write() {
+            Ok(alone) => Some(alone),
+            Err(TryLockError::Poisoned(error)) => Some(error.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+}
 
 pub struct Tables {
     pub associations_v4: Table<1>,
@@ -20,18 +43,29 @@ pub struct Tables {
     pub frontends: Map<u32, Frontend>,
     pub backends: Map<u32, Backend>,
     pub groups: Map<u32, BackendGroup>,
+    pub gate: Gate,
 }
 
 impl Tables {
     pub fn open(folder: &Path) -> Result<Self> {
+        let gate = Gate::default();
         Ok(Self {
-            associations_v4: Table(Map::open(folder, "ASSOCIATIONS_V4")?),
-            associations_v6: Table(Map::open(folder, "ASSOCIATIONS_V6")?),
-            reply_records: Table(Map::open(folder, "REPLY_RECORDS")?),
+            associations_v4: Table::open(folder, TableId::AssociationsV4, &gate)?,
+            associations_v6: Table::open(folder, TableId::AssociationsV6, &gate)?,
+            reply_records: Table::open(folder, TableId::ReplyRecords, &gate)?,
             frontends: Map::open(folder, "FRONTENDS")?,
             backends: Map::open(folder, "BACKENDS")?,
             groups: Map::open(folder, "POOLS")?,
+            gate,
         })
+    }
+
+    pub fn table(&self, id: TableId) -> &dyn AnyTable {
+        match id {
+            TableId::AssociationsV4 => &self.associations_v4,
+            TableId::AssociationsV6 => &self.associations_v6,
+            TableId::ReplyRecords => &self.reply_records,
+        }
     }
 
     /// Reads the groups back from the three arrays. The images lack what other maps hold.
@@ -51,7 +85,7 @@ impl Tables {
 
     pub(super) fn association_at(&self, slot: SlotNumber) -> Result<Option<(Key<3>, Value)>> {
         fn read<const W: usize>(table: &Table<W>, slot: SlotNumber) -> Result<Option<(Key<3>, Value)>> {
-            let slot = table.0.get(&slot.bucket())?.map(|bucket| bucket[slot.place()]);
+            let slot = table.own().get(&slot.bucket())?.map(|bucket| bucket[slot.place()]);
             Ok(slot.filter(|slot| slot.value.backend() != 0).map(|slot| (slot.key.widen(), slot.value)))
         }
         if slot.is_v4() { read(&self.associations_v4, slot) } else { read(&self.associations_v6, slot) }

@@ -53,6 +53,10 @@ pub struct Walk {
 pub fn walk_if_due(sweeper: &Sweeper, merger: &Merger, last: Option<Walk>) -> Result<Option<Walk>> {
     let maps = &sweeper.maps;
     maps.learned_ids.release_if_unused()?;
+    // A resize indexes the ids itself.
+    if maps.spills.targets() != [None; 3] {
+        return Ok(last);
+    }
     let (losses, began) = (losses(sweeper)?, Instant::now());
     let is_due = |last: Walk| {
         let pause = if last.losses == losses { LONGEST_PAUSE } else { Duration::ZERO };

@@ -2,6 +2,7 @@
 
 mod attach;
 mod entry;
+mod growth;
 mod handles;
 mod held;
 mod ids;
@@ -10,6 +11,7 @@ mod level;
 mod migration;
 mod precedence;
 mod reconcile;
+mod resizer;
 mod results;
 mod settings;
 mod snapshot;
@@ -21,6 +23,7 @@ mod veths;
 mod xdp;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -33,6 +36,7 @@ use ulb_core::desired::Desired;
 use ulb_core::network::Network;
 use ulb_core::portable::Association;
 use ulb_core::programmed::Programmed;
+use ulb_core::room::{Demand, associations_of};
 use ulb_layout::GroupId;
 
 pub use self::entry::TableEntry;
@@ -42,6 +46,7 @@ pub use self::handles::{
 use self::level::{Ledger, Surveyor};
 pub use self::level::{Moved, Rebalancer};
 use self::reconcile::{Fill, Reconciler};
+use self::resizer::Resizer;
 pub use self::settings::EngineSettings;
 pub use self::snapshot::Snapshot;
 pub use self::xdp::XdpChoice;
@@ -49,10 +54,11 @@ use crate::channel::Latest;
 use crate::dataplane::{self, Dataplane, Maps, Pins};
 pub use crate::dataplane::{Sizes, mount_bpffs};
 use crate::netlink::Netlink;
-use crate::{clock, heap};
+use crate::{clock, heap, thread};
 
 pub struct Engine {
     reconciler: Reconciler,
+    resizer: Resizer,
     network: watch::Receiver<Arc<Network>>,
     tracer: Tracer,
     forgotten: broadcast::Sender<Arc<[Association]>>,
@@ -65,7 +71,8 @@ impl Engine {
     /// Loads the programs. What an earlier agent left keeps running, untouched until [`Self::run`]
     /// has a desired state.
     pub async fn start(settings: EngineSettings) -> Result<Self> {
-        let dataplane = Dataplane::open(&settings.pin_dir, &settings.sizes)?;
+        let mut dataplane =
+            Dataplane::open_for(&settings.pin_dir, &settings.sizes, settings.demand.as_ref())?;
         // Loading took some 10 MB for a moment, which glibc would keep for good.
         heap::trim();
         let tracer = Tracer::start(Arc::clone(&dataplane.maps), dataplane.trace_ring()?)?;
@@ -75,12 +82,17 @@ impl Engine {
             netlink.accept_local_on_loopback().await?;
         }
         let network = netlink.watch().await?;
+        let mut resizer = Resizer::new(Arc::clone(&dataplane.maps));
+        if dataplane.maps.spills.targets() != [None; 3] {
+            let now = network.borrow().clone();
+            resizer.load(&mut dataplane, &Demand::default(), &now).await?;
+        }
         // This many batches hold all of the largest table.
         let forgotten = broadcast::Sender::new(1024);
         let held = settings.hand_off_port.map(|_| dataplane.held_ring()).transpose()?;
         let reconciler = Reconciler::new(settings, dataplane, netlink).await?;
         let (moved, (ledger, skews)) = (broadcast::Sender::new(256), Default::default());
-        let engine = Self { reconciler, network, tracer, forgotten, moved, ledger, skews };
+        let engine = Self { reconciler, resizer, network, tracer, forgotten, moved, ledger, skews };
         held.map_or(Ok(()), |ring| held::start(ring, engine.inspector()))?;
         Ok(engine)
     }
@@ -94,6 +106,11 @@ impl Engine {
     /// `fill` runs once the maps have their first config, and before any packet can get a new pick.
     pub fn fill_before_attaching(&mut self, fill: Fill) {
         self.reconciler.fill = Some(fill);
+    }
+
+    /// Makes the tables large enough for these clients before the first plan.
+    pub fn expect_clients(&mut self, clients: impl Iterator<Item = IpAddr>) {
+        clients.for_each(|client| self.resizer.expected[associations_of(client.is_ipv4()) as usize] += 1);
     }
 
     /// `None` until the first desired state has been tried.
@@ -137,6 +154,7 @@ impl Engine {
             merger: Arc::clone(&self.reconciler.merger),
             ids: self.reconciler.ids.clone(),
             maps: self.maps(),
+            growth: Arc::clone(&self.resizer.growth),
         }
     }
 
@@ -180,6 +198,8 @@ impl Engine {
         desired.mark_changed();
         let mut surveyor = JoinSet::new();
         surveyor.spawn(Surveyor::new(self.rebalancer(), self.skews.clone()).run());
+        let mut growth =
+            std::pin::pin!(thread::run_alone("growth", Arc::clone(&self.resizer.growth).watch()));
         loop {
             let due = tokio::select! {
                 changed = desired.changed() => match changed {
@@ -189,7 +209,14 @@ impl Engine {
                 changed = self.network.changed() => changed.map(|()| true)?,
                 Some(ended) = surveyor.join_next() => match ended?? {},
                 due = self.reconciler.swept() => due,
+                ended = &mut growth => return ended,
+                () = self.resizer.due() => {
+                    let network = self.network.borrow().clone();
+                    self.resizer.advance(&mut self.reconciler.dataplane, &network);
+                    self.reconciler.follow_resize(self.resizer.problem())
+                }
                 _ = seconds.tick() => {
+                    self.resizer.each_second(&self.reconciler.dataplane);
                     self.tracer.refill();
                     self.reconciler.each_second(clock::tick(), Instant::now())
                 }
@@ -200,6 +227,13 @@ impl Engine {
             let (wanted, network) =
                 (desired.borrow_and_update().clone(), self.network.borrow_and_update().clone());
             if let Some(wanted) = wanted {
+                let has_waited =
+                    self.resizer.make_room(&mut self.reconciler.dataplane, &wanted, &network).await?;
+                self.reconciler.follow_resize(self.resizer.problem());
+                // The node's roles may be seconds old by now.
+                if has_waited && desired.has_changed().unwrap_or(false) {
+                    continue;
+                }
                 self.reconciler.reconcile(&wanted, &network).await;
             }
         }

@@ -11,7 +11,7 @@ use ulb_core::desired::Desired;
 use ulb_core::hooks;
 use ulb_core::image::Write;
 use ulb_core::network::Network;
-use ulb_core::plan::{HandOffDevice, Plan, Planner, Retired};
+use ulb_core::plan::{Capacity, HandOffDevice, Plan, Planner, Retired};
 
 use ulb_core::programmed::Programmed;
 
@@ -48,6 +48,10 @@ pub struct Reconciler {
     veths: Veths,
     /// `None` after a failed write, when only the maps know what they hold.
     planner: Option<Planner>,
+    /// The config maps' size when the planner was made.
+    capacity: Capacity,
+    /// Why the maps lack room.
+    shortage: Option<String>,
     device: Option<HandOffDevice>,
     pub sweeper: Arc<Sweeper>,
     sweep: Option<JoinHandle<Result<Retired>>>,
@@ -77,6 +81,8 @@ impl Reconciler {
             veths: Veths::default(),
             ids,
             planner: Some(planner),
+            capacity: dataplane.maps.capacity(),
+            shortage: None,
             upkeep: Arc::new(Mutex::new(Upkeep::new(Arc::clone(&sweeper)))),
             ports: PortUpkeep::default(),
             learned_ids: IdUpkeep::new(Arc::clone(&sweeper)),
@@ -124,6 +130,15 @@ impl Reconciler {
         self.retry.is_some_and(|(at, _)| now >= at) || self.attacher.is_due(&self.dataplane)
     }
 
+    /// Call this after the maps may have been resized, with why that failed. Returns whether a round is due.
+    pub fn follow_resize(&mut self, shortage: Option<&String>) -> bool {
+        let capacity = self.dataplane.maps.capacity();
+        if std::mem::replace(&mut self.capacity, capacity) != capacity {
+            self.planner = None;
+        }
+        std::mem::replace(&mut self.shortage, shortage.cloned()) != self.shortage || self.planner.is_none()
+    }
+
     pub async fn reconcile(&mut self, desired: &Desired, network: &Arc<Network>) {
         let started = Instant::now();
         let network = &self.veths.add_to(network, desired);
@@ -132,7 +147,7 @@ impl Reconciler {
             Ok((plan, host)) => (Some(plan), host),
             Err(error) => (None, Err(error)),
         };
-        let problem = result.err().map(|error| format!("{error:#}"));
+        let problem = result.err().map(|error| format!("{error:#}")).or_else(|| self.shortage.clone());
         self.retry = problem.as_ref().map(|_| {
             let wait = self.retry.map_or(Duration::from_secs(1), |(_, last)| LONGEST_BACKOFF.min(last * 2));
             (started + wait, wait)

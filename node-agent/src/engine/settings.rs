@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use ulb_core::room::Demand;
+
 use super::xdp::XdpChoice;
 use crate::dataplane::Sizes;
 
@@ -12,6 +14,8 @@ pub struct EngineSettings {
     pub xdp_mode: XdpChoice,
     pub pin_dir: PathBuf,
     pub sizes: Sizes,
+    /// What the first config asks of the maps, if that is known already.
+    pub demand: Option<Demand>,
     /// `None` on a single host.
     pub hand_off_port: Option<u16>,
 }

@@ -80,9 +80,8 @@ impl Upkeep {
     /// Also tells the programs which groups are within their share.
     fn survey(&self, placed: &PlacedBalancers) -> Result<SweepTasks> {
         let (maps, mut tasks, mut shielded) = (&self.sweeper.maps, SweepTasks::default(), Vec::new());
-        for (family, table) in
-            [(Family::V4, maps.associations_v4.geometry()), (Family::V6, maps.associations_v6.geometry())]
-        {
+        // The shares are of a table's full size, since it grows before it evicts.
+        for (family, capacity) in Family::BOTH.into_iter().zip(maps.bounds.most.tables) {
             let (mut ids, mut usages) = (Vec::new(), Vec::new());
             for placed @ Placed { balancer, groups, .. } in placed.values().map(Arc::as_ref) {
                 let Some(id) = groups.iter().find(|group| group.family == family).map(|group| group.id)
@@ -109,7 +108,7 @@ impl Upkeep {
                     makes_associations: placed.makes_associations(),
                 });
             }
-            let within = upkeep::within_share(table.capacity(), &usages);
+            let within = upkeep::within_share(capacity, &usages);
             shielded.extend(ids.into_iter().zip(within));
         }
         maps.host.set_shielded(shielded);

@@ -23,6 +23,7 @@ const BATCH: usize = 4096;
 pub fn restore(engine: &mut Engine, folder: &StateDir) -> Option<AwaitedBackends> {
     let file = (!engine.has_predecessor()).then(|| folder.load())??;
     let awaited = AwaitedBackends::new(file.backends().map(backend));
+    engine.expect_clients(file.associations().map(|saved| saved.client.ip()));
     let importer = engine.importer();
     engine.fill_before_attaching(Box::new(move || merge(&file, &importer)));
     Some(awaited)

@@ -204,7 +204,7 @@ fn a_port_of_the_vip_is_its_owners_even_if_the_sender_has_used_that_number_itsel
         rig.program(&[balancer(family, &backends)]);
         let as_client = Datagram::new((backends[0].address, 50011).into(), family.vip(0));
         assert_eq!(rig.depart(scene::POD_LINK, &as_client.frame()).verdict, Verdict::Redirect);
-        assert_eq!(rig.maps().own_clients.keys().unwrap(), [as_client.from.into()]);
+        assert_eq!(rig.maps().own_clients.table().unwrap().keys().unwrap(), [as_client.from.into()]);
 
         let sent = Datagram::new((backends[0].address, 50000).into(), vip(family, 50011));
         let result = rig.come_from(&backends[0], &sent.frame()[ETHERNET..]);

@@ -42,6 +42,7 @@ async fn with_agent_of(sizes: Sizes, test: impl AsyncFnOnce(&Agent)) {
         xdp_mode: XdpChoice::Generic,
         pin_dir: PINS.into(),
         sizes,
+        demand: Some(ulb_core::room::Demand::BOUNDLESS),
         hand_off_port: None,
     };
     let engine = Engine::start(settings).await.unwrap();
@@ -133,7 +134,7 @@ impl Agent {
 }
 
 fn pinned_maps() -> Maps {
-    Maps::open(format!("{PINS}/v{}/maps", ulb_layout::VERSION).as_ref()).unwrap()
+    Maps::open(format!("{PINS}/v{}/maps", ulb_layout::VERSION).as_ref(), &rig::sizes(5)).unwrap()
 }
 
 /// The clients with a revoked reply record.

@@ -5,6 +5,7 @@ mod argo_cd;
 mod drift;
 mod gateway_api;
 mod grants;
+mod growing;
 mod leadership;
 mod oldest;
 mod release;

@@ -22,6 +22,7 @@ mod bgp;
 mod client_rate;
 mod doctor;
 mod forwarding;
+mod growing;
 mod large_files;
 mod learned_ids;
 mod level;

@@ -18,7 +18,7 @@ fn start(site: &Site, servers: &str, capacity: u32) -> Result<Process> {
 }
 
 /// Clients that each come once while `work` runs, and who answered them.
-fn newcomers_during(site: &Site, work: impl FnOnce() -> Result<()>) -> Result<(Vec<Client>, String)> {
+pub fn newcomers_during(site: &Site, work: impl FnOnce() -> Result<()>) -> Result<(Vec<Client>, String)> {
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         let arrivals = scope.spawn(|| {

@@ -5,6 +5,7 @@ pub mod counters;
 mod host;
 pub mod learned_ids;
 pub mod snat;
+pub mod spill;
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};

@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers::{bpf_map_delete_elem, bpf_map_lookup_elem, bpf_map_update_elem};
 use aya_ebpf::macros::map;
@@ -31,12 +31,12 @@ pub fn pool(group: GroupId) -> Option<&'static SnatPool> {
 
 #[inline(always)]
 pub fn mappings() -> Option<InnerMap<MappingKey, Mapping>> {
-    Some(InnerMap(SNAT_MAPPINGS_AT.get_ptr_mut(0)?.cast(), PhantomData))
+    InnerMap::at(&SNAT_MAPPINGS_AT)
 }
 
 #[inline(always)]
 pub fn holders() -> Option<InnerMap<PortKey, Holder>> {
-    Some(InnerMap(SNAT_HOLDERS_AT.get_ptr_mut(0)?.cast(), PhantomData))
+    InnerMap::at(&SNAT_HOLDERS_AT)
 }
 
 #[inline(always)]
@@ -48,6 +48,12 @@ pub fn cache_line(index: u32) -> Option<*mut CacheLine> {
 pub struct InnerMap<K, V>(*mut c_void, PhantomData<(K, V)>);
 
 impl<K: Pod, V: Pod> InnerMap<K, V> {
+    /// The map that `outer` holds, which is really an array of one map with these types.
+    #[inline(always)]
+    pub fn at(outer: &'static Array<u32>) -> Option<Self> {
+        Some(Self(outer.get_ptr_mut(0)?.cast(), PhantomData))
+    }
+
     #[inline(always)]
     pub fn get(&self, key: &K) -> Option<&'static V> {
         // SAFETY: the verifier checks the sizes. The entry stays readable as in [`super::get`].
@@ -57,9 +63,19 @@ impl<K: Pod, V: Pod> InnerMap<K, V> {
     /// Fails if the key is there already, or the map is full.
     #[inline(always)]
     pub fn add(&self, key: &K, value: &V) -> bool {
+        self.update(key, value, BPF_NOEXIST)
+    }
+
+    #[inline(always)]
+    pub fn put(&self, key: &K, value: &V) {
+        self.update(key, value, BPF_ANY);
+    }
+
+    #[inline(always)]
+    fn update(&self, key: &K, value: &V, flags: u32) -> bool {
         let (key, value) = ((&raw const *key).cast(), (&raw const *value).cast());
         // SAFETY: the verifier checks the sizes.
-        unsafe { bpf_map_update_elem(self.0, key, value, BPF_NOEXIST.into()) == 0 }
+        unsafe { bpf_map_update_elem(self.0, key, value, flags.into()) == 0 }
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 mod numbers;
 mod slot;
+mod spill;
 
 use ulb_layout::table::{CANDIDATES, Geometry, Key, SLOTS, Value};
 use ulb_layout::{GroupId, TableUpdate, UpdateFlags};
@@ -104,7 +105,10 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
 
     #[inline(always)]
     fn find(host: HostRef, key: &Key<W>) -> Option<(SlotRef<W>, Value)> {
-        let slot = Self::search(host, key)?;
+        let slot = match Self::search(host, key) {
+            Some(slot) => slot,
+            None => Self::search_spill(key)?,
+        };
         Some((slot, slot.read(key).filter(|value| value.backend() != 0)?))
     }
 
@@ -134,7 +138,11 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
             return BUSY;
         }
         let mut old = Self::change(host, key, request);
-        if old == Value::FREE && request.value != Value::FREE && !Self::insert(host, key, request.value) {
+        if old == Value::FREE
+            && request.value != Value::FREE
+            && !Self::spill(request)
+            && !Self::insert(host, key, request.value)
+        {
             old = BUSY;
         }
         lock.store_release(0);

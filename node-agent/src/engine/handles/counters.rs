@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use ulb_core::plan::Family;
+use ulb_core::room::associations_of;
 use ulb_layout::connection_id::NamedBy;
 use ulb_layout::learned_ids::IdCounters;
 use ulb_layout::{BackendCounters, BackendId, GroupCounters, GroupId, UntranslatedReply};
@@ -68,11 +69,8 @@ impl Counters {
         self.0.learned_ids.counters(group)
     }
 
-    /// How many associations the family's table has room for.
+    /// How many associations the family's table has room for, once it has grown.
     pub fn capacity(&self, family: Family) -> u32 {
-        match family {
-            Family::V4 => self.0.associations_v4.geometry().capacity(),
-            Family::V6 => self.0.associations_v6.geometry().capacity(),
-        }
+        self.0.bounds.most.tables[associations_of(family == Family::V4) as usize]
     }
 }

@@ -10,6 +10,7 @@ use ulb_layout::TableUpdate;
 
 use crate::dataplane::{Maps, Merger};
 use crate::engine::entry::TableEntry;
+use crate::engine::growth::{Growth, MERGES_PER_LOOK};
 use crate::engine::ids::CurrentIds;
 use crate::engine::snat;
 use crate::engine::sweep::Sweeper;
@@ -22,6 +23,7 @@ pub struct Importer {
     pub(in crate::engine) merger: Arc<Merger>,
     pub(in crate::engine) ids: CurrentIds,
     pub(in crate::engine) maps: Arc<Maps>,
+    pub(in crate::engine) growth: Arc<Growth>,
 }
 
 impl Importer {
@@ -48,9 +50,12 @@ impl Importer {
         self.merger.merge_ids(&Vec::from_iter(merged.into_iter().filter_map(|it| ids.to_ids_update(it))))
     }
 
-    /// Blocks while it replaces each update by what the table then holds.
+    /// Blocks while it replaces each update by what the table then holds, and while the table has to grow first.
     pub fn merge(&self, updates: &mut [TableUpdate]) -> Result<()> {
-        self.merger.merge(updates)
+        updates.chunks_mut(MERGES_PER_LOOK).try_for_each(|batch| {
+            self.growth.make_room_for(batch.len());
+            self.merger.merge(batch)
+        })
     }
 }
 

@@ -252,7 +252,9 @@ impl Rig<'_> {
         let Maps { untranslated, own_flows, own_clients, .. } = self.maps();
         untranslated.keys().unwrap().iter().for_each(|backend| untranslated.set(backend, None).unwrap());
         own_flows.keys().unwrap().iter().for_each(|flow| own_flows.set(flow, None).unwrap());
-        own_clients.keys().unwrap().iter().for_each(|client| own_clients.set(client, None).unwrap());
+        if let Some(clients) = own_clients.table() {
+            clients.keys().unwrap().iter().for_each(|client| clients.set(client, None).unwrap());
+        }
         self.set_locks(false);
         self.fill_host(std::mem::offset_of!(Host, icmp_clocks), size_of::<[u64; 4]>(), 0);
         self.maps().host.set_shielded((0..8).map(|group| (group, false)));

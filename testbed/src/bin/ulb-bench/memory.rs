@@ -5,7 +5,8 @@ use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Context, Result};
-use aya::maps::MapData;
+use aya::maps::{MapData, MapInfo};
+use aya::programs::ProgramInfo;
 use ulb_testbed::Host;
 
 pub const MEGABYTE: f64 = 1e6;
@@ -41,17 +42,27 @@ fn resident_in(smaps: &str) -> u64 {
     total * 1024
 }
 
-/// The kernel's own account of each of ulb's maps on a host, by name.
+/// The kernel's own account of each of ulb's maps on a host, by name: those that are pinned, and those that only its
+/// programs hold.
 pub fn maps(host: &Host) -> Result<BTreeMap<String, u64>> {
-    let mut sizes = BTreeMap::new();
-    for pin in fs::read_dir(host.path(&format!("/sys/fs/bpf/ulb/v{}/maps", ulb_layout::VERSION)))? {
+    let pins =
+        |folder| fs::read_dir(host.path(&format!("/sys/fs/bpf/ulb/v{}/{folder}", ulb_layout::VERSION)));
+    let mut names = BTreeMap::new();
+    for pin in pins("programs")? {
+        let ids = ProgramInfo::from_pin(pin?.path())?.map_ids()?.into_iter().flatten();
+        names.extend(ids.map(|id| (id, id.to_string())));
+    }
+    for pin in pins("maps")? {
         let pin = pin?;
-        let map = MapData::from_pin(pin.path())?;
+        names.insert(MapInfo::from_pin(pin.path())?.id(), pin.file_name().display().to_string());
+    }
+    let size = |(id, name)| {
+        let map = MapData::from_id(id)?;
         let facts = fs::read_to_string(format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd()))?;
         let bytes = facts.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse().ok());
-        sizes.insert(pin.file_name().display().to_string(), bytes.context("the kernel tells no map's size")?);
-    }
-    Ok(sizes)
+        Ok((name, bytes.context("the kernel tells no map's size")?))
+    };
+    names.into_iter().map(size).collect()
 }
 
 #[cfg(test)]

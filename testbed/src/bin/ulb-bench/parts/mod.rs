@@ -14,6 +14,7 @@ mod queues;
 mod services;
 mod snapshots;
 mod snat;
+mod tables;
 
 use std::fmt;
 
@@ -55,6 +56,8 @@ pub enum Part {
     Pair,
     /// What a million clients write to disk, and how soon they are restored.
     Snapshots,
+    /// A node's maps with no balancer and with one, and tables that grow under load.
+    Tables,
 }
 
 impl Part {
@@ -80,6 +83,7 @@ impl Part {
             Self::Bgp => bgp::run(options, core),
             Self::Pair => pair::run(options),
             Self::Snapshots => snapshots::run(options),
+            Self::Tables => tables::run(options),
         }
     }
 }

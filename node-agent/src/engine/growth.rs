@@ -1,0 +1,114 @@
+//! Watches how full the tables are, and starts to resize one in time. It has a thread of its own, since a table of
+//! 16,384 lasts for under half a second at 50,000 new clients a second.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tokio::sync::Notify;
+use tracing::error;
+use ulb_core::room::{UNUSED, is_crowded};
+use ulb_layout::spill::TableId;
+
+use crate::dataplane::Maps;
+
+/// The watch keeps up with this many new entries a second, as far as [`SHORTEST_PAUSE`] allows.
+const HIGHEST_RATE: u32 = 1_000_000;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+pub(super) const RETRY: Duration = Duration::from_secs(10);
+/// The agent's own merges look at the tables after this many, which even the smallest table has room for.
+pub(super) const MERGES_PER_LOOK: usize = 512;
+/// A merge that has waited this long for a larger table goes on, and evicts if it must.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+
+pub(super) struct Growth {
+    maps: Arc<Maps>,
+    /// Told when a table has got a spill table.
+    pub begun: Notify,
+    /// Told when a table has got another size.
+    pub resized: Notify,
+    merged: AtomicUsize,
+}
+
+impl Growth {
+    pub fn new(maps: Arc<Maps>) -> Self {
+        Self { maps, begun: Notify::new(), resized: Notify::new(), merged: AtomicUsize::new(0) }
+    }
+
+    pub async fn watch(self: Arc<Self>) -> Result<()> {
+        loop {
+            let pause = self.look().map_or_else(
+                |error| {
+                    error!("{error:#}");
+                    RETRY
+                },
+                |_| self.pause(),
+            );
+            _ = tokio::time::timeout(pause, self.resized.notified()).await;
+        }
+    }
+
+    /// A table has room for more than its capacity again after it has become crowded.
+    fn pause(&self) -> Duration {
+        let tables = self.maps.coming_room().tables.into_iter().zip(self.maps.bounds.most.tables);
+        let smallest =
+            tables.filter(|(now, most)| (UNUSED + 1..*most).contains(now)).map(|(now, _)| now).min();
+        smallest.map_or(LONGEST_PAUSE, |capacity| {
+            (Duration::from_secs(capacity.into()) / HIGHEST_RATE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+        })
+    }
+
+    /// Starts to grow the tables that are crowded. Returns whether a spill table is as full as it should get.
+    fn look(&self) -> Result<bool> {
+        let (maps, targets, mut growable, mut is_full) =
+            (&self.maps, self.maps.spills.targets(), Vec::new(), false);
+        for id in TableId::ALL {
+            let (table, capacity) = (maps.table(id), maps.table(id).capacity());
+            match (targets[id as usize], maps.bounds.grown(id as usize, capacity)) {
+                (Some(target), _) => {
+                    is_full |= table.is_spill_full()?;
+                    self.raise_target(id, target)?;
+                }
+                (None, Some(grown)) => growable.push((id, capacity, grown, table.estimate()?)),
+                (None, None) => {}
+            }
+        }
+        if growable.iter().any(|(_, capacity, _, entries)| is_crowded(*capacity, *entries)) {
+            // Those that are nearly as full grow too, so that the programs are verified once for all.
+            growable.retain(|(_, capacity, _, entries)| is_crowded(*capacity, entries + entries / 2));
+            growable.into_iter().try_for_each(|(id, from, to, _)| self.begin(id, from, to))?;
+        }
+        Ok(is_full)
+    }
+
+    /// A table may outgrow its next size before it has got it.
+    fn raise_target(&self, id: TableId, target: u32) -> Result<()> {
+        match self.maps.bounds.grown(id as usize, target) {
+            Some(grown) if is_crowded(target, self.maps.table(id).estimate()?) => {
+                self.maps.spills.retarget(id, grown)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn begin(&self, id: TableId, from: u32, to: u32) -> Result<()> {
+        let begun =
+            self.maps.spills.begin(&self.maps, id, (from, to), self.maps.bounds.spill_for(id as usize, to));
+        self.begun.notify_one();
+        begun.with_context(|| format!("can't make a table for {to} clients, so give the agent more memory"))
+    }
+
+    /// Blocks until the tables have room for this many merges, at most [`MERGES_PER_LOOK`], or are at their largest.
+    pub fn make_room_for(&self, merges: usize) {
+        if self.merged.fetch_add(merges, Ordering::Relaxed) % MERGES_PER_LOOK + merges < MERGES_PER_LOOK {
+            return;
+        }
+        let deadline = Instant::now() + LONGEST_WAIT;
+        // The watch reports a failure.
+        while self.look().unwrap_or(false) && Instant::now() < deadline {
+            std::thread::sleep(SHORTEST_PAUSE);
+        }
+    }
+}
