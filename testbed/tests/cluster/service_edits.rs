@@ -83,6 +83,10 @@ fn a_mistake_that_leaves_no_backend_moves_nobody_once_it_is_mended() -> Result<(
             fleet = fleet.check_unmoved(mistake)?;
         }
 
+        // These clients are silent, since an answer that is on its way as the addresses go has no VIP to leave from.
+        let clients = tenant.clients(12)?;
+        let servers = clients.servers_in_random_order()?;
+        drop(fleet);
         tenant.apply(&[balancer(
             tenant,
             json!({"addresses": null, "addressesFrom": {"service": {"name": "ecko"}}}),
@@ -91,6 +95,7 @@ fn a_mistake_that_leaves_no_backend_moves_nobody_once_it_is_mended() -> Result<(
         tenant.wait_for_condition("echo", "Programmed", "True")?;
         tenant.apply(&[balancer(tenant, json!({}))])?;
         tenant.wait_until_serving("echo", &pods)?;
-        fleet.check_unmoved("a time without addresses").map(drop)
+        assert_eq!(clients.servers_in_random_order()?, servers, "after a time without addresses");
+        Ok(())
     })
 }
