@@ -157,12 +157,13 @@ impl Bounds {
         config == self.most.config || demand.fits(config, 2)
     }
 
-    /// The capacity of the spill table with which a table gets to `target`.
+    /// The capacity of the spill table with which a table gets to `target`. It is larger, since on a busy node the
+    /// clients may outgrow `target` before the programs are verified.
     pub fn spill_for(&self, table: usize, target: u32) -> u32 {
         if target <= UNUSED {
             target
         } else {
-            target.clamp(LEAST_GROWN, LARGEST_SPILL).min(self.most.tables[table])
+            (target * GROWTH_FACTOR).clamp(LEAST_GROWN, LARGEST_SPILL).min(self.most.tables[table])
         }
     }
 

@@ -78,7 +78,9 @@ impl Growth {
         if growable.iter().any(|(_, capacity, _, entries)| is_crowded(*capacity, *entries)) {
             // Those that are nearly as full grow too, so that the programs are verified once for all.
             growable.retain(|(_, capacity, _, entries)| is_crowded(*capacity, entries + entries / 2));
-            growable.into_iter().try_for_each(|(id, from, to, _)| self.begin(id, from, to))?;
+            let made = growable.into_iter().try_for_each(|(id, from, to, _)| self.make_spill(id, from, to));
+            self.begun.notify_one();
+            made?;
         }
         Ok(is_full)
     }
@@ -94,9 +96,14 @@ impl Growth {
     }
 
     pub fn begin(&self, id: TableId, from: u32, to: u32) -> Result<()> {
+        let made = self.make_spill(id, from, to);
+        self.begun.notify_one();
+        made
+    }
+
+    fn make_spill(&self, id: TableId, from: u32, to: u32) -> Result<()> {
         let begun =
             self.maps.spills.begin(&self.maps, id, (from, to), self.maps.bounds.spill_for(id as usize, to));
-        self.begun.notify_one();
         begun.with_context(|| format!("can't make a table for {to} clients, so give the agent more memory"))
     }
 
