@@ -1339,6 +1339,16 @@ spec:
                 - message: set at most one of dtls, quic, quicLb and wireGuard
                   rule: '[has(self.dtls), has(self.quic), has(self.quicLb), has(self.wireGuard)].filter(set,
                     set).size() <= 1'
+              delivery:
+                default: Stack
+                description: |-
+                  How a client's packet enters its pod. With `Stack`, the node's kernel routes it. `Redirect` puts it straight
+                  into the pod's network namespace, which is faster and takes no conntrack entry, but skips the node's firewall
+                  and ingress NetworkPolicy. A tenant needs the grant `redirectDelivery` for it.
+                enum:
+                - Stack
+                - Redirect
+                type: string
               healthCheck:
                 description: Probes each backend over UDP. A backend that fails gets
                   no new clients, unless all fail.
@@ -1716,6 +1726,9 @@ spec:
             - message: 'holdFor waits for a pod''s successor, and static backends
                 have none: remove it'
               rule: '!has(self.backends.static) || !has(self.affinity) || !has(self.affinity.holdFor)'
+            - message: 'delivery: Redirect is for pods, and static backends are none:
+                remove it'
+              rule: '!has(self.backends.static) || self.delivery != ''Redirect'''
             - message: 'snat needs addresses and static backends: list both, or remove
                 snat'
               rule: '!has(self.snat) || has(self.addresses) && has(self.backends.static)'

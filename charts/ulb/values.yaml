@@ -38,6 +38,7 @@ grants: {}
 #    addresses: [203.0.113.0/28]       # VIPs
 #    staticBackends: [10.20.0.0/24]    # static backends, and endpoints that are no pod
 #    serverInitiated: [100.64.0.0/10]  # the clients to which its backends may speak first
+#    redirectDelivery: true            # delivery: Redirect, which skips ingress NetworkPolicy
 
 reserved:
   # Ranges that may hold no VIP, beside the nodes' podCIDRs and the Service ranges, which the operator

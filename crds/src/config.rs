@@ -20,8 +20,8 @@ use crate::endpoints::ServiceKey;
 use crate::health::HealthResults;
 use crate::pods::Pods;
 use crate::{
-    AffinityBy, Algorithm, Announce, AnnounceMode, ClientLimits, ConnectionId, NodeLimits, ProbeProtocol,
-    ProxyProtocol, Rebalance, ReplyPath,
+    AffinityBy, Algorithm, Announce, AnnounceMode, ClientLimits, ConnectionId, Delivery, NodeLimits,
+    ProbeProtocol, ProxyProtocol, Rebalance, ReplyPath,
 };
 
 /// The format of both kinds of config.
@@ -146,6 +146,8 @@ pub struct BalancerConfig {
     pub client_limits: Option<ClientLimits>,
     #[serde(default)]
     pub reply_path: ReplyPath,
+    #[serde(default, skip_serializing_if = "Delivery::is_stack")]
+    pub delivery: Delivery,
     /// The addresses from which servers see the clients. They are announced as `addresses` are.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub snat_addresses: BTreeSet<IpAddr>,
@@ -213,6 +215,7 @@ impl BalancerConfig {
             (self.has_own_ports(), Feature::PortsPerBackend),
             (self.proxy_protocol.is_some(), Feature::ProxyProtocol),
             (self.rebalance.is_some(), Feature::Rebalance),
+            (self.delivery == Delivery::Redirect, Feature::RedirectDelivery),
             (self.routing.is_some(), Feature::Routing),
             (matches!(self.backends, BackendsConfig::Services { .. }), Feature::Services),
             (!self.snat_addresses.is_empty(), Feature::Snat),
@@ -243,6 +246,8 @@ pub enum Feature {
     ProxyProtocol,
     #[strum(serialize = "rebalance")]
     Rebalance,
+    #[strum(serialize = "redirectDelivery")]
+    RedirectDelivery,
     #[strum(serialize = "routing")]
     Routing,
     #[strum(serialize = "services")]

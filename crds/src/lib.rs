@@ -30,8 +30,8 @@ pub use reason::FaultReason;
 pub use resolve::BalancerIdentity;
 pub use spec::{
     AddressesFrom, Affinity, AffinityBy, Algorithm, Announce, AnnounceMode, BackendPort, Backends,
-    BgpOptions, ClientLimits, Community, ConnectionId, Dtls, FromNodes, FromPool, HealthCheck, Limits,
-    NodeAddressType, NodeLimits, NodeSelector, NotACommunity, Operator, Payload, Port, ProbeProtocol,
+    BgpOptions, ClientLimits, Community, ConnectionId, Delivery, Dtls, FromNodes, FromPool, HealthCheck,
+    Limits, NodeAddressType, NodeLimits, NodeSelector, NotACommunity, Operator, Payload, Port, ProbeProtocol,
     ProxyProtocol, Quic, QuicLb, Rebalance, ReplyPath, Requirement, ServerInitiated, ServiceRef, Snat,
     StaticBackend, UdpBalancer, UdpBalancerSpec, WeightedServiceRef, WireGuard,
 };

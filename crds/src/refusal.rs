@@ -33,6 +33,8 @@ pub const SNAT_ON_VIP: &str = "a VIP can't be a SNAT address too: give snat othe
 pub const KINDS_OF_BACKENDS: &str = "set exactly one of service, services and static";
 pub const HELD_SERVERS: &str =
     "holdFor waits for a pod's successor, and static backends have none: remove it";
+pub const REDIRECTED_SERVERS: &str =
+    "delivery: Redirect is for pods, and static backends are none: remove it";
 pub const LONG_SERVER_ID: &str =
     "a serverId does not fit in serverIdLength bytes: lower the one or raise the other";
 pub const TWO_FORMATS: &str = "set at most one of dtls, quic, quicLb and wireGuard";

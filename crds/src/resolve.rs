@@ -75,6 +75,7 @@ impl BalancerConfig {
             limits: spec.limits.and_then(|limits| limits.per_node).unwrap_or_default(),
             client_limits: spec.limits.and_then(|limits| limits.per_client),
             reply_path: spec.reply_path,
+            delivery: spec.delivery,
             snat_addresses: spec.snat.iter().flat_map(crate::Snat::each_address).collect(),
             proxy_protocol: spec.proxy_protocol,
             connection_id: spec.connection_id.unwrap_or_default(),

@@ -63,6 +63,7 @@ pub fn spec_rules(schema: &mut Schema) {
                 "!has(self.backends.static) || !has(self.affinity) || !has(self.affinity.holdFor)",
                 refusal::HELD_SERVERS,
             ),
+            ("!has(self.backends.static) || self.delivery != 'Redirect'", refusal::REDIRECTED_SERVERS),
             ("!has(self.snat) || has(self.addresses) && has(self.backends.static)", refusal::SNAT_SOURCES),
             (
                 "!has(self.snat) || !has(self.connectionId) && !has(self.serverInitiated) && \

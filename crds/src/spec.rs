@@ -106,6 +106,11 @@ pub struct UdpBalancerSpec {
     /// addresses.
     #[serde(default)]
     pub reply_path: ReplyPath,
+    /// How a client's packet enters its pod. With `Stack`, the node's kernel routes it. `Redirect` puts it straight
+    /// into the pod's network namespace, which is faster and takes no conntrack entry, but skips the node's firewall
+    /// and ingress NetworkPolicy. A tenant needs the grant `redirectDelivery` for it.
+    #[serde(default)]
+    pub delivery: Delivery,
     /// Shows the servers each client as a port on one of these addresses, so that they need no route to the clients
     /// through ulb. A client keeps its port for as long as its association. It needs `addresses` and `static`
     /// backends, and the default `affinity.by`.
@@ -302,6 +307,19 @@ pub enum ReplyPath {
     #[default]
     Direct,
     ViaIngress,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Delivery {
+    #[default]
+    Stack,
+    Redirect,
+}
+
+impl Delivery {
+    pub fn is_stack(&self) -> bool {
+        *self == Self::Stack
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -40,6 +40,9 @@ pub fn validate(spec: &UdpBalancerSpec) -> Result<(), Vec<Invalid>> {
         found.ranges(".sourceRanges", ranges, limits::SOURCE_RANGES, refusal::NO_SOURCES);
     }
     found.options(spec);
+    if spec.delivery == crate::Delivery::Redirect && spec.backends.statics.is_some() {
+        found.add(".delivery", refusal::REDIRECTED_SERVERS);
+    }
     if let Some(snat) = &spec.snat {
         found.snat(spec, snat);
     }

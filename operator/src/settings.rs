@@ -43,6 +43,7 @@ pub struct Grant {
     pub addresses: Vec<IpNet>,
     pub static_backends: Vec<IpNet>,
     pub server_initiated: Vec<IpNet>,
+    pub redirect_delivery: bool,
 }
 
 impl Grant {
@@ -90,8 +91,12 @@ impl Settings {
 
     /// Returns `None` for no limits: while the chart has no grants at all, only tenants are bound.
     pub fn grant(&self, namespace: &str, is_tenant: bool) -> Option<&Grant> {
-        static NOTHING: Grant =
-            Grant { addresses: Vec::new(), static_backends: Vec::new(), server_initiated: Vec::new() };
+        static NOTHING: Grant = Grant {
+            addresses: Vec::new(),
+            static_backends: Vec::new(),
+            server_initiated: Vec::new(),
+            redirect_delivery: false,
+        };
         (is_tenant || !self.grants.is_empty()).then(|| self.grants.get(namespace).unwrap_or(&NOTHING))
     }
 }

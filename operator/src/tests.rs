@@ -15,6 +15,7 @@ mod pods;
 mod policy;
 mod pool_holders;
 mod pools;
+mod redirect;
 mod routes;
 mod routing;
 mod scene;

@@ -28,10 +28,21 @@ impl Interface {
 
     /// Makes this interface and `peer` as the two ends of a veth pair, and brings them up.
     pub fn wire_to(&self, peer: &Interface) -> Result<()> {
+        self.wire_with(&[], peer)
+    }
+
+    /// As [`Self::wire_to`], and gives this interface that index.
+    pub fn wire_to_at(&self, index: u32, peer: &Interface) -> Result<()> {
+        self.wire_with(&["index", &index.to_string()], peer)
+    }
+
+    fn wire_with(&self, options: &[&str], peer: &Interface) -> Result<()> {
         // With the machine's mounts, since a node's own /proc doesn't show the peer.
         let made = self.host.within(&["net"], || {
             Ok(Command::new("ip")
-                .args(["link", "add", "name", &self.name, "type", "veth", "peer", "name", &peer.name])
+                .args(["link", "add", "name", &self.name])
+                .args(options)
+                .args(["type", "veth", "peer", "name", &peer.name])
                 .args(["netns", &peer.host.namespace("net")])
                 .env("PATH", search_path())
                 .output()?)

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, TransparentWrapper, Zeroable};
 
-use crate::{Address, BackendId, Frontend, FrontendFlags, FrontendId, GroupId, Hop, Mac, Port};
+use crate::{Address, BackendId, Frontend, FrontendFlags, FrontendId, GroupId, Hop, Mac, MacPair, Port};
 
 /// The most ports that a balancer has.
 pub const MAX_PORTS: usize = 64;
@@ -40,6 +40,7 @@ pub struct Backend {
     needs_reply_record: u8,
     /// A digest of what its clients are tied to, the same on every node.
     pub identity: u64,
+    /// A [`PodVeth`] for a local backend.
     node: Address,
     /// By [`Frontend::port_slot`]. Read them by [`Self::port_for`]. For a range in blocks, the first port of its own.
     pub ports: [Port; MAX_PORTS],
@@ -102,6 +103,34 @@ impl Backend {
         self.hop.has_route().then(|| PodLink::wrap_ref(&self.hop))
     }
 
+    /// Has packets of up to `mtu` bytes redirected into a local pod that has a link.
+    #[must_use]
+    pub fn with_redirect(mut self, veth: PodVeth, mtu: u16) -> Self {
+        if let Location::Local(Some(_)) = self.location() {
+            (self.node, self.hop.resolved_mtu) = (bytemuck::cast(veth), mtu);
+        }
+        self
+    }
+
+    /// Has a local pod reached by the link and the veth of its `earlier` entry.
+    #[must_use]
+    pub fn reached_as(self, earlier: &Self) -> Self {
+        Self { hop: earlier.hop, node: earlier.node, ..self }
+    }
+
+    /// The veth and the MTU of a local pod whose packets skip the kernel's stack, even if it is absent.
+    #[inline(always)]
+    pub fn redirect(&self) -> Option<(&PodVeth, u16)> {
+        (self.hop.resolved_mtu != 0 && matches!(self.location, LOCAL | ABSENT_LOCAL))
+            .then(|| (bytemuck::cast_ref(&self.node), self.hop.resolved_mtu))
+    }
+
+    /// Whether an IP packet of this length is too long to be redirected into this local pod.
+    #[inline(always)]
+    pub const fn is_too_big_to_redirect(&self, length: u32) -> bool {
+        self.hop.is_resolved() && !self.hop.is_ready_for(length)
+    }
+
     #[inline(always)]
     pub fn is_absent(&self) -> bool {
         matches!(self.location(), Location::Absent)
@@ -162,6 +191,29 @@ impl Backend {
     #[inline(always)]
     pub fn answers_from(&self, frontend: &Frontend, port: Port) -> bool {
         self.port_for(frontend, port) == Some(port) && (!frontend.is_range() || frontend.covers(port))
+    }
+}
+
+/// The host's end of a pod's veth, for `delivery: Redirect`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct PodVeth {
+    /// The pod's MAC address, and then the host's.
+    pub macs: MacPair,
+    /// It counts only while `POD_VETHS` has it under the backend's id.
+    pub ifindex: u32,
+}
+
+impl PodVeth {
+    /// The length of `POD_VETHS`.
+    pub const MOST: u32 = 1 << 13;
+
+    pub fn new(ifindex: u32, own: Mac, pods: Mac) -> Self {
+        Self { macs: bytemuck::cast([pods, own]), ifindex }
+    }
+
+    pub fn pods_mac(&self) -> Mac {
+        bytemuck::cast::<_, [Mac; 2]>(self.macs)[0]
     }
 }
 

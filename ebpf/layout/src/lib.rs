@@ -37,7 +37,7 @@ pub mod table;
 mod update;
 
 pub use address::{Address, Endpoint, Flow, Port};
-pub use backend::{Backend, Location, MAX_PORTS, PodLink, Sender};
+pub use backend::{Backend, Location, MAX_PORTS, PodLink, PodVeth, Sender};
 pub use frontend::{Frontend, FrontendFlags, OwnFlow};
 pub use group::{BackendGroup, PICKS_PER_PAGE, Page, PageKey, Scheduler};
 pub use hash::mix;

@@ -164,6 +164,9 @@ pub enum Decision {
     /// The backend's answer was an ICMP "port unreachable" error, which now leaves from the VIP.
     #[strum(serialize = "port_closed")]
     PortClosed,
+    /// Follows [`Self::Delivered`] if the packet enters its pod past the kernel's stack. It has had its DNAT.
+    #[strum(serialize = "redirected")]
+    Redirected = 30,
     /// Its port is one backend's own. What became of it follows in another event. The codes from 8 on are the drops'.
     #[strum(serialize = "steered_by_port")]
     SteeredByPort = 31,

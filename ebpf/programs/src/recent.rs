@@ -46,6 +46,12 @@ impl Recent {
         Some(Self { slot: maps::RECENT_SENDERS.get_ptr_mut(RecentSlot::index(hash))?, hash })
     }
 
+    /// Starts to fetch the slot, so that its cache miss overlaps other work.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        field!(self, check);
+    }
+
     #[inline(always)]
     pub fn note_delivery(self, delivery: Delivery) {
         field!(self, delivery = delivery);

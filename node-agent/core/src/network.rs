@@ -27,6 +27,18 @@ pub struct Network {
     pub neighbours: BTreeMap<(u32, IpAddr), Mac>,
     /// The host's end of the veth behind which each address lies. Only the planner's copy has these.
     pub veths: BTreeMap<IpAddr, u32>,
+    /// The interface in a pod that alone has each address. Only the planner's copy has these, and only while a
+    /// balancer redirects.
+    pub peers: BTreeMap<IpAddr, Peer>,
+}
+
+/// The pod's end of a veth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    /// The index of the host's end.
+    pub veth: u32,
+    pub mac: Mac,
+    pub mtu: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

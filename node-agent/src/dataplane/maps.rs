@@ -60,6 +60,8 @@ pub struct Maps {
     pub untranslated: Map<BackendId, UntranslatedReply>,
     pub untranslated_counts: Map<u32, u64>,
     pub masqueraded_at: Map<u32, u64>,
+    /// By backend id: an interface's index, and 0 for no XDP program.
+    pub pod_veths: Map<u32, [u32; 2]>,
     backend_counters: CounterMap<BackendCounters, BackendShard>,
     group_counters: CounterMap<GroupCounters, GroupCounters>,
 }
@@ -107,6 +109,7 @@ impl Maps {
             untranslated: Map::open(folder, "UNTRANSLATED")?,
             untranslated_counts: Map::open(folder, "UNTRANSLATED_COUNTS")?,
             masqueraded_at: Map::open(folder, "MASQUERADED_AT")?,
+            pod_veths: Map::open(folder, "POD_VETHS")?,
             backend_counters: CounterMap::open(folder, "BACKEND_COUNTERS", "BACKEND_SHARDS")?,
             group_counters: CounterMap::open(folder, "POOL_COUNTERS", "GROUP_SHARDS")?,
         })

@@ -204,7 +204,12 @@ impl RawMap {
         let map = MapData::from_pin(path)?;
         let info = map.info()?;
         let copies = match info.map_type()? {
-            MapType::Array | MapType::ArrayOfMaps | MapType::Hash | MapType::LruHash | MapType::LpmTrie => 1,
+            MapType::Array
+            | MapType::ArrayOfMaps
+            | MapType::DevMapHash
+            | MapType::Hash
+            | MapType::LruHash
+            | MapType::LpmTrie => 1,
             // The kernel pads each CPU's value to a multiple of 8 bytes.
             MapType::PerCpuArray if info.value_size().is_multiple_of(8) => {
                 aya::util::nr_cpus().map_err(|(path, error)| anyhow!("reading {path}: {error}"))?

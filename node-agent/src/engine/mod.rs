@@ -11,6 +11,7 @@ mod level;
 mod migration;
 mod precedence;
 mod reconcile;
+mod redirects;
 mod resizer;
 mod results;
 mod settings;

@@ -19,6 +19,7 @@ use super::attach::Attacher;
 use super::ids::CurrentIds;
 use super::learned_ids::IdUpkeep;
 use super::migration::Migration;
+use super::redirects::Redirects;
 use super::results::Results;
 use super::settings::EngineSettings;
 use super::snapshot::Snapshot;
@@ -46,6 +47,7 @@ pub struct Reconciler {
     netlink: Netlink,
     attacher: Attacher,
     veths: Veths,
+    redirects: Redirects,
     /// `None` after a failed write, when only the maps know what they hold.
     planner: Option<Planner>,
     /// The config maps' size when the planner was made.
@@ -79,6 +81,7 @@ impl Reconciler {
         Ok(Self {
             attacher: Attacher::new(settings.xdp_mode),
             veths: Veths::default(),
+            redirects: Redirects::default(),
             ids,
             planner: Some(planner),
             capacity: dataplane.maps.capacity(),
@@ -127,7 +130,9 @@ impl Reconciler {
                 }
             });
         }
-        self.retry.is_some_and(|(at, _)| now >= at) || self.attacher.is_due(&self.dataplane)
+        self.retry.is_some_and(|(at, _)| now >= at)
+            || self.attacher.is_due(&self.dataplane)
+            || self.redirects.is_due(now)
     }
 
     /// Call this after the maps may have been resized, with why that failed. Returns whether a round is due.
@@ -141,7 +146,7 @@ impl Reconciler {
 
     pub async fn reconcile(&mut self, desired: &Desired, network: &Arc<Network>) {
         let started = Instant::now();
-        let network = &self.veths.add_to(network, desired);
+        let network = &self.redirects.add_peers_to(self.veths.add_to(network, desired), desired);
         self.attacher.cluster.clone_from(&desired.cluster);
         let (plan, result) = match self.write(desired, network).await {
             Ok((plan, host)) => (Some(plan), host),
@@ -183,6 +188,7 @@ impl Reconciler {
         if !plan.writes.is_empty() {
             self.ids.set(planner.groups());
         }
+        let bound = self.redirects.bind(&planner, &self.dataplane.maps);
         let attach = |this: &mut Self| {
             this.attacher.attach(&mut this.dataplane, network, &uplinks.ifindexes, &plan, device_index)
         };
@@ -204,10 +210,11 @@ impl Reconciler {
         }
         self.planner = Some(planner);
 
+        let bound = bound.and_then(|unused| unused.remove(&self.dataplane.maps));
         let pruned = self.attacher.prune(&mut self.dataplane);
         let neighbours = self.netlink.keep_neighbours(&plan.needs.neighbours).await;
         let chosen = uplinks.problem.map_or(Ok(()), |problem| Err(anyhow!(problem)));
-        Ok((plan, chosen.and(device).and(attached).and(pruned).and(neighbours)))
+        Ok((plan, chosen.and(device).and(attached).and(bound).and(pruned).and(neighbours)))
     }
 
     async fn carry_out(&mut self, plan: &Plan) -> Result<()> {

@@ -162,6 +162,7 @@ impl Mirror {
             linkless: self.routes.linkless(|ifindex| self.is_up(ifindex)),
             neighbours: self.neighbours.iter().filter_map(|(&key, entry)| Some((key, entry.mac?))).collect(),
             veths: BTreeMap::new(),
+            peers: BTreeMap::new(),
         }
     }
 }
@@ -181,7 +182,7 @@ fn is_main(route: &RouteMessage) -> bool {
 }
 
 /// `None` for a wireless event, which describes no link.
-fn parse_link(message: &LinkMessage) -> Option<Link> {
+pub fn parse_link(message: &LinkMessage) -> Option<Link> {
     let mut link =
         Link { up: message.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp), ..Link::default() };
     let mut is_parent_elsewhere = false;

@@ -32,7 +32,7 @@ use ulb_core::network::Network;
 pub use self::filters::TcFilter;
 use self::follower::FollowerHandle;
 pub use self::rules::{Rule, source_rules};
-pub use self::veths::veths_by_peer_address;
+pub use self::veths::{peers_by_address, veths_by_peer_address};
 pub use self::xdp::reason_against_native_xdp;
 
 /// An rtnetlink connection. It belongs to the network namespace of the thread that polls it.

@@ -78,6 +78,7 @@ pub fn balancer(config: &BalancerConfig, node: Option<&str>) -> Balancer {
             ulb_crds::ReplyPath::Direct => ReplyPath::Direct,
             ulb_crds::ReplyPath::ViaIngress => ReplyPath::ViaIngress,
         },
+        redirects: config.delivery == ulb_crds::Delivery::Redirect,
         proxy_protocol,
         connection_id: connection_id(config.connection_id),
         health_check: config.health_check.as_ref().map(|check| health_check(check, proxy_protocol)),

@@ -17,6 +17,7 @@ mod model;
 mod own_ports;
 mod paths;
 mod proxy_protocol;
+mod redirect;
 mod reply_sources;
 mod snat;
 mod sweeps;

@@ -301,6 +301,8 @@ pub enum Check {
     ReplySource,
     #[strum(serialize = "reply-route")]
     ReplyRoute,
+    #[strum(serialize = "redirect")]
+    Redirect,
     #[strum(serialize = "strict-arp")]
     StrictArp,
     #[strum(serialize = "bgp")]

@@ -9,7 +9,7 @@ use serde_reflection::{
 };
 use ulb_crds::config::{BackendsConfig, BalancerConfig, ClusterConfig, PeerAddress, PortTarget, Routing};
 use ulb_crds::report::NodeReport;
-use ulb_crds::{AffinityBy, Algorithm, GatewayFamily, ProbeProtocol, ProxyProtocol, ReplyPath};
+use ulb_crds::{AffinityBy, Algorithm, Delivery, GatewayFamily, ProbeProtocol, ProxyProtocol, ReplyPath};
 use ulb_public_names::{Names, check};
 
 /// These types are strings in JSON, but the tracer sees their binary form.
@@ -35,6 +35,7 @@ fn trace() -> Result<([Format; 3], Registry), Error> {
     tracer.trace_simple_type::<AffinityBy>()?;
     tracer.trace_simple_type::<Algorithm>()?;
     tracer.trace_simple_type::<BackendsConfig>()?;
+    tracer.trace_simple_type::<Delivery>()?;
     tracer.trace_simple_type::<GatewayFamily>()?;
     tracer.trace_simple_type::<PeerAddress>()?;
     tracer.trace_simple_type::<PortTarget>()?;

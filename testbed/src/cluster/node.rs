@@ -139,6 +139,11 @@ impl Node {
         Ok(())
     }
 
+    /// This node's end of a pod's veth.
+    pub fn veth_of(&self, pod: &Pod) -> Result<crate::Interface> {
+        Ok(self.interface(&self.veth_and_netns(pod)?.0))
+    }
+
     /// Records what one of this node's pods sends and receives. From now on the node finishes every
     /// checksum on the way to that pod, as a real cable would have it, so that they can be judged.
     pub fn capture(&self, pod: &Pod) -> Result<Capture> {

@@ -1,6 +1,6 @@
 //! The paths through a cluster.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Check, Endpoint, FROM_RAW_FRAMES, FROM_SOCKETS, Netns, PORTS, Path};
@@ -25,7 +25,12 @@ enum Backend {
 
 impl<'a> ClusterPaths<'a> {
     pub fn to_pod(tenant: &'a Tenant, node: &str) -> Result<Self> {
-        let (mut pods, second_vips) = balance_pods(tenant, &[manifests::pod("backend", node)], json!({}))?;
+        Self::to_pod_with(tenant, node, json!({}))
+    }
+
+    /// `fields` go into the balancer's spec.
+    pub fn to_pod_with(tenant: &'a Tenant, node: &str, fields: Value) -> Result<Self> {
+        let (mut pods, second_vips) = balance_pods(tenant, &[manifests::pod("backend", node)], fields)?;
         let pod = pods.remove(0);
         let backend_node = tenant.cluster.node_of(&pod)?;
         // Starting a capture turns checksum offload off on the link into the pod.
@@ -135,10 +140,22 @@ impl<'a> ClusterPaths<'a> {
         apply_balancer(self.tenant, self.second_vips, json!({"replyPath": path}))
     }
 
-    /// Gives a balancer of pods `proxyProtocol: V2`, and the default `replyPath`.
+    /// Fails if the pod's node tracks any flow from the client to the pod.
+    pub fn ensure_untracked(&self) -> Result<()> {
+        let Backend::Pod(pod) = &self.backend else { return Ok(()) };
+        for (client, pod) in self.tenant.client.addresses.iter().zip(&pod.addresses) {
+            let flows =
+                self.backend_node.sh(&format!("conntrack --dump --orig-src {client} --orig-dst {pod}"))?;
+            ensure!(flows.is_empty(), "conntrack has {flows}");
+        }
+        Ok(())
+    }
+
+    /// Gives a balancer of pods `proxyProtocol: V2`, and the default `replyPath`. It keeps its `delivery`.
     pub fn use_proxy_protocol(&mut self) -> Result<()> {
         self.proxy_protocol = true;
-        apply_balancer(self.tenant, self.second_vips, json!({"proxyProtocol": "V2"}))?;
+        let delivery = self.tenant.object("echo")?["spec"]["delivery"].take();
+        apply_balancer(self.tenant, self.second_vips, json!({"proxyProtocol": "V2", "delivery": delivery}))?;
         self.tenant.wait_until_ready("echo")
     }
 }

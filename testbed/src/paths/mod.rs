@@ -3,6 +3,7 @@
 //! The balancer has [`PORTS`] on two VIPs, and one backend. A veth does not verify checksums, so the checks
 //! do that on the captured bytes. The links into the client and the backend must have checksum offload off.
 
+mod conntrack;
 mod datagrams;
 mod flow;
 mod fragments;
@@ -123,6 +124,18 @@ pub const FLOODS: &[Check] =
 
 /// Checks for a backend whose MTU, [`Path::mtu`], is below the client's 1500.
 pub const LOW_BACKEND_MTU: &[Check] = checks![mtu::a_low_backend_mtu_causes_fragments_or_too_big];
+
+/// A quick selection. It sends no fragments out of order: those stay in a node's reassembly memory for up to a
+/// minute, and a shared cluster has little of that left.
+pub const QUICK: &[Check] = checks![
+    datagrams::every_size_arrives_whole,
+    datagrams::gso_packets_arrive_as_datagrams,
+    fragments::a_kernels_fragments_arrive_whole,
+    icmp::a_closed_port_is_reported_both_ways,
+];
+
+/// Checks for a pod that gets its packets by redirect.
+pub const UNTRACKED: &[Check] = checks![conntrack::a_flow_makes_no_entry];
 
 /// Checks for nodes with a router between them, whose MTU is from 1,280 to 1,400.
 pub const LOW_PATH_MTU: &[Check] = checks![hand_offs::a_low_path_mtu_between_nodes_causes_no_silent_loss];

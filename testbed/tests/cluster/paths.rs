@@ -15,6 +15,18 @@ fn every_kind_of_packet_reaches_a_local_and_a_remote_pod() -> Result<()> {
 }
 
 #[test]
+fn by_redirect_packets_reach_a_pod_past_conntrack() -> Result<()> {
+    shared(|tenant| {
+        let to_pod = ClusterPaths::to_pod_with(tenant, "node2", json!({"delivery": "Redirect"}))?;
+        tenant.wait_until_serving("echo", &tenant.wait_for_pods(1)?)?;
+        paths::ensure_no_failures(
+            &to_pod.failures_through_each_node(false, &[paths::QUICK, paths::UNTRACKED])?,
+        )?;
+        to_pod.ensure_untracked()
+    })
+}
+
+#[test]
 fn every_kind_of_packet_reaches_an_outside_server() -> Result<()> {
     shared(|tenant| {
         let node = &tenant.cluster.nodes[0];

@@ -18,6 +18,7 @@ mod own_ports;
 mod path_mtu;
 mod pod_networks;
 mod pods;
+mod redirect;
 mod routing;
 mod silent_node;
 mod take_over;

@@ -39,6 +39,8 @@ pub struct SkbContext {
     pub mark: Mark,
     pub kind: Kind,
     pub hook: Hook,
+    /// For a packet that is redirected into a pod: whether it may be a GSO packet, or lack its checksum.
+    pub is_offloaded: bool,
     pub buffer: Buffer,
 }
 

@@ -6,12 +6,14 @@
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
-use ulb_layout::table::Key;
-use ulb_layout::{Delivery, Endpoint, Flow, Port, PortStamp};
+use ulb_decide::PacketFlags;
+use ulb_layout::table::{Key, Value};
+use ulb_layout::{Delivery, Endpoint, Flow, Frontend, Location, Port, PortStamp};
 
+use super::action::TcAction;
 use super::context::SkbContext;
-use super::nat;
 use super::skb::Skb;
+use super::{nat, pod_veth};
 use crate::ip::End;
 use crate::maps::{self, HostRef};
 use crate::recent::Recent;
@@ -22,28 +24,94 @@ use crate::{own_client, reply_record};
 #[map]
 static MASQUERADED_AT: Array<u64> = Array::pinned(1, 0);
 
-/// Notes a datagram that goes from an uplink to the kernel's stack, after any DNAT. Returns its stamp if it is
-/// a delivery, and else 0.
+/// What became of a packet that XDP may have delivered.
+#[repr(u32)]
+#[derive(Clone, Copy, PartialEq)]
+pub enum Resumed {
+    /// ulb has not just delivered any packet of its flow.
+    NoDelivery,
+    /// It needs the whole decision.
+    Undecided,
+    ToStack,
+    Redirected,
+    Dropped,
+}
+
+/// Takes up a plain datagram that has come through XDP. If its reply record is fresh, XDP has done its DNAT.
+/// At most, a client that has just used the VIP has sent the same packet to the pod's own address.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_resume_delivery(skb: &Skb, ctx: &mut SkbContext) -> Resumed {
+    let (Some(ctx), Some(host)) = (non_null(ctx), HostRef::get()) else { return Resumed::Undecided };
+    if let Some(recent) = Recent::of(host, &ctx.packet.flow.source) {
+        recent.prefetch();
+    }
+    let record = reply_record::of_delivery(&mut ctx.packet.flow);
+    let Some(frontend) = maps::frontend(record.frontend()) else { return Resumed::NoDelivery };
+    // The address of a backend on the host's network may be a VIP too.
+    let Some(backend) =
+        maps::backend(record.backend()).filter(|it| matches!(it.location(), Location::Local(Some(_))))
+    else {
+        return Resumed::Undecided;
+    };
+    note_delivery(host, &ctx.packet.flow, &frontend, record);
+    // The stack sends the errors about a packet whose TTL a hand-off has used up.
+    if backend.redirect().is_none()
+        || ctx.packet.is(PacketFlags::TTL_EXCEEDED | PacketFlags::MALFORMED)
+        || backend.is_too_big_to_redirect(ctx.wire_length(skb))
+    {
+        ctx.last_stamp = stamp(skb, host, &ctx.packet.flow);
+        return Resumed::ToStack;
+    }
+    (ctx.packet.frontend, ctx.packet.backend) = (frontend.id, backend.id);
+    if pod_veth::enter_after_xdp(skb, ctx) == TcAction::Redirect {
+        Resumed::Redirected
+    } else {
+        Resumed::Dropped
+    }
+}
+
+/// Notes a datagram that goes from an uplink to a pod or the kernel's stack, after any DNAT. Returns its stamp if
+/// it is a delivery, and else 0.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn ulb_note_arrival(skb: &Skb, flow: &mut Flow) -> u32 {
     let (Some(flow), Some(host)) = (non_null(flow), HostRef::get()) else { return 0 };
-    let Some(recent) = Recent::of(host, &flow.source) else { return 0 };
     let record = reply_record::of_delivery(flow);
-    let Some(frontend) = maps::frontend(record.frontend()) else {
-        // Tunnels between nodes use so many source ports that they would take every slot.
-        if maps::get(&maps::NODES, &flow.source.address).is_none() {
-            recent.note_other_traffic(host);
-        }
-        return 0;
-    };
+    let Some(frontend) = maps::frontend(record.frontend()) else { return ulb_note_other_arrival(flow) };
+    note_delivery(host, flow, &frontend, record);
+    stamp(skb, host, flow)
+}
+
+/// As [`ulb_note_arrival`], for a datagram that is no delivery.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn ulb_note_other_arrival(flow: &mut Flow) -> u32 {
+    // Tunnels between nodes use so many source ports that they would take every slot.
+    if let (Some(flow), Some(host)) = (non_null(flow), HostRef::get())
+        && maps::get(&maps::NODES, &flow.source.address).is_none()
+        && let Some(recent) = Recent::of(host, &flow.source)
+    {
+        recent.note_other_traffic(host);
+    }
+    0
+}
+
+#[inline(always)]
+fn note_delivery(host: HostRef, flow: &Flow, frontend: &Frontend, record: Value) {
     let delivery = Delivery::new(record.backend(), flow.destination.port(), record.tick());
-    recent.note_delivery(delivery);
+    if let Some(recent) = Recent::of(host, &flow.source) {
+        recent.note_delivery(delivery);
+    }
     if frontend.client_port_mask == 0
         && let Some(of_address) = Recent::with_port(host, &flow.source, Port::NONE)
     {
         of_address.note_delivery(delivery);
     }
+}
+
+#[inline(always)]
+fn stamp(skb: &Skb, host: HostRef, flow: &Flow) -> u32 {
     let PortStamp(stamp) = PortStamp::new(flow.source.port(), salt(host, flow));
     skb.set_flow_hash(stamp);
     stamp

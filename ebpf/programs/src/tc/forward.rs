@@ -3,6 +3,7 @@
 
 mod hairpin;
 mod proxy_protocol;
+mod redirect;
 mod snat;
 mod this_host;
 
@@ -149,19 +150,24 @@ impl Forwarder<'_> {
 
     #[inline(always)]
     fn deliver(&mut self, link: Option<&PodLink>) -> Result<TcAction, Failure> {
-        if self.lacks_proxy_header() {
+        if let Some((_, mtu)) = self.backend.redirect() {
+            self.check_redirect(mtu)?;
+            self.ctx.is_offloaded = self.skb.gso_size() != 0 || self.ctx.checksum_may_be_partial();
+        } else if self.lacks_proxy_header() {
             self.check_mtu_of(link)?;
-            self.add_proxy_header()?;
         }
-        if self.ctx.forwarding.is_own {
-            if link.is_some() && self.ctx.packet.flow.source.address == self.backend.address {
-                // The pod would drop a packet from its own address.
-                let port = self.ctx.packet.flow.source.port();
-                self.rewrite(End::Source, Endpoint::new(self.ctx.datagram.destination, port), 0)?;
-            }
-            if own_interface(&self.ctx.packet.flow.source.address).is_some() {
-                return self.deliver_from_this_host(link);
-            }
+        self.add_proxy_header()?;
+        let is_own = self.ctx.forwarding.is_own;
+        if is_own && link.is_some() && self.ctx.packet.flow.source.address == self.backend.address {
+            // The pod would drop a packet from its own address.
+            let port = self.ctx.packet.flow.source.port();
+            self.rewrite(End::Source, Endpoint::new(self.ctx.datagram.destination, port), 0)?;
+        }
+        if self.backend.redirect().is_some() {
+            return self.redirect_into_pod(link);
+        }
+        if is_own && own_interface(&self.ctx.packet.flow.source.address).is_some() {
+            return self.deliver_from_this_host(link);
         }
         self.dnat(Path::Local(link))?;
         if self.ctx.kind == Kind::IcmpError
@@ -281,6 +287,11 @@ impl Forwarder<'_> {
 
     #[inline(always)]
     fn dnat(&mut self, path: Path) -> Result<(), DropReason> {
+        self.dnat_with_hops(path, path.hops())
+    }
+
+    #[inline(always)]
+    fn dnat_with_hops(&mut self, path: Path, hops: u8) -> Result<(), DropReason> {
         let flow = &self.ctx.packet.flow;
         let port = if self.ctx.kind == Kind::Udp {
             let ends = (|| flow.source, flow.destination.port());
@@ -289,7 +300,7 @@ impl Forwarder<'_> {
             self.backend.port_for(&self.frontend, flow.destination.port()).unwrap_or_default()
         };
         self.observe(path.decision());
-        self.rewrite(End::Destination, Endpoint::new(self.backend.address, port), path.hops())
+        self.rewrite(End::Destination, Endpoint::new(self.backend.address, port), hops)
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@
 use core::cell::Cell;
 
 use super::skb::Skb;
+use crate::ethernet::ETHERNET;
 use crate::ip::{IpHeader, PROTOCOL_FRAGMENT, PROTOCOL_ICMP_V4, PROTOCOL_ICMP_V6, PROTOCOL_UDP, V4, V6};
 use crate::verifier::non_null;
 
@@ -105,7 +106,25 @@ impl Headers {
     }
 
     #[inline(always)]
+    fn peek<const F: usize>(&self, skb: &Skb) -> bool {
+        if F == V4 {
+            skb.peek_at_ip::<{ IpHeader::<V4>::WITH_UDP / 4 }>(&self.words)
+        } else {
+            skb.peek_at_ip::<{ IpHeader::<V6>::WITH_UDP / 4 }>(&self.words)
+        }
+    }
+
+    #[inline(always)]
     fn read<const F: usize>(&mut self, skb: &Skb) -> Option<()> {
+        if self.start == ETHERNET as u32 && self.peek::<F>(skb) && self.ip::<F>().is_plain_udp() {
+            let transport = (ETHERNET + IpHeader::<F>::LENGTH) as u32;
+            (self.transport, self.data, self.fragment) = (transport, transport, 0);
+            (self.protocol, self.data_protocol) = (PROTOCOL_UDP, PROTOCOL_UDP);
+            if F == V4 {
+                self.id = self.ip::<F>().fragment_fields().0.into();
+            }
+            return Some(());
+        }
         let ip = self.ip::<F>();
         skb.load_header(self.start, ip.ip_bytes()).then_some(())?;
         (self.protocol, self.transport) = (ip.protocol()?, self.start + ip.header_length());

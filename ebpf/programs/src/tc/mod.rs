@@ -22,6 +22,7 @@ mod own_clients;
 mod parse;
 mod path_mtu;
 mod ping;
+mod pod_veth;
 mod proxy_protocol;
 mod skb;
 mod snat;
@@ -30,10 +31,11 @@ mod untranslated;
 
 use aya_ebpf::programs::TcContext;
 use ulb_decide::PacketFlags;
-use ulb_layout::{DropReason, Features, LOOPBACK, VipFlags};
+use ulb_layout::{DropReason, Features, LOOPBACK, UplinkMode, VipFlags};
 
 use self::action::TcAction;
 use self::context::{Hook, Kind, SkbContext, SkbContextSlot};
+use self::delivery::Resumed;
 use self::forwarding::Operation;
 use self::parse::parse;
 use self::skb::Mark;
@@ -80,14 +82,31 @@ pub fn uplink_in(skb: &Skb, slot: SkbContextSlot) -> TcAction {
         Kind::IcmpQuery => neighbour::handle_ndp(skb, host, ctx),
         _ if !skb.is_for_this_host() => TcAction::Next,
         Kind::IcmpError if path_mtu::is_about_a_hand_off(host, ctx) => path_mtu::relay_to_sender(skb, ctx),
-        _ => {
-            let action = handle(skb, ctx, |ctx| decide::from_uplink(skb, host, ctx));
-            if action == TcAction::Next {
-                note_arrival(skb, host, ctx);
-            }
-            action
-        }
+        _ => from_uplink(skb, host, ctx),
     }
+}
+
+#[inline(always)]
+fn from_uplink(skb: &Skb, host: HostRef, ctx: &mut SkbContext) -> TcAction {
+    let may_be_delivered = ctx.kind == Kind::Udp
+        && host.has(Features::LOCAL_BACKENDS)
+        && !ctx.headers.is_fragment()
+        && !ctx.mark.is_turned()
+        && host.uplink(skb.ifindex()).is_some_and(|uplink| uplink.mode != UplinkMode::NO_XDP);
+    let resumed = if may_be_delivered { delivery::ulb_resume_delivery(skb, ctx) } else { Resumed::Undecided };
+    match resumed {
+        Resumed::ToStack => return TcAction::Next,
+        Resumed::Redirected => return TcAction::Redirect,
+        Resumed::Dropped => return TcAction::Drop,
+        Resumed::NoDelivery | Resumed::Undecided => {}
+    }
+    let action = handle(skb, ctx, |ctx| decide::from_uplink(skb, host, ctx));
+    if resumed == Resumed::NoDelivery && ctx.forwarding.operation == Operation::Pass {
+        ctx.last_stamp = delivery::ulb_note_other_arrival(&mut ctx.packet.flow);
+    } else if action == TcAction::Next {
+        note_arrival(skb, host, ctx);
+    }
+    action
 }
 
 #[inline(always)]

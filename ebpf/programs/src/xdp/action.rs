@@ -9,7 +9,7 @@ pub enum XdpAction {
     /// The frame is unchanged and uncounted. Either it is not ulb's, or it needs the kernel's help, and the
     /// TC program on the same interface takes it up.
     LeaveToTc = XDP_PASS,
-    /// The packet has had its DNAT, and the kernel's stack routes it to the pod.
+    /// The packet has had its DNAT, and TC redirects it into the pod or lets the kernel's stack route it.
     Deliver = 0x100 | XDP_PASS,
     /// Whoever chooses this counts the drop, unless a helper that can't fail has failed.
     Drop = XDP_DROP,

@@ -41,7 +41,8 @@ pub fn to_local_pod<const F: usize>(
 ) -> XdpAction {
     // Only TC delivers to a backend on the host's network. The host's address may be a VIP too, and TC would
     // then take a packet that XDP has delivered for a new one.
-    if link.is_none() {
+    // TC also fragments what is too big to be redirected, or tells its sender.
+    if link.is_none() || backend.is_too_big_to_redirect(ip.total_length()) {
         return XdpAction::LeaveToTc;
     }
     let path = Path::Local(link);

@@ -153,9 +153,12 @@ fn deliver<const O: usize, const F: usize>(
     };
     // As in `dnat::to_local_pod`, a backend on the host's network is left to TC.
     let Location::Local(link @ Some(_)) = backend.get().location() else { return XdpAction::LeaveToTc };
-    // So is a packet whose source the node or the pod would take for its own.
+    // So is a packet whose source the node or the pod would take for its own, or that is too big to redirect.
     let client = &packet.flow.source.address;
-    if *client == backend.address || own_client::own_interface(client).is_some() {
+    if backend.is_too_big_to_redirect(ip.total_length())
+        || *client == backend.address
+        || own_client::own_interface(client).is_some()
+    {
         return XdpAction::LeaveToTc;
     }
     inner_ethernet.set_macs(&ethernet.macs());

@@ -63,6 +63,8 @@ pub struct Balancer {
     pub rebalance_rate: Option<u32>,
     pub limits: Limits,
     pub reply_path: ReplyPath,
+    /// Whether packets enter a pod that has a veth past the kernel's stack.
+    pub redirects: bool,
     /// Whether each datagram to a backend starts with a PROXY header.
     pub proxy_protocol: bool,
     pub connection_id: Option<IdFormat>,

@@ -10,7 +10,7 @@ use ulb_layout::snat::SnatPool;
 use ulb_layout::{Backend, BackendGroup, Frontend, FrontendFlags, HomeSet, MAX_PORTS, Port, Scheduler};
 
 use super::take_over::TakeOvers;
-use super::{host, own_ports, pod_link, shares};
+use super::{host, own_ports, pod_link, redirect, shares};
 use crate::desired::{
     self, Affinity, Algorithm, BackendState, Balancer, Cluster, Place, PortRange, ReplyPath, Roles,
 };
@@ -96,7 +96,7 @@ impl Draft {
             ranges.iter().copied().filter(|range| Family::of(range.addr()) == family).collect()
         };
         let homes = context.roles.homes.get(&balancer.uid).zip(context.cluster);
-        let backends = backends(balancer, family, &slots, context);
+        let backends = backends(balancer, family, &slots, old, context);
         let desired: Vec<_> = backends.iter().map(|backend| &balancer.backends[backend.index]).collect();
         Some(Self {
             family,
@@ -153,7 +153,13 @@ fn snat_address(balancer: &Balancer, vip: &desired::Vip) -> Frontend {
     }
 }
 
-fn backends(balancer: &Balancer, family: Family, slots: &[u8], context: &DraftContext) -> Vec<DraftBackend> {
+fn backends(
+    balancer: &Balancer,
+    family: Family,
+    slots: &[u8],
+    old: &GroupImage,
+    context: &DraftContext,
+) -> Vec<DraftBackend> {
     let mut seen = HashSet::with_capacity(balancer.backends.len());
     let of_family =
         balancer.backends.iter().enumerate().filter(|(_, backend)| Family::of(backend.address) == family);
@@ -162,7 +168,7 @@ fn backends(balancer: &Balancer, family: Family, slots: &[u8], context: &DraftCo
     let named = balancer.server_ids(family);
     let draft = |(index, backend): (usize, &desired::Backend)| {
         let server_id = backend.server_id.filter(|id| named.get(id) == Some(&index));
-        let entry = backend_entry(balancer, backend, slots, context);
+        let entry = backend_entry(balancer, backend, slots, old, context);
         let entry = own_ports::with_blocks(entry, balancer, slots, server_id);
         DraftBackend { index, entry, weight: backend.weight, server_id }
     };
@@ -223,10 +229,14 @@ fn backend_entry(
     balancer: &Balancer,
     backend: &desired::Backend,
     slots: &[u8],
+    old: &GroupImage,
     context: &DraftContext,
 ) -> Backend {
     let mut entry = locate(balancer, backend, context);
     entry.identity = balancer.backend_digest(Family::of(backend.address), &backend.identity);
+    if balancer.redirects {
+        entry = redirect::apply(entry, backend.state, old, context.network);
+    }
     for (port, slot) in backend.ports.iter().zip(slots) {
         entry.ports[usize::from(*slot)] = port.map_or(Port::NONE, Port::new);
     }

@@ -17,6 +17,7 @@ mod own_ports;
 mod placer;
 mod planner;
 mod pod_link;
+pub mod redirect;
 mod shares;
 mod take_over;
 mod touched;

@@ -17,7 +17,7 @@ use ulb_core::programmed::Programmed;
 use super::facts::{AgentState, HostFacts, TableFacts, UplinkFacts};
 use super::firewall;
 use super::paths::{self, PathFacts, UplinkSettings};
-use super::reverse_path;
+use super::{redirect, reverse_path};
 use crate::dataplane::{Hook, is_on_bpffs};
 use crate::inspect::agent::Agent;
 use crate::inspect::subject::full_name;
@@ -60,13 +60,17 @@ pub fn facts(agent: Option<&Agent>, pin_dir: &Path) -> Result<HostFacts> {
     let forwarding_off: Vec<_> = switches.filter(|name| sysctl(&name.replace('.', "/")) == Some(0)).collect();
     let attached = programmed.iter().flat_map(|programmed| &programmed.uplinks);
     let vips: Vec<_> = balancers().flat_map(|it| &it.vips).map(|vip| vip.address).collect();
-    let of_balancers = paths::evaluate(&PathFacts {
+    let mut of_balancers = paths::evaluate(&PathFacts {
         desired: &desired,
         network: &network,
         uplinks: attached.map(|uplink| (uplink.ifindex, settings(&uplink.name))).collect(),
         rules: source_rules(&vips, |ifindex| network.links.get(&ifindex).is_some_and(|link| link.up))?,
         forwarding_off: &forwarding_off,
     });
+    if let Some((agent, node)) = agent.zip(this_node) {
+        let snapshot = agent.inspector.snapshot.borrow().clone();
+        of_balancers.extend(redirect::fallbacks(&snapshot, node));
+    }
     let routes = agent.map(Agent::routes).unwrap_or_default();
     Ok(HostFacts {
         of_balancers,

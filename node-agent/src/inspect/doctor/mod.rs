@@ -8,6 +8,7 @@ mod gather;
 mod host;
 mod pair;
 mod paths;
+mod redirect;
 mod reverse_path;
 mod routing;
 #[cfg(test)]

@@ -132,6 +132,10 @@ impl Narrator<'_> {
             Path::Outside(_) => {
                 "It is an outside server, whose answers must come back through this host.".into()
             }
+            Path::Local(_) if backend.entry.redirect().is_some() => {
+                "It is on this host, and gets the packet by redirect, past the firewall and NetworkPolicy."
+                    .into()
+            }
             Path::Local(_) => "It is on this host, so the firewall and NetworkPolicy apply next.".into(),
             Path::HandOff { .. } => format!("It is on {next}, whose firewall must admit the hand-off port."),
         });

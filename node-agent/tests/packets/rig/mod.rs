@@ -147,6 +147,11 @@ impl Rig<'_> {
         self.planner = planner_from(self.maps());
     }
 
+    /// Moves this thread into the scene's network namespace.
+    pub fn enter_network(&self) {
+        self.loaded.namespace.enter();
+    }
+
     pub fn set_forwarding(&self, on: bool) {
         self.loaded.namespace.set_forwarding(on);
     }

@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use ulb_crds::FaultReason;
 use ulb_crds::config::{BackendsConfig, BalancerConfig};
+use ulb_crds::{Delivery, FaultReason};
 
 use crate::decide::allocate::Addresses;
 use crate::decide::fault::{Fault, some_of};
@@ -31,6 +31,14 @@ pub fn check(
         && let Some(server) = servers.iter().find(|server| !is_granted(&server.address))
     {
         return Err(refusal(server.address, &config.namespace, &grant.static_backends, "staticBackends"));
+    }
+    if config.delivery == Delivery::Redirect && !grant.redirect_delivery {
+        let message = format!(
+            "delivery: Redirect skips ingress NetworkPolicy, and is not granted to namespace {0}. Remove it, or ask an \
+             administrator to set the chart's grants.{0}.redirectDelivery to true.",
+            config.namespace
+        );
+        return Err(Fault::new(FaultReason::NotGranted, message));
     }
     // A range may span several granted ones.
     let targets = IpNet::aggregate(&grant.server_initiated);

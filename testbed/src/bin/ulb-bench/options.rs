@@ -36,6 +36,9 @@ pub struct Options {
     /// How many associations are copied from node to node.
     #[arg(long, value_name = "N", default_value_t = 1 << 20, value_parser = value_parser!(u32).range(1..=1 << 20))]
     pub copies: u32,
+    /// How many clients ask a pod once each, by redirect.
+    #[arg(long, value_name = "N", default_value_t = 1 << 20, value_parser = value_parser!(u32).range(1..=1 << 20))]
+    pub pod_clients: u32,
     /// Put the results into docs/performance.md. Other parts keep their figures there.
     #[arg(long)]
     pub publish: bool,

@@ -1,6 +1,6 @@
 //! The skb's metadata.
 
-use core::cell::UnsafeCell;
+use core::cell::{Cell, UnsafeCell};
 
 use aya_ebpf::programs::TcContext;
 use aya_ebpf::{bindings, helpers};
@@ -25,7 +25,7 @@ unsafe impl ProgramContext for Skb {}
 
 /// The verifier accepts only whole loads from the context, with the offset in the instruction. The compiler
 /// would compute the address of a field that is read often ahead of its loads.
-macro_rules! field {
+macro_rules! wide_field {
     ($skb:expr, $field:ident) => {{
         let value: u64;
         // SAFETY: an `Skb` is the kernel's context for this run, and all of the fields read here have 32 bits.
@@ -38,8 +38,14 @@ macro_rules! field {
                 options(nostack, readonly),
             );
         }
-        value as u32
+        value
     }};
+}
+
+macro_rules! field {
+    ($skb:expr, $field:ident) => {
+        wide_field!($skb, $field) as u32
+    };
 }
 
 impl Skb {
@@ -54,6 +60,21 @@ impl Skb {
     #[inline(always)]
     pub(super) fn as_ptr(&self) -> *mut bindings::__sk_buff {
         self.0.get()
+    }
+
+    /// Copies the `N` words behind the Ethernet header, if they lie in the skb's linear part. This calls no helper.
+    #[inline(always)]
+    pub fn peek_at_ip<const N: usize>(&self, into: &[Cell<u32>]) -> bool {
+        // The verifier turns these two loads into those of pointers.
+        let (start, end) = (wide_field!(self, data) as usize, wide_field!(self, data_end) as usize);
+        if start + ETHERNET + 4 * N > end {
+            return false;
+        }
+        for (index, word) in into.iter().take(N).enumerate() {
+            // SAFETY: within the bounds that were just checked.
+            word.set(unsafe { ((start + ETHERNET) as *const u32).add(index).read_unaligned() });
+        }
+        true
     }
 
     /// 0 for a VLAN's frame, which belongs to another interface. A tag with the id 0 gives only a priority.

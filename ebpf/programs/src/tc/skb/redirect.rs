@@ -56,6 +56,13 @@ impl Skb {
         })
     }
 
+    /// Has the packet come in at the other end of that veth, in the same pass. Only an ingress hook can do this.
+    #[inline(always)]
+    pub fn redirect_to_peer(&self, ifindex: u32) -> TcAction {
+        // SAFETY: the helper takes any interface index.
+        TcAction::of_redirect(unsafe { helpers::bpf_redirect_peer(ifindex, 0) })
+    }
+
     /// Injects the packet as if it had come in on that interface.
     #[inline(always)]
     pub fn redirect_to_ingress(&self, ifindex: u32) -> TcAction {

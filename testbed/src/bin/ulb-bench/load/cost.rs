@@ -126,8 +126,10 @@ impl Route<'_> {
 
     fn turn(&self, core: Core) -> Result<Turn> {
         let (arrived_before, cpu_before) = ((self.arrived)()?, self.cpu()?);
-        let generator = &self.generator;
-        let sent = core.run(|| generator.flood()).with_context(|| format!("send through {}", self.name))?;
+        let (generator, stages) = (&self.generator, self.processes.len());
+        // Each of the route's threads may have to pass the last batch on to the next.
+        let flood = || generator.flood().inspect(|_| (1..stages).for_each(|_| std::thread::yield_now()));
+        let sent = core.run(flood).with_context(|| format!("send through {}", self.name))?;
         let (arrived, cpu) = ((self.arrived)()? - arrived_before, self.cpu()? - cpu_before);
         ensure!(arrived > 0, "none of {sent} packets came through {}", self.name);
         ensure!(!cpu.is_zero(), "packets came through {} past its receiving thread", self.name);

@@ -50,15 +50,15 @@ impl Generator {
         Self::sending(from, Frames::Listed(frames), flows.len().try_into()?)
     }
 
+    /// As [`Self::of_flows`], from an interface of this thread's network to the neighbour with that MAC address.
+    pub fn of_flows_here(interface: &str, neighbour: &str, flows: &[Flow]) -> Result<Self> {
+        let ((socket, own), other) = (open_here(interface)?, parse_mac(neighbour)?);
+        let frames = Frames::Listed(flows.iter().map(|flow| frame(own, other, *flow)).collect());
+        Ok(Self { socket, frames, clients: 0..flows.len().try_into()?, draws: 0.into() })
+    }
+
     fn sending(from: &Interface, frames: Frames, clients: u32) -> Result<Self> {
-        let socket = from.host().enter(|| {
-            let mut ours = getifaddrs()?.filter(|entry| entry.interface_name == from.name());
-            let link =
-                ours.find_map(|entry| entry.address?.as_link_addr().copied()).context("no interface")?;
-            let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
-            bind(socket.as_raw_fd(), &link)?;
-            Ok(socket)
-        })?;
+        let (socket, _) = from.host().enter(|| open_here(from.name()))?;
         Ok(Self { socket, frames, clients: 0..clients, draws: 0.into() })
     }
 
@@ -103,17 +103,28 @@ impl Generator {
     }
 
     /// Sends a packet from each client, and then lets the core's other threads forward them.
-    pub(super) fn send_batch(&self, clients: impl Iterator<Item = u32>) -> Result<()> {
-        for client in clients {
-            let frame = match &self.frames {
-                Frames::Template(template) => frame_of(client, *template),
-                Frames::Listed(frames) => frames[client as usize],
-            };
-            send(self.socket.as_raw_fd(), &frame, MsgFlags::empty())?;
-        }
+    pub fn send_batch(&self, mut clients: impl Iterator<Item = u32>) -> Result<()> {
+        clients.try_for_each(|client| self.send(client))?;
         std::thread::yield_now();
         Ok(())
     }
+
+    pub(super) fn send(&self, client: u32) -> nix::Result<()> {
+        let frame = match &self.frames {
+            Frames::Template(template) => frame_of(client, *template),
+            Frames::Listed(frames) => frames[client as usize],
+        };
+        send(self.socket.as_raw_fd(), &frame, MsgFlags::empty()).map(drop)
+    }
+}
+
+/// A packet socket on the interface, and the interface's MAC address.
+fn open_here(interface: &str) -> Result<(OwnedFd, [u8; 6])> {
+    let mut ours = getifaddrs()?.filter(|entry| entry.interface_name == interface);
+    let link = ours.find_map(|entry| entry.address?.as_link_addr().copied()).context("no interface")?;
+    let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
+    bind(socket.as_raw_fd(), &link)?;
+    Ok((socket, link.addr().context("the interface has no MAC address")?))
 }
 
 /// Clients are 100.64.0.0/16, on a few ports. Each word that is filled in gets its complement
@@ -153,7 +164,10 @@ fn checksum(bytes: &[u8]) -> [u8; 2] {
 }
 
 pub(super) fn mac(interface: &Interface) -> Result<[u8; 6]> {
-    let text = interface.mac()?;
+    parse_mac(&interface.mac()?)
+}
+
+fn parse_mac(text: &str) -> Result<[u8; 6]> {
     let bytes = text.split(':').map(|byte| u8::from_str_radix(byte, 16)).collect::<Result<Vec<_>, _>>()?;
     bytes.try_into().map_err(|_| anyhow!("{text} is no MAC address"))
 }

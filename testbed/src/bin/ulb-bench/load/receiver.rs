@@ -12,7 +12,7 @@ use ulb_testbed::Interface;
 use crate::cpu::{self, Core, processes_named};
 
 pub struct Receiver {
-    threads: Vec<u32>,
+    pub threads: Vec<u32>,
     switch: PathBuf,
 }
 
@@ -26,9 +26,15 @@ impl Receiver {
     pub fn on_cores(from: &Interface, to: &Interface, cores: &[Core]) -> Result<Self> {
         // Without XDP, a veth polls only with GRO on, and for a sender that has no offloads.
         from.set_checksum_offload(false)?;
+        Self::on(to, cores)
+    }
+
+    /// For a veth whose other end has no checksum offload.
+    pub fn on(to: &Interface, cores: &[Core]) -> Result<Self> {
         to.set_gro(true)?;
 
-        let name = format!("napi/{}-", to.name());
+        // The kernel cuts a thread's name short.
+        let name = format!("{:.15}", format!("napi/{}-", to.name()));
         let switch = to.host().path(&format!("/sys/class/net/{}/threaded", to.name()));
         let others = processes_named(&name)?;
         std::fs::write(&switch, "1").with_context(|| format!("write {}", switch.display()))?;

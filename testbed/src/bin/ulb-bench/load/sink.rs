@@ -55,6 +55,10 @@ impl Sink {
         Ok(Self { counters, _link: link })
     }
 
+    pub fn arrived_for_anyone(&self) -> Result<u64> {
+        Ok(self.counters.read()?.iter().flatten().sum())
+    }
+
     /// How many packets have come for these addresses.
     pub fn arrived(&self, addresses: &[Ipv4Addr]) -> Result<u64> {
         let counters = self.counters.read()?;
