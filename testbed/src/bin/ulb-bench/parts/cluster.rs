@@ -7,6 +7,7 @@ mod replies;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use nix::unistd::Pid;
 use ulb_testbed::Client;
 
 use self::redirected::{PROXY, Redirected, STACK, SYSTEMS};
@@ -96,7 +97,34 @@ fn costs(
     }
     let costs = compare(core, &routes, options.rounds)?.costs;
     highest_rates(options, &routes[SYSTEMS.len()..], findings)?;
+    overload(options, core, &onward[1], &routes[SYSTEMS.len()..], findings)?;
     Ok(costs)
+}
+
+/// The loss at the rate that the ingress node forwards, when the pod's node has a core of its own. `routes` are those
+/// of [`highest_rates`].
+fn overload(
+    options: &Options,
+    core: Core,
+    second_node: &Receiver,
+    routes: &[Route],
+    findings: &mut Findings,
+) -> Result<()> {
+    progress("Loss under overload");
+    let other_core = Core::all()?
+        .into_iter()
+        .find(|other| other.number() != core.number())
+        .context("the part `cluster` needs two CPUs")?;
+    for &thread in &second_node.threads {
+        other_core.take(Pid::from_raw(thread.try_into()?))?;
+    }
+    let title = "As fast as the ingress node forwards, with the remote pod's node on another core";
+    let mut table = Table::new(title, &["system", "lost, %"]);
+    for (system, cost) in SYSTEMS.into_iter().zip(compare(core, routes, options.rounds)?.costs) {
+        table.push(row![system, cost.lost_percent()]);
+    }
+    findings.tables.push(table);
+    Ok(())
 }
 
 /// `routes` lead to the remote pod, in the order of [`SYSTEMS`].

@@ -9,7 +9,7 @@ use ulb_testbed::cluster::Node;
 use ulb_testbed::{Client, wait_for};
 
 use super::redirected;
-use crate::load::{BATCH, Generator, Hook, Sink};
+use crate::load::{BATCH, Generator, Sink};
 use crate::options::Options;
 use crate::report::{Findings, Table, Target};
 use crate::stage::objects::{self, BALANCERS, Endpoint, SERVICES, SLICES};
@@ -49,8 +49,8 @@ pub fn measure(options: &Options, stage: &Stage, findings: &mut Findings) -> Res
         routes.push(node.undo_with("ip route delete 100.64.0.0/16"));
     }
 
-    let sink = Sink::attach(&host.interface("eth0"), Hook::Tc)?;
     let (ingress, frontend) = (stage.ingress(), SocketAddrV4::new(vip, Port::Sink.number()));
+    let sink = Sink::of_replies(&host.interface("eth0"), &[frontend])?;
     let generator = Generator::new(&ingress.port, &ingress.interface("eth0"), frontend, clients)?;
     let (mut losses, mut tracked, mut of_tunnel) = (0, 0, 0);
     for first in (0..clients).step_by(BATCH as usize) {
@@ -67,7 +67,7 @@ pub fn measure(options: &Options, stage: &Stage, findings: &mut Findings) -> Res
         }
     }
     std::thread::sleep(PATIENCE);
-    let answered = sink.arrived_for_anyone()?;
+    let answered = sink.arrived_from(0)?;
     redirected::remove(stage, SERVICE)?;
 
     let mut table = Table::new(
@@ -77,11 +77,14 @@ pub fn measure(options: &Options, stage: &Stage, findings: &mut Findings) -> Res
     table.push(row![clients, answered, tracked, of_tunnel]);
     findings.tables.push(table);
     let unanswered = u64::from(clients).saturating_sub(answered);
-    findings.targets.extend([("unanswered", unanswered), ("their conntrack entries", tracked)].map(
-        |(what, count)| {
-            Target::at_most(&format!("{clients} clients of pods, Redirect: {what}"), count as f64, 0.0)
-        },
-    ));
+    let counts = [
+        ("unanswered", unanswered),
+        ("their conntrack entries", tracked),
+        ("all conntrack entries, with the tunnel's", tracked + of_tunnel as u64),
+    ];
+    findings.targets.extend(counts.map(|(what, count)| {
+        Target::at_most(&format!("{clients} clients of pods, Redirect: {what}"), count as f64, 0.0)
+    }));
     Ok(())
 }
 

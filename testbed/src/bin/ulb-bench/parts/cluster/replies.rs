@@ -38,15 +38,15 @@ pub fn measure(
     let (veth, gateway) = (node.veth_of(pod)?, node.interface("cni0").mac()?);
     let receiver = Receiver::on(&veth, &[core])?;
     Netns::Pod(node, pod).set_checksum_offload(false)?;
-    let sink = Sink::attach(&node.port, Hook::Tc)?;
+    let sink = &Sink::of_replies(&node.port, &[ulb, proxy])?;
     let mut routes = Vec::new();
-    for (system, flows) in ["ulb", SYSTEMS[PROXY]].into_iter().zip(&flows) {
+    for (index, (system, flows)) in ["ulb", SYSTEMS[PROXY]].into_iter().zip(&flows).enumerate() {
         routes.push(Route {
             name: format!("{system}, from the pod"),
             generator: node.enter_pod(pod, || Generator::of_flows_here("eth0", &gateway, flows))?,
             receiver: &receiver,
             hook: Hook::Tc,
-            arrived: Box::new(|| sink.arrived_for_anyone()),
+            arrived: Box::new(move || sink.arrived_from(index)),
             processes: Vec::new(),
             keeps_clients: true,
         });
