@@ -26,6 +26,7 @@ pub mod network;
 pub mod peer;
 pub mod picks;
 pub mod plan;
+pub mod pod_veths;
 pub mod portable;
 pub mod presence;
 pub mod programmed;

@@ -27,9 +27,19 @@ pub struct Network {
     pub neighbours: BTreeMap<(u32, IpAddr), Mac>,
     /// The host's end of the veth behind which each address lies. Only the planner's copy has these.
     pub veths: BTreeMap<IpAddr, u32>,
-    /// The interface in a pod that alone has each address. Only the planner's copy has these, and only while a
-    /// balancer redirects.
-    pub peers: BTreeMap<IpAddr, Peer>,
+    /// Only the planner's copy has these, and only for the pods of balancers that redirect.
+    pub claims: BTreeMap<crate::presence::PodHash, VethClaim>,
+}
+
+/// What has become of the veth that a pod had when it was first seen ready. See [`crate::pod_veths`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VethClaim {
+    Own(Peer),
+    /// The pod has probably ended, so its packets are dropped.
+    Lost,
+    /// The pod is still listed as ready, behind another veth.
+    Replaced,
+    NoVeth,
 }
 
 /// The pod's end of a veth.

@@ -81,7 +81,7 @@ impl Reconciler {
         Ok(Self {
             attacher: Attacher::new(settings.xdp_mode),
             veths: Veths::default(),
-            redirects: Redirects::default(),
+            redirects: Redirects::new(planner.groups(), &dataplane.maps)?,
             ids,
             planner: Some(planner),
             capacity: dataplane.maps.capacity(),
@@ -146,7 +146,8 @@ impl Reconciler {
 
     pub async fn reconcile(&mut self, desired: &Desired, network: &Arc<Network>) {
         let started = Instant::now();
-        let network = &self.redirects.add_peers_to(self.veths.add_to(network, desired), desired);
+        let network = self.veths.add_to(network, desired);
+        let network = &self.redirects.add_claims_to(network, desired, &self.dataplane.maps);
         self.attacher.cluster.clone_from(&desired.cluster);
         let (plan, result) = match self.write(desired, network).await {
             Ok((plan, host)) => (Some(plan), host),
@@ -188,7 +189,7 @@ impl Reconciler {
         if !plan.writes.is_empty() {
             self.ids.set(planner.groups());
         }
-        let bound = self.redirects.bind(&planner, &self.dataplane.maps);
+        let bound = self.redirects.bind(planner.groups(), &self.dataplane.maps);
         let attach = |this: &mut Self| {
             this.attacher.attach(&mut this.dataplane, network, &uplinks.ifindexes, &plan, device_index)
         };
@@ -210,7 +211,7 @@ impl Reconciler {
         }
         self.planner = Some(planner);
 
-        let bound = bound.and_then(|unused| unused.remove(&self.dataplane.maps));
+        let bound = bound.and(self.redirects.remove_unused(&self.dataplane.maps));
         let pruned = self.attacher.prune(&mut self.dataplane);
         let neighbours = self.netlink.keep_neighbours(&plan.needs.neighbours).await;
         let chosen = uplinks.problem.map_or(Ok(()), |problem| Err(anyhow!(problem)));

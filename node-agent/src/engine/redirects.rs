@@ -1,5 +1,6 @@
 //! The agent's part in `delivery: Redirect`: reading the pods' ends of their veths, and keeping `POD_VETHS`.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -7,102 +8,133 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tracing::warn;
-use ulb_core::desired::{BackendState, Balancers, Desired, Place};
-use ulb_core::network::Network;
-use ulb_core::plan::Planner;
-use ulb_layout::{BackendId, PodVeth};
+use ulb_core::collections::diff;
+use ulb_core::desired::{Balancers, Desired};
+use ulb_core::image::{GroupImage, GroupImages};
+use ulb_core::network::{Network, VethClaim};
+use ulb_core::pod_veths::{ListedPods, PodVeths, Sighting, listed_pods};
+use ulb_core::presence::PodHash;
+use ulb_layout::PodVeth;
 
 use crate::dataplane::Maps;
 use crate::netlink::peers_by_address;
 
-/// A new veth behind a backend's address is either that pod's new sandbox, or another pod. The agent gives
-/// Kubernetes this long to say that the backend has ended.
-const DOUBT: Duration = Duration::from_secs(10);
+/// The host hears nothing when a pod changes its address, MAC address or MTU.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Redirects {
     balancers: Balancers,
-    /// The local pods of those that redirect.
-    pods: BTreeSet<IpAddr>,
+    pods: ListedPods,
+    veths: PodVeths,
+    claims: BTreeMap<PodHash, VethClaim>,
+    next_look: Option<Instant>,
     plain: Arc<Network>,
-    with_peers: Arc<Network>,
-    /// The backends that have had an entry in `POD_VETHS`, by id and identity.
-    known: BTreeSet<(BackendId, u64)>,
-    /// When those of them that have lost it get their new veth.
-    doubted: BTreeMap<BackendId, Instant>,
+    with_claims: Arc<Network>,
+    groups: GroupImages,
+    /// What `POD_VETHS` should hold for `groups`, by backend id.
+    wanted: BTreeMap<u32, (IpAddr, PodVeth)>,
+    /// The ids at which it may differ from that.
+    unsettled: BTreeSet<u32>,
 }
 
-/// The entries of `POD_VETHS` that no backend needs any more.
-#[must_use]
-pub struct Unused(Vec<u32>);
-
 impl Redirects {
-    /// The host hears nothing when a pod changes its MAC address or MTU, so this looks again at any change of the
-    /// network. It returns the same `Arc` while nothing changes.
-    pub fn add_peers_to(&mut self, network: Arc<Network>, desired: &Desired) -> Arc<Network> {
+    /// `groups` are those that the maps hold.
+    pub fn new(groups: &GroupImages, maps: &Maps) -> Result<Self> {
+        let unsettled = maps.pod_veths.keys()?.into_iter().collect();
+        Ok(Self { veths: PodVeths::inheriting(groups), unsettled, ..Self::default() })
+    }
+
+    /// Returns the same `Arc` while nothing changes.
+    pub fn add_claims_to(&mut self, network: Arc<Network>, desired: &Desired, maps: &Maps) -> Arc<Network> {
         let is_touched = (desired.balancers.changes_since(&self.balancers))
             .any(|change| change.old.into_iter().chain(change.new).any(|balancer| balancer.redirects));
-        let pods = if is_touched { redirected_pods(desired) } else { self.pods.clone() };
         self.balancers = desired.balancers.clone();
-        if pods.is_empty() {
-            (self.pods, self.plain, self.with_peers) = Default::default();
+        let new_pods = is_touched.then(|| listed_pods(desired)).filter(|pods| *pods != self.pods);
+        let has_new_pods = new_pods.map(|pods| self.pods = pods).is_some();
+        if self.pods.is_empty() {
+            (self.claims, self.next_look, self.plain, self.with_claims) = Default::default();
             return network;
         }
-        let has_changed = !Arc::ptr_eq(&network, &self.plain);
-        if has_changed || pods != self.pods {
-            let peers = peers_by_address(&pods).unwrap_or_else(|error| {
-                warn!("can't read the pods' interfaces: {error:#}");
-                self.with_peers.peers.clone()
-            });
-            if has_changed || peers != self.with_peers.peers {
-                self.with_peers = Arc::new(Network { peers, ..Network::clone(&network) });
-            }
+        let (has_changed, now) = (!Arc::ptr_eq(&network, &self.plain), Instant::now());
+        let has_new_paths =
+            has_changed && (network.links != self.plain.links || network.routes != self.plain.routes);
+        if has_new_pods || has_new_paths || self.is_due(now) {
+            self.next_look = Some(now + LOOK_EVERY);
+            self.look(&network, maps, now)
+                .unwrap_or_else(|error| warn!("can't read the pods' interfaces: {error:#}"));
         }
-        (self.pods, self.plain) = (pods, network);
-        Arc::clone(&self.with_peers)
+        if has_changed || self.claims != self.with_claims.claims {
+            self.with_claims = Arc::new(Network { claims: self.claims.clone(), ..Network::clone(&network) });
+        }
+        self.plain = network;
+        Arc::clone(&self.with_claims)
+    }
+
+    fn look(&mut self, network: &Network, maps: &Maps, now: Instant) -> Result<()> {
+        let peers = peers_by_address(&self.pods.values().map(|pod| pod.address).collect())?;
+        // A failed read proves no veth to be the same, which is the safe answer.
+        let bound = LazyCell::new(|| maps.pod_veths.entries().unwrap_or_default());
+        let seen = Sighting {
+            peers: &peers,
+            exists: &|veth| network.links.contains_key(&veth),
+            is_bound: &|veth| bound.values().any(|[ifindex, _]| *ifindex == veth),
+        };
+        self.claims = self.veths.judge(&self.pods, &seen, now);
+        Ok(())
     }
 
     pub fn is_due(&self, now: Instant) -> bool {
-        self.doubted.values().any(|until| now >= *until)
+        self.next_look.is_some_and(|at| now >= at)
     }
 
-    /// Enters the planned veths. Call it before the plan's writes, and [`Unused::remove`] after them.
-    pub fn bind(&mut self, planner: &Planner, maps: &Maps) -> Result<Unused> {
-        let (mut bound, doubted) = (maps.pod_veths.entries()?, std::mem::take(&mut self.doubted));
-        let known = std::mem::take(&mut self.known);
-        if bound.is_empty() && self.pods.is_empty() {
-            return Ok(Unused(Vec::new()));
-        }
-        let (mut missing, now) = (BTreeMap::new(), Instant::now());
-        for (&id, backend) in planner.groups().values().flat_map(|group| &group.backends) {
-            let Some((veth, _)) = backend.redirect() else { continue };
-            let (key, pod) = ((id, backend.identity), IpAddr::from(backend.address));
-            self.known.insert(key);
-            if bound.remove(&id.into()) == Some([veth.ifindex, 0])
-                || self.with_peers.peers.get(&pod).is_none_or(|peer| peer.veth != veth.ifindex)
-                || known.contains(&key) && !is_ready(planner, id)
-            {
-                continue;
-            }
-            let until = doubted.get(&id).copied().unwrap_or(now + DOUBT);
-            if known.contains(&key) && now < until {
-                self.doubted.insert(id, until);
-            } else {
-                missing.insert(id.into(), (pod, *veth));
+    /// Enters the planned veths. Call it before the plan's writes.
+    pub fn bind(&mut self, groups: &GroupImages, maps: &Maps) -> Result<()> {
+        self.follow(groups);
+        let mut missing = BTreeMap::new();
+        for (id, (pod, veth)) in self.unsettled.iter().filter_map(|id| self.wanted.get_key_value(id)) {
+            if maps.pod_veths.get(id)? != Some([veth.ifindex, 0]) {
+                missing.insert(*id, (*pod, *veth));
             }
         }
-        if !missing.is_empty() {
-            bind_if_still_there(&missing, maps)?;
+        self.unsettled.retain(|id| missing.contains_key(id) || !self.wanted.contains_key(id));
+        if missing.is_empty() { Ok(()) } else { bind_if_still_there(&missing, maps) }
+    }
+
+    /// Call it after the plan's writes, even if [`Self::bind`] has failed: that may be for lack of room.
+    pub fn remove_unused(&mut self, maps: &Maps) -> Result<()> {
+        let mut unused = self.unsettled.iter().filter(|id| !self.wanted.contains_key(id));
+        unused.try_for_each(|id| maps.pod_veths.set(id, None))?;
+        self.unsettled.retain(|id| self.wanted.contains_key(id));
+        Ok(())
+    }
+
+    fn follow(&mut self, groups: &GroupImages) {
+        let mut gained = Vec::new();
+        // Without a pod or an entry, nothing is lost by looking at the changes later.
+        if self.pods.is_empty() && self.wanted.is_empty() && self.unsettled.is_empty() {
+            self.groups = GroupImages::default();
+            return;
         }
-        Ok(Unused(bound.into_keys().collect()))
+        for change in groups.changes_since(&self.groups) {
+            let [old, new] = [change.old, change.new].map(|it| it.map(|it| veths_of(it)).unwrap_or_default());
+            for changed in diff(&old, &new, PartialEq::eq) {
+                self.unsettled.insert(*changed.key);
+                self.wanted.remove(changed.key);
+                gained.extend(changed.new.map(|veth| (*changed.key, *veth)));
+            }
+        }
+        self.wanted.extend(gained);
+        self.groups = groups.clone();
     }
 }
 
-fn is_ready(planner: &Planner, id: BackendId) -> bool {
-    planner.placed().values().any(|placed| {
-        let mut backends = placed.groups.iter().flat_map(|group| &group.backends);
-        backends.any(|it| it.id == id && placed.balancer.backends[it.index].state == BackendState::Ready)
-    })
+fn veths_of(group: &GroupImage) -> BTreeMap<u32, (IpAddr, PodVeth)> {
+    let veths = group.backends.iter().filter_map(|(&id, entry)| {
+        let (veth, _) = entry.redirect().filter(|(veth, _)| veth.ifindex != 0)?;
+        Some((id.into(), (entry.address.into(), *veth)))
+    });
+    veths.collect()
 }
 
 /// The planner's view may be older than the interface that has the index now.
@@ -121,17 +153,4 @@ fn bind_if_still_there(missing: &BTreeMap<u32, (IpAddr, PodVeth)>, maps: &Maps) 
         }
     }
     Ok(())
-}
-
-impl Unused {
-    pub fn remove(self, maps: &Maps) -> Result<()> {
-        self.0.iter().try_for_each(|id| maps.pod_veths.set(id, None))
-    }
-}
-
-fn redirected_pods(desired: &Desired) -> BTreeSet<IpAddr> {
-    let Some(cluster) = &desired.cluster else { return BTreeSet::new() };
-    let backends = desired.balancers.values().filter(|it| it.redirects).flat_map(|it| &it.backends);
-    let local = backends.filter(|it| matches!(&it.place, Place::Node(node) if *node == cluster.this_node));
-    local.map(|backend| backend.address).collect()
 }

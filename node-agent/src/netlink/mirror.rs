@@ -162,7 +162,7 @@ impl Mirror {
             linkless: self.routes.linkless(|ifindex| self.is_up(ifindex)),
             neighbours: self.neighbours.iter().filter_map(|(&key, entry)| Some((key, entry.mac?))).collect(),
             veths: BTreeMap::new(),
-            peers: BTreeMap::new(),
+            claims: BTreeMap::new(),
         }
     }
 }

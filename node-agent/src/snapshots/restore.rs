@@ -68,6 +68,7 @@ fn backend(saved: &SavedBackend) -> (String, Backend) {
         weight: 0,
         services: ServiceSet::EMPTY,
         server_id: None,
+        holder: None,
     };
     (saved.balancer_uid.clone(), backend)
 }

@@ -113,6 +113,7 @@ fn static_backends(config: &BalancerConfig) -> Vec<Backend> {
         weight: server.weight,
         services: ServiceSet::EMPTY,
         server_id: server.server_id,
+        holder: None,
     });
     backends.collect()
 }

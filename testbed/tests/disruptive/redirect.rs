@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use ulb_testbed::cluster::{Layout, PORT, Pod, PodNetwork, Tenant, alone, check_reaches, manifests};
+use ulb_testbed::cluster::{Layout, Node, PORT, Pod, PodNetwork, Tenant, alone, check_reaches, manifests};
 use ulb_testbed::paths::{self, Check, ClusterPaths, LOW_BACKEND_MTU, NEXT_HOPS, Netns, WITH_PROXY_HEADER};
 use ulb_testbed::{ANSWER_TIMEOUT, Capture, Client, EchoServer, Signal, wait_for};
 
@@ -56,11 +56,11 @@ fn check_own_clients(tenant: &Tenant) -> Result<()> {
     tenant.check_own_clients(&pods, &["backend"])
 }
 
-fn wait_for_fallback(tenant: &Tenant) -> Result<()> {
+fn wait_for_fallback(tenant: &Tenant, words: &str) -> Result<()> {
     wait_for("the condition to name the pod", || {
         let condition = tenant.wait_for_condition("echo", "NodesFit", "False")?;
         let message = condition["message"].as_str().context("it has no message")?;
-        ensure!(message.contains("node node2, redirect: pod backend of"), "{message}");
+        ensure!(message.contains("node node2, redirect: pod ") && message.contains(words), "{message}");
         Ok(())
     })
 }
@@ -106,7 +106,7 @@ fn behind_an_overlay() -> Result<()> {
 fn without_veths_pods_get_their_packets_by_the_stack() -> Result<()> {
     on(PodNetwork::RedirectedWithoutVeths, &[], |tenant| {
         paths::ensure_no_failures(&redirect_to_pod(tenant)?.failures_of_all_checks(&[])?)?;
-        wait_for_fallback(tenant)
+        wait_for_fallback(tenant, "pod backend of")
     })
 }
 
@@ -119,7 +119,7 @@ fn behind_a_masquerade_pods_get_their_packets_by_the_stack() -> Result<()> {
         for frontend in tenant.frontends() {
             check_reaches(Netns::Host(&tenant.client), frontend, &["backend"])?;
         }
-        wait_for_fallback(tenant)
+        wait_for_fallback(tenant, "pod backend of")
     })
 }
 
@@ -139,7 +139,7 @@ fn ensure_unreached(tenant: &Tenant, clients: &[Client], pod: &Pod, socket: &Udp
 
 #[test]
 #[ignore = "slow: make test-slow"]
-fn with_no_agent_a_pod_that_takes_anothers_address_or_interface_index_gets_none_of_its_packets() -> Result<()>
+fn a_redirect_outlasts_a_resize_but_never_passes_to_the_heir_of_an_address_or_interface_index() -> Result<()>
 {
     on(PodNetwork::Bridge, NATIVE, |tenant| {
         let (cluster, node) = (&tenant.cluster, &tenant.cluster.nodes[1]);
@@ -182,46 +182,85 @@ fn with_no_agent_a_pod_that_takes_anothers_address_or_interface_index_gets_none_
         node.signal(&agent, Signal::SIGCONT)?;
         ensure_unreached(tenant, &clients, &other, &socket)?;
         tenant.apply(&[manifests::pod("successor", node.name())])?;
-        tenant.wait_until_serving("echo", &tenant.wait_for_pods(1)?)?;
+        let successors = tenant.wait_for_pods(1)?;
+        tenant.wait_until_serving("echo", &successors)?;
         let mut seen = capture.take()?;
         seen.retain(|datagram| datagram.destination.port() == PORT);
         assert!(seen.is_empty(), "{seen:?}");
         assert_eq!(tenant.clients(1)?.servers()?, ["successor"; 2]);
-        Ok(())
+
+        check_change_of_delivery(tenant, node)?;
+        check_resize(tenant, node)?;
+        check_return_behind_a_new_veth(tenant, node, &successors[0])
     })
 }
 
-#[test]
-#[ignore = "slow: make test-slow"]
-fn a_pod_that_stays_ready_is_found_behind_a_new_veth_after_a_wait() -> Result<()> {
-    on(PodNetwork::Bridge, NATIVE, |tenant| {
-        let node = &tenant.cluster.nodes[1];
-        tenant.apply(&[manifests::pod("backend", node.name())])?;
-        let pod = serve_echo_port(tenant)?.remove(0);
-        let client = Client::connect(&tenant.client, tenant.frontends()[0])?;
-        assert_eq!(client.server()?, "backend");
+/// Whether the node has a conntrack entry for the client.
+fn is_tracked(node: &Node, client: &Client) -> Result<bool> {
+    let (address, port) = (client.address().ip(), client.address().port());
+    Ok(!node
+        .sh(&format!("conntrack --dump --proto udp --orig-src {address} --orig-port-src {port}"))?
+        .is_empty())
+}
 
-        let (sandbox, start) = (tenant.cluster.lab().host("sandbox")?, Instant::now());
-        let _server =
-            EchoServer::on_socket(sandbox.udp_socket((Ipv6Addr::UNSPECIFIED, PORT).into())?, "anew")?;
-        node.unplug(&pod)?;
-        node.interface("anew").wire_to(&sandbox.interface("eth0"))?;
-        let gateway =
-            ipnet::IpNet::new(pod.addresses[0], 24)?.hosts().next().context("the range is empty")?;
-        sandbox.sh(&format!(
-            "ip address add {}/24 dev eth0; ip route add default via {gateway}",
-            pod.addresses[0]
-        ))?;
-        node.interface("anew").set("master cni0")?;
-        client.wait_until_answered()?;
-        assert!(start.elapsed().as_secs() >= 10, "the agent did not wait for Kubernetes");
-
-        let flows = || node.sh(&format!("conntrack --dump --orig-src {}", client.address().ip()));
-        assert_eq!((client.server()?.as_str(), flows()?.as_str()), ("anew", ""));
-        tenant.apply(&[tenant.balancer(json!({"delivery": "Stack"}))])?;
-        wait_for("the stack to track the client", || {
-            ensure!(client.server()? == "anew" && !flows()?.is_empty(), "it does not");
+fn check_change_of_delivery(tenant: &Tenant, node: &Node) -> Result<()> {
+    for delivery in ["Stack", "Redirect"] {
+        tenant.apply(&[tenant.balancer(json!({"delivery": delivery}))])?;
+        wait_for(&format!("delivery by {delivery}"), || {
+            let client = Client::connect(&tenant.client, tenant.frontends()[0])?;
+            ensure!(client.server()? == "successor", "another pod answers");
+            ensure!(is_tracked(node, &client)? == (delivery == "Stack"), "it is the other");
             Ok(())
-        })
-    })
+        })?;
+    }
+    Ok(())
+}
+
+/// Adds more frontends than the small config maps are for.
+fn check_resize(tenant: &Tenant, node: &Node) -> Result<()> {
+    let resized_nodes = || {
+        let is_large = |line: &&str| line.contains("resized the maps") && !line.contains("backends=1024");
+        tenant.cluster.ulb_logs().lines().filter(is_large).count()
+    };
+    assert_eq!(resized_nodes(), 0, "{}", tenant.cluster.ulb_logs());
+    let client = Client::connect(&tenant.client, tenant.frontends()[0])?;
+    let ports = Vec::from_iter((PORT..PORT + 50).map(|port| json!({"port": port})));
+    for name in ["a", "b", "c"] {
+        tenant.apply(&[manifests::balancer(name, &tenant.more_vips(), json!({"ports": ports}))])?;
+    }
+    wait_for("both nodes to resize their maps", || {
+        assert_eq!(client.server().ok().as_deref(), Some("successor"));
+        ensure!(resized_nodes() >= 2, "they have not");
+        Ok(())
+    })?;
+    for name in ["a", "b", "c"] {
+        tenant.delete(name)?;
+    }
+    assert_eq!(client.server()?, "successor");
+    assert!(!is_tracked(node, &client)?);
+    Ok(())
+}
+
+/// The pod stays ready for Kubernetes while it loses its veth, and another namespace takes its IPv4 address.
+fn check_return_behind_a_new_veth(tenant: &Tenant, node: &Node, pod: &Pod) -> Result<()> {
+    node.unplug(pod)?;
+    wait_for("the backend to go", || {
+        ensure!(node.backends_in_state(&tenant.namespace, "ready")? == 0, "it is ready");
+        Ok(())
+    })?;
+    let (sandbox, start, address) = (tenant.cluster.lab().host("sandbox")?, Instant::now(), pod.addresses[0]);
+    let _server = EchoServer::on_socket(sandbox.udp_socket((Ipv6Addr::UNSPECIFIED, PORT).into())?, "anew")?;
+    node.interface("anew").wire_to(&sandbox.interface("eth0"))?;
+    let gateway = ipnet::IpNet::new(address, 24)?.hosts().next().context("the range is empty")?;
+    sandbox.sh(&format!("ip address add {address}/24 dev eth0; ip route add default via {gateway}"))?;
+    node.interface("anew").set("master cni0")?;
+    node.sh(&format!("ip neighbour flush to {address}"))?;
+    // The agent looks for its pods' addresses when an interface comes or goes.
+    node.interface("nudge").wire_to(&sandbox.interface("eth1"))?;
+
+    let client = Client::connect(&tenant.client, tenant.frontends()[0])?;
+    client.wait_until_answered()?;
+    assert!(start.elapsed().as_secs() >= 10, "the agent did not wait for Kubernetes");
+    assert!(is_tracked(node, &client)?, "the packet has skipped netfilter");
+    wait_for_fallback(tenant, "is behind a new veth")
 }

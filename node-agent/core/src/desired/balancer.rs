@@ -13,6 +13,7 @@ use super::own_ports::PortBlocks;
 use super::routing::Routing;
 use super::split::{ServiceSet, Split};
 use crate::family::Family;
+use crate::presence::PodHash;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Balancer {
@@ -279,9 +280,16 @@ pub struct Backend {
     pub services: ServiceSet,
     /// The backend's number in connection ids, and that of its block of ports. If backends share one, the one in the best state gets it.
     pub server_id: Option<u64>,
+    /// The pod, if `identity` is its server id.
+    pub holder: Option<PodHash>,
 }
 
 impl Backend {
+    /// Tells a pod from its successor, even under `holdFor`.
+    pub fn pod(&self) -> PodHash {
+        self.holder.unwrap_or_else(|| PodHash::of(&self.identity, self.address))
+    }
+
     /// Whether it stands for a pod that has gone, under `holdFor`.
     pub fn is_held(&self) -> bool {
         self.state == BackendState::Absent && self.ports.iter().all(Option::is_none)

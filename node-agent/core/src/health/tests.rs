@@ -33,6 +33,7 @@ fn balancer(names: &str) -> Balancer {
         weight: 1,
         services: Default::default(),
         server_id: None,
+        holder: None,
     };
     let (interval, timeout) = (Duration::from_secs(2), Duration::from_secs(1));
     Balancer {

@@ -235,7 +235,7 @@ fn backend_entry(
     let mut entry = locate(balancer, backend, context);
     entry.identity = balancer.backend_digest(Family::of(backend.address), &backend.identity);
     if balancer.redirects {
-        entry = redirect::apply(entry, backend.state, old, context.network);
+        entry = redirect::apply(entry, backend.pod(), old, context.network);
     }
     for (port, slot) in backend.ports.iter().zip(slots) {
         entry.ports[usize::from(*slot)] = port.map_or(Port::NONE, Port::new);

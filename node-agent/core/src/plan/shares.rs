@@ -61,6 +61,7 @@ mod tests {
             weight: 1,
             services: services.iter().copied().collect(),
             server_id: None,
+            holder: None,
         };
         let backends: Vec<_> = backends.iter().map(backend).collect();
         let balancer = Balancer { split: Some(split), ..Balancer::default() };

@@ -94,6 +94,7 @@ mod tests {
             weight: 0,
             services: ServiceSet::EMPTY,
             server_id: None,
+            holder: None,
         }
     }
 

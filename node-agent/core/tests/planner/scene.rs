@@ -63,6 +63,7 @@ fn backend(address: &str, place: Place) -> Backend {
         weight: 1,
         services: Default::default(),
         server_id: None,
+        holder: None,
     }
 }
 

@@ -98,6 +98,11 @@ impl Inspector {
         Ok(self.maps.backends.get(&id.into())?.filter(|backend| backend.group == group))
     }
 
+    /// The index of the veth into which the kernel lets this backend's packets be redirected.
+    pub fn bound_veth(&self, id: BackendId) -> Result<Option<u32>> {
+        Ok(self.maps.pod_veths.get(&id.into())?.map(|[ifindex, _]| ifindex))
+    }
+
     pub fn backend_with_server_id(&self, group: GroupId, server_id: u64) -> Result<Option<BackendId>> {
         self.maps.server_ids.get(&connection_id::key(group, server_id))
     }

@@ -69,7 +69,7 @@ pub fn facts(agent: Option<&Agent>, pin_dir: &Path) -> Result<HostFacts> {
     });
     if let Some((agent, node)) = agent.zip(this_node) {
         let snapshot = agent.inspector.snapshot.borrow().clone();
-        of_balancers.extend(redirect::fallbacks(&snapshot, node));
+        of_balancers.extend(redirect::fallbacks(&snapshot, &agent.inspector, node)?);
     }
     let routes = agent.map(Agent::routes).unwrap_or_default();
     Ok(HostFacts {

@@ -27,6 +27,7 @@ fn pod(name: &str) -> LiveBackend {
         weight: 1,
         services: Default::default(),
         server_id: None,
+        holder: None,
     };
     LiveBackend {
         id: 1 + NAMES.iter().position(|it| *it == name).unwrap() as BackendId,

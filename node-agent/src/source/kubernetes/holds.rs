@@ -50,6 +50,7 @@ impl Holds {
         let mut best = BTreeMap::<BackendKey, Backend>::new();
         for mut backend in backends {
             if let Some(id) = backend.server_id {
+                backend.holder = Some(backend.pod());
                 backend.identity = identity(id);
             } else if backend.place != Place::Outside && !named.contains_key(&backend.identity) {
                 // The pod may yet get a server id, and a change of identity would move its clients.
@@ -98,5 +99,6 @@ fn absent(held: &HeldServerId, config: &BalancerConfig) -> Backend {
         weight: 0,
         services: ServiceSet::EMPTY,
         server_id: Some(held.server_id),
+        holder: None,
     }
 }

@@ -184,6 +184,7 @@ impl Member {
             weight: 1,
             services: self.services,
             server_id: None,
+            holder: None,
         }
     }
 }

@@ -141,6 +141,7 @@ fn backend(address: IpAddr, place: Place) -> Backend {
         weight: 1,
         services: Default::default(),
         server_id: None,
+        holder: None,
     }
 }
 

@@ -20,6 +20,7 @@ fn backend(address: &str, state: BackendState, port: Option<u16>) -> Backend {
         weight: 1,
         services: ServiceSet::EMPTY,
         server_id: None,
+        holder: None,
     }
 }
 
