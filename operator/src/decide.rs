@@ -149,8 +149,12 @@ fn make_plan(inputs @ Inputs { world, settings, .. }: Inputs<'_>, last: Option<&
 impl PendingWrites<'_> {
     /// Computes stale statuses until `max_patches` of them need a write. They are computed on demand so
     /// that the caller can write the ConfigMaps first: new config must not wait for thousands of statuses.
-    pub fn take_statuses(&mut self, max_patches: usize) -> Vec<StatusUpdate> {
+    pub fn take_statuses(
+        &mut self,
+        max_patches: usize,
+        hold_back: impl FnMut(&mut StatusUpdate),
+    ) -> Vec<StatusUpdate> {
         let stale = std::iter::from_fn(|| self.stale_statuses.pop_first());
-        status::updates(stale, max_patches, self.is_retry, &self.plan, self.inputs)
+        status::updates(stale, max_patches, hold_back, self.is_retry, &self.plan, self.inputs)
     }
 }

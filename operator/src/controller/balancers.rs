@@ -24,8 +24,8 @@ pub async fn apply(
         concurrently(writes.passwords.iter().map(|it| bgp_peers::write_passwords(writer, it))).await;
     results.extend(write_config_maps(writer, &writes.config_maps).await);
     warn_of_pods(writer, &writes.pod_warnings).await;
-    let mut statuses = writes.take_statuses(STATUS_WRITES_PER_PASS);
-    statuses.iter_mut().for_each(|update| newcomers.hold_back(update, Instant::now()));
+    let statuses =
+        writes.take_statuses(STATUS_WRITES_PER_PASS, |update| newcomers.hold_back(update, Instant::now()));
     results.extend(write_statuses(writer, statuses).await);
     let pool_status = async |(name, body): &(String, Value)| {
         Ok(Update::Pools(Delta::written(writer.patch_cluster_status(name, body.clone()).await?)))

@@ -14,27 +14,32 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Newcomers {
-    /// When each one's status is written, whatever it says.
-    deadlines: BTreeMap<BalancerId, Instant>,
+    /// When each one's status is written, whatever it says. `None` once that write was due: if it fails, its retry
+    /// must not wait again.
+    deadlines: BTreeMap<BalancerId, Option<Instant>>,
 }
 
 impl Newcomers {
     /// Takes the patch out of an update that can wait.
     pub fn hold_back(&mut self, update: &mut StatusUpdate, now: Instant) {
-        if update.is_interim && now < *self.deadlines.entry(update.id.clone()).or_insert(now + PATIENCE) {
-            update.patch = None;
-        } else {
+        if !update.is_interim {
             self.deadlines.remove(&update.id);
+            return;
+        }
+        let deadline = self.deadlines.entry(update.id.clone()).or_insert(Some(now + PATIENCE));
+        *deadline = deadline.filter(|deadline| now < *deadline);
+        if deadline.is_some() {
+            update.patch = None;
         }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.deadlines.values().copied().min()
+        self.deadlines.values().flatten().copied().min()
     }
 
     /// Those whose statuses must be computed again.
     pub fn overdue(&self, now: Instant) -> impl Iterator<Item = BalancerId> {
-        self.deadlines.iter().filter(move |(_, deadline)| **deadline <= now).map(|(id, _)| id.clone())
+        self.deadlines.iter().filter(move |(_, at)| at.is_some_and(|at| at <= now)).map(|(id, _)| id.clone())
     }
 }
 
@@ -63,5 +68,10 @@ mod tests {
         assert!(newcomers.overdue(start + PATIENCE).eq([id("slow")]));
         assert!(is_written(&mut newcomers, "slow", true, start + PATIENCE));
         assert_eq!(newcomers.next_deadline(), None);
+
+        assert!(is_written(&mut newcomers, "slow", true, start + PATIENCE), "a failed write's retry waits");
+        assert_eq!(newcomers.overdue(start + PATIENCE).count(), 0);
+        assert!(is_written(&mut newcomers, "slow", false, start + PATIENCE));
+        assert!(newcomers.deadlines.is_empty());
     }
 }

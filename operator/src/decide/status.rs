@@ -62,10 +62,12 @@ pub struct BalancerGauges {
     pub nodes: NodeCounts,
 }
 
-/// Takes balancers from `stale` until `max_patches` of them need a patch.
+/// Takes balancers from `stale` until `max_patches` of them need a patch. `hold_back` may take a patch out,
+/// which then does not count.
 pub fn updates(
     mut stale: impl Iterator<Item = BalancerId>,
     max_patches: usize,
+    mut hold_back: impl FnMut(&mut StatusUpdate),
     is_retry: bool,
     plan: &Plan,
     Inputs { world, agents, now, .. }: Inputs<'_>,
@@ -106,13 +108,15 @@ pub fn updates(
                 routes.get(&id.key).and_then(|object| udp_route::patch(&id, object, route, status_of, now))
             }
         };
-        patches += usize::from(patch.is_some());
         let is_new = |id: &BalancerId| {
             id.kind == Kind::UdpBalancer
                 && world.udp_balancers.get(&id.key).is_some_and(|it| it.status.conditions.is_empty())
         };
         let is_interim = is_new(&id) && status.is_some_and(|status| status.awaits_agents());
-        updates.push(StatusUpdate { id, gauges, patch, is_interim });
+        let mut update = StatusUpdate { id, gauges, patch, is_interim };
+        hold_back(&mut update);
+        patches += usize::from(update.patch.is_some());
+        updates.push(update);
     }
     updates
 }

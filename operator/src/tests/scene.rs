@@ -224,6 +224,14 @@ impl Scene {
 
     /// As in the controller, `decide` recomputes only what the changes so far have marked as stale.
     pub fn pass(&mut self, max_patches: usize) -> &Plan {
+        self.pass_holding_back(max_patches, |_| {})
+    }
+
+    pub fn pass_holding_back(
+        &mut self,
+        max_patches: usize,
+        hold_back: impl FnMut(&mut StatusUpdate),
+    ) -> &Plan {
         if take(&mut self.stale.agent_nodes) {
             self.agent_nodes.refresh(&self.world, &self.settings, &mut self.stale);
         }
@@ -238,7 +246,7 @@ impl Scene {
             now,
         };
         let mut decision = decide(inputs, self.plan.take(), take(&mut self.stale.balancers));
-        let statuses = decision.take_statuses(max_patches);
+        let statuses = decision.take_statuses(max_patches, hold_back);
         self.next_hold_expiry = decision.next_hold_expiry;
         self.stale.balancers.statuses = decision.stale_statuses;
         self.pod_warnings.extend(decision.pod_warnings);

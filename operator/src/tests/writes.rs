@@ -112,3 +112,10 @@ fn a_pass_patches_only_so_many_statuses_and_leaves_the_rest_stale() {
     scene.pass(1);
     assert_eq!(has_status(&scene), [true, true]);
 }
+
+#[test]
+fn a_patch_that_is_held_back_does_not_use_up_a_pass() {
+    let mut scene = scene();
+    scene.pass_holding_back(1, |update| drop(update.patch.take_if(|_| update.id.key.name == "one")));
+    assert!(scene.world.udp_balancers.values().map(|it| it.status.vni.is_some()).eq([false, true]));
+}
