@@ -29,11 +29,16 @@ pub fn run(options: &Options, stage: &Stage) -> Result<Findings> {
     stage.cluster.nodes[1].sh(&format!("ip route replace {POD_RANGE}/17 dev cni0"))?;
 
     add_services(stage, 0..USUAL)?;
+    // Up to 100 Services an agent watches slices by name, and lists them anew for a new one. With the stage's, these
+    // are more, so from here on it watches all, and the two timed bursts do the same work for each balancer.
+    progress("Widening the agents' watch");
+    add_balancers(stage, 0..USUAL)?;
+    delete_balancers(stage)?;
     let usual = growth.add_balancers(0..USUAL, USUAL)?;
     growth.time_changes(USUAL)?;
     growth.weigh(USUAL, Some(30.0))?;
 
-    stage.cluster.send("DELETE", &format!("{BALANCERS}?labelSelector=growth"), &Value::Null)?;
+    delete_balancers(stage)?;
     add_services(stage, USUAL..LARGE)?;
     let large = growth.add_balancers(0..LARGE, LARGE)?;
     growth.add_target("agent's CPU to program 1,000 balancers ÷ 100", large.cpu / usual.cpu, 12.0);
@@ -162,6 +167,18 @@ fn add_services(stage: &Stage, numbers: Range<u32>) -> Result<()> {
     stage.create(SLICES, &numbers.map(slice).collect::<Vec<_>>())?;
     // Both systems have caught up once they follow a later change.
     Changes::time(stage, 1).map(drop)
+}
+
+/// Returns when no agent has any of them, so that their end counts toward no burst.
+fn delete_balancers(stage: &Stage) -> Result<()> {
+    stage.cluster.send("DELETE", &format!("{BALANCERS}?labelSelector=growth"), &Value::Null)?;
+    stage.cluster.nodes.iter().try_for_each(|node| {
+        wait_for_within(PATIENCE, &format!("{} to drop the balancers", node.name()), || {
+            let left = node.metric("ulb_backends", &["=\"growth-"])?;
+            ensure!(left == 0.0, "it still has {left} of their backends");
+            Ok(())
+        })
+    })
 }
 
 /// Returns when the API server had taken them all, and when all were ready.

@@ -5,7 +5,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
+use ulb_testbed::cluster::Node;
 use ulb_testbed::wait_for;
 
 use super::objects::{self, BALANCERS, SERVICES, SLICES};
@@ -37,30 +38,64 @@ impl<'a> LargeService<'a> {
         Ok(Self(stage))
     }
 
-    /// Has one endpoint cease and begin to be ready. Returns the busier agent's CPU for each change, in milliseconds.
+    /// Changes one endpoint again and again. Returns the busier agent's CPU for each change, in milliseconds.
     pub fn change(&self, count: u32) -> Result<Samples> {
         progress(&format!("Changing one of its endpoints, {count} in a row"));
         let (cluster, mut samples) = (&self.0.cluster, Samples::default());
         let (agents, mut slice) = (processes(cluster, "ulb-agent")?, slice(0));
-        let programmed = || self.0.ingress().metric("ulb_programming_duration_seconds_count", &[]);
-        let mut last = programmed()?;
-        for ready in [false, true].into_iter().cycle().take(count as usize) {
-            slice["endpoints"][0]["conditions"]["ready"] = ready.into();
+        let (mut round, mut late) = (0, 0);
+        self.wait_for_ready_backends(Self::ENDPOINTS)?;
+        while round - late < count {
+            let ready = Self::ENDPOINTS - u32::from(!change_endpoint(&mut slice["endpoints"][0], round));
             let ((), [most]) = cpu::most_during([&agents], || {
                 cluster.send("PUT", &format!("{SLICES}/{NAME}-0"), &slice)?;
                 sleep(WINDOW);
                 Ok(())
             })?;
-            samples.push(most.as_secs_f64() * 1e3);
+            round += 1;
             // A scrape costs far more than a change, so it comes after the window.
-            last = wait_for("the agent to program the change", || {
-                let now = programmed()?;
-                ensure!(now > last, "it has not written to its maps");
-                Ok(now)
-            })?;
+            if self.ready_backends()?.iter().all(|it| *it == f64::from(ready)) {
+                samples.push(most.as_secs_f64() * 1e3);
+                continue;
+            }
+            late += 1;
+            ensure!(late <= count, "{late} of {round} changes took over {WINDOW:?}: use an idle machine");
+            progress("An agent was late, so another change replaces this one");
+            self.wait_for_ready_backends(ready)?;
         }
         Ok(samples)
     }
+
+    /// How many each agent has programmed. All are asked at once, so that none gains time from another's scrape.
+    fn ready_backends(&self) -> Result<Vec<f64>> {
+        let name = format!("=\"{NAME}\"");
+        let ask = |node: &Node| node.metric("ulb_backends", &[&name, "state=\"ready\""]);
+        std::thread::scope(|scope| {
+            let scrapes = Vec::from_iter(self.0.cluster.nodes.iter().map(|node| scope.spawn(|| ask(node))));
+            scrapes.into_iter().map(|scrape| scrape.join().expect("a scrape does not panic")).collect()
+        })
+    }
+
+    fn wait_for_ready_backends(&self, count: u32) -> Result<()> {
+        wait_for(&format!("each agent to have {count} ready backends"), || {
+            let ready = self.ready_backends()?;
+            ensure!(ready.iter().all(|it| *it == f64::from(count)), "they have {ready:?}");
+            Ok(())
+        })
+    }
+}
+
+/// In turn, its pod ceases to be ready, is ready again, ends, and is followed by a new one. The last two remove and add
+/// a backend at once, where an endpoint that just vanished would linger into later rounds. Says whether it is ready.
+fn change_endpoint(endpoint: &mut Value, round: u32) -> bool {
+    let (ready, has_ended, is_new) = (round % 2 == 1, round % 4 == 2, round % 4 == 3);
+    endpoint["conditions"] = json!({"ready": ready, "serving": !has_ended, "terminating": has_ended});
+    if is_new {
+        let pod = format!("{NAME}-new-{round}");
+        endpoint["targetRef"]["name"] = pod.as_str().into();
+        endpoint["targetRef"]["uid"] = pod.into();
+    }
+    ready
 }
 
 fn slice(number: u32) -> Value {
