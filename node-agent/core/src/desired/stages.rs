@@ -30,14 +30,18 @@ impl Config {
     /// Whether the change from `old` can matter to elections or replication. Most changes are to
     /// backends, and should wait for neither.
     pub fn affects_roles(&self, old: &Self) -> bool {
-        fn outline(it: &Balancer) -> impl PartialEq {
-            let announcing = (it.announce, it.force_announce, it.routing.is_some(), &it.bgp_nodes);
-            (&it.uid, &it.vips, &it.snat, announcing, &it.ingress_nodes, it.period_shift())
-        }
         let mut changes = self.balancers.changes_since(&old.balancers);
         old.cluster != self.cluster
             || old.unconfigured != self.unconfigured
-            || changes.any(|change| change.old.map(|it| outline(it)) != change.new.map(|it| outline(it)))
+            || changes.any(|change| change.old.map(|it| it.outline()) != change.new.map(|it| it.outline()))
+    }
+}
+
+impl Balancer {
+    /// All of it that matters to elections and replication.
+    pub fn outline(&self) -> impl PartialEq {
+        let announcing = (self.announce, self.force_announce, self.routing.is_some(), &self.bgp_nodes);
+        (&self.uid, &self.vips, &self.snat, announcing, &self.ingress_nodes, self.period_shift())
     }
 }
 

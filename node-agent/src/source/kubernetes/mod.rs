@@ -3,6 +3,7 @@
 
 mod announcing;
 mod backends;
+mod backlog;
 mod bgp_peers;
 mod change;
 mod holds;
@@ -33,9 +34,9 @@ use ulb_core::desired::Config;
 use ulb_core::presence::Presence;
 
 use crate::channel::Publisher;
+use backlog::Backlog;
 use change::Change;
 pub use own_pods::list_own_pods;
-use pacer::Pacer;
 pub use reporter::{ReportInputs, report};
 pub use settings::NodeSettings;
 use state::State;
@@ -56,17 +57,14 @@ pub async fn follow(
     let mut changes =
         stream::select(watches::configs(client, &settings.namespace), stream::pending().boxed());
     let mut state = State::new(settings.node.clone(), settings.not_serving_grace);
-    // The changes of ConfigMaps that wait for the pacer, in their order.
-    let (mut pacer, mut held) = (Pacer::default(), Vec::new());
+    let mut backlog = Backlog::default();
     loop {
         let began = Instant::now();
-        if pacer.pause_ends(began).is_none() {
-            held.drain(..).for_each(|change| state.apply(change));
-        }
+        backlog.release_if_due(&mut state, began);
         if let Some(next) = state.advance(began).map(Arc::new) {
             let last = config.send_replace(Some(Arc::clone(&next))).unwrap_or_default();
             if next.affects_roles(&last) {
-                pacer.charge(next.balancers.len(), began);
+                backlog.pacer.charge(next.balancers.len(), began);
             }
         }
         let pause_ends = began + LONGEST_PAUSE.min(began.elapsed() * PACE);
@@ -83,17 +81,11 @@ pub async fn follow(
             awaited.send_replace(missing);
         }
 
-        let held_until = pacer.pause_ends(began).map_or(pause_ends, |end| end.max(pause_ends));
-        let mut due = state.next_deadline().map(|deadline| deadline.max(pause_ends));
-        due = due.into_iter().chain((!held.is_empty()).then_some(held_until)).min();
+        let deadlines = state.next_deadline().into_iter().chain(backlog.release_at());
+        let mut due = deadlines.min().map(|deadline| deadline.max(pause_ends));
         // Returns when the change calls for a new config.
         let mut take = |state: &mut State, change| {
-            if matches!(change, Change::Configs(_)) {
-                held.push(change);
-                return held_until;
-            }
-            state.apply(change);
-            pause_ends
+            backlog.offer(change, state, Instant::now()).map_or(pause_ends, |at| at.max(pause_ends))
         };
         loop {
             tokio::select! {

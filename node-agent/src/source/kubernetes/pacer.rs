@@ -1,7 +1,7 @@
 //! Spaces the configs that add or remove balancers.
 //!
 //! Each of those costs the election, the heartbeats and the report time for every balancer. So in a burst they come
-//! the further apart the more balancers there are, and each carries more changes. Endpoints never wait for this.
+//! the further apart the more balancers there are, and each carries more changes. `backlog.rs` says which changes wait.
 
 use std::time::{Duration, Instant};
 

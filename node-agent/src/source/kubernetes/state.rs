@@ -112,6 +112,27 @@ impl State {
         }
     }
 
+    /// Whether the balancer runs, and this config leaves its addresses and ports, and who serves them, as they are.
+    pub fn runs_with_outline_of(&self, new: &BalancerConfig) -> bool {
+        let running = self.configs.get(&new.uid).filter(|_| self.output.balancers.contains_key(&new.uid));
+        running.is_some_and(|old| {
+            let [old, new] = [old, new].map(|it| crate::source::config::balancer(it, Some(&self.node)));
+            // A new port may be one that a held change frees.
+            old.outline() == new.outline()
+                && (&old.ports, &old.takes_over, &old.routing) == (&new.ports, &new.takes_over, &new.routing)
+        })
+    }
+
+    /// Whether the cluster's config differs from this one at most in its list of balancers.
+    pub fn has_nodes_of(&self, new: &ClusterConfig) -> bool {
+        let ClusterConfig { version: _, balancers: _, nodes, without_agent, leaving, inside, bgp_peers } =
+            new;
+        self.cluster.as_ref().is_some_and(|old| {
+            (&old.nodes, &old.without_agent, &old.leaving, &old.inside, &old.bgp_peers)
+                == (nodes, without_agent, leaving, inside, bgp_peers)
+        })
+    }
+
     fn set_presence(&mut self, presence: Arc<Presence>) {
         let before = std::mem::replace(&mut self.presence, presence);
         let nodes = before.keys().chain(self.presence.keys());
@@ -124,12 +145,7 @@ impl State {
     fn set_config(&mut self, key: ObjectKey, config: Option<ConfigObject>) {
         match config {
             Some(ConfigObject::Cluster(cluster)) => {
-                let same_nodes = |old: &ClusterConfig| {
-                    (&old.nodes, &old.without_agent, &old.leaving)
-                        == (&cluster.nodes, &cluster.without_agent, &cluster.leaving)
-                        && old.bgp_peers == cluster.bgp_peers
-                };
-                if !self.cluster.as_ref().is_some_and(same_nodes) {
+                if !self.has_nodes_of(&cluster) {
                     self.stale.balancers.extend(self.configs.keys().cloned());
                 }
                 let none = BTreeSet::new();

@@ -1,5 +1,6 @@
 //! Objects and time in, config out.
 
+mod backlog;
 mod bgp_peers;
 mod edits;
 mod faults;
