@@ -7,6 +7,8 @@ use ipnet::IpNet;
 pub use ulb_layout::Mac;
 use ulb_layout::{Address, mix};
 
+use crate::collections::diff;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Network {
     /// By interface index.
@@ -96,7 +98,19 @@ impl NextHop {
     }
 }
 
+pub(crate) fn is_routable(address: &IpAddr) -> bool {
+    match address {
+        IpAddr::V4(v4) => !v4.is_loopback() && !v4.is_link_local(),
+        IpAddr::V6(v6) => !v6.is_loopback() && !v6.is_unicast_link_local() && !v6.is_multicast(),
+    }
+}
+
 impl Network {
+    /// Whether the host's addresses differ in one that is routable or `is_used`. Each pod's veth brings a link-local one.
+    pub fn has_other_addresses_than(&self, old: &Self, is_used: impl Fn(IpAddr) -> bool) -> bool {
+        diff(&old.addresses, &self.addresses, PartialEq::eq).any(|it| is_routable(it.key) || is_used(*it.key))
+    }
+
     /// The longest prefix that holds `address`, and its route.
     pub fn route(&self, address: IpAddr) -> Option<(IpNet, Route)> {
         let mut longest = IpNet::from(address);

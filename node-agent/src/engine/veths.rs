@@ -28,7 +28,7 @@ impl Veths {
         let is_pod = |address: &IpAddr| !network.addresses.contains_key(address);
         let has_new_links = !Arc::ptr_eq(network, &self.plain)
             && (!network.links.keys().eq(self.plain.links.keys())
-                || network.addresses != self.plain.addresses);
+                || network.has_other_addresses_than(&self.plain, |address| self.local.contains(&address)));
         let is_stale = self.follow(desired).iter().any(is_pod)
             || has_new_links && self.local.iter().any(|(address, _)| is_pod(address));
         let found = is_stale.then(find).flatten();

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 
 use ulb_layout::Address;
 
-use crate::network::Network;
+use crate::network::{Network, is_routable};
 
 pub(super) struct Aliases<'a> {
     network: &'a Network,
@@ -16,10 +16,6 @@ pub(super) struct Aliases<'a> {
 
 impl<'a> Aliases<'a> {
     pub fn new(network: &'a Network) -> Self {
-        let is_routable = |address: &IpAddr| match address {
-            IpAddr::V4(v4) => !v4.is_loopback() && !v4.is_link_local(),
-            IpAddr::V6(v6) => !v6.is_loopback() && !v6.is_unicast_link_local() && !v6.is_multicast(),
-        };
         Self { network, sources: network.addresses.keys().copied().filter(is_routable).collect() }
     }
 

@@ -35,7 +35,8 @@ impl Derived {
         self.note_routed(&changes, &old_placed, network);
     }
 
-    /// For new routes. The indexes depend only on the host's addresses, which must be the same.
+    /// For new routes. The indexes depend only on the host's routable addresses and on those that
+    /// backends have, which must be the same.
     pub fn follow_network(&mut self, host: &HostImage, network: &Network) {
         (self.needs, self.vips) = (NeedsTally::default(), VipPlanner::new(&host.vips));
         let (none, groups) = (GroupImages::default(), self.groups.clone());

@@ -46,8 +46,10 @@ impl Placer {
         touched: &Touched,
         plan: &mut Plan,
     ) {
-        let may_overlap =
-            touched.uids().is_none_or(|mut uids| uids.any(|uid| self.may_overlap(uid, desired)));
+        let overlapping = touched.uids().into_iter().flatten().filter(|uid| self.may_overlap(uid, desired));
+        // A balancer that is refused once more changes nothing.
+        let (retried, changed): (Vec<_>, Vec<_>) = overlapping.partition(|uid| touched.only_retries(uid));
+        let may_overlap = matches!(touched, Touched::All) || !changed.is_empty();
         self.desired = desired.balancers.clone();
         if matches!(touched, Touched::All) {
             self.node_hops = Arc::new(NodeHops::new(desired.cluster.as_deref(), network));
@@ -57,9 +59,21 @@ impl Placer {
         self.place_touched(desired, network, if is_outdated { &Touched::All } else { touched }, plan);
         // A sender may have been shared only with a config that has just been replaced, and a taker may have taken
         // ports or given them back.
-        if may_overlap && self.update_overlaps(desired) {
+        let has_got_in = retried.into_iter().any(|uid| !plan.refused.contains_key(uid));
+        if (may_overlap || has_got_in) && self.update_overlaps(desired) {
             self.place_touched(desired, network, &Touched::All, plan);
         }
+    }
+
+    /// Whether a VIP or a backend has this address. The maps may hold groups whose configs are missing.
+    pub fn uses(&self, address: IpAddr) -> bool {
+        let is_in_config = |balancer: &Balancer| {
+            balancer.vips.iter().any(|it| it.address == address)
+                || balancer.backends.iter().any(|it| it.address == address)
+        };
+        let mut backends = self.groups.images.values().flat_map(|group| group.backends.values());
+        self.placed.values().any(|placed| is_in_config(&placed.balancer))
+            || backends.any(|backend| backend.address == address.into())
     }
 
     /// Whether a change of this balancer may change the [`Overlaps`].
@@ -119,7 +133,8 @@ impl Placer {
         let waiting = uids.filter_map(|uid| {
             let placed = self.placed.get(uid).map(|placed| &placed.balancer);
             let wanted = desired.balancers.get(uid).or(placed)?;
-            (touched.outdates(uid) || !placed.is_some_and(|it| Arc::ptr_eq(it, wanted))).then_some(wanted)
+            let is_placed = placed.is_some_and(|it| Arc::ptr_eq(it, wanted));
+            (touched.outdates(uid) || touched.retries(uid) || !is_placed).then_some(wanted)
         });
         let mut waiting: Vec<_> = waiting.cloned().collect();
         waiting.sort_by_key(|balancer| !desired.balancers.contains_key(&balancer.uid));

@@ -71,7 +71,7 @@ impl Planner {
             if has_same_routes {
                 return touched;
             }
-            touched.and_network([&last.network, network], cluster, &self.placer.placed)
+            touched.and_network([&last.network, network], cluster, &self.placer)
         });
         let is_settled = has_same_network && !matches!(touched, Touched::All);
         let before = self.placer.groups.images.clone();

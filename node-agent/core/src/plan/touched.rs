@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::host::NodeHops;
-use super::output::PlacedBalancers;
+use super::placer::Placer;
 use crate::collections::diff;
 use crate::desired::{Cluster, Desired, Place};
 use crate::network::Network;
@@ -19,6 +19,8 @@ pub(super) enum Touched {
         configs: BTreeSet<String>,
         /// These are placed again even with the same config, because their roles or routes have changed.
         outdated: BTreeSet<String>,
+        /// The last plan refused these. Even a config that is in the maps can be, after a change of the host or the nodes.
+        refused: BTreeSet<String>,
     },
 }
 
@@ -29,43 +31,55 @@ impl Touched {
             return Self::All;
         }
         let changed = new.balancers.changes_since(&old.balancers).map(|it| it.key);
-        let configs = changed.chain(old.unconfigured.symmetric_difference(&new.unconfigured)).chain(refused);
+        let configs = changed.chain(old.unconfigured.symmetric_difference(&new.unconfigured));
         let mut outdated = BTreeSet::new();
         if !Arc::ptr_eq(&old.roles, &new.roles) {
             let (old, new) = (&old.roles, &new.roles);
             outdated.extend(diff(&old.homes, &new.homes, PartialEq::eq).map(|it| it.key.clone()));
             outdated.extend(diff(&old.port_shares, &new.port_shares, PartialEq::eq).map(|it| it.key.clone()));
         }
-        Self::Some { configs: configs.cloned().collect(), outdated }
+        Self::Some { configs: configs.cloned().collect(), outdated, refused: refused.clone() }
     }
 
     /// Adds those that a change of the network bears on. Most such changes are of this node's pods, and leave the way to
     /// every other node as it is.
-    pub fn and_network(
-        self,
-        [old, new]: [&Network; 2],
-        cluster: Option<&Cluster>,
-        placed: &PlacedBalancers,
-    ) -> Self {
-        let (Self::Some { configs, mut outdated }, Some(cluster)) = (self, cluster) else { return Self::All };
+    pub fn and_network(self, [old, new]: [&Network; 2], cluster: Option<&Cluster>, placer: &Placer) -> Self {
+        let (Self::Some { configs, mut outdated, refused }, Some(cluster)) = (self, cluster) else {
+            return Self::All;
+        };
         let shared =
             |network| (NodeHops::new(Some(cluster), network), BTreeSet::from_iter(network.gateways()));
-        if old.addresses != new.addresses || shared(old) != shared(new) {
+        if new.has_other_addresses_than(old, |address| placer.uses(address)) || shared(old) != shared(new) {
             return Self::All;
         }
         let is_remote = |place: &Place| matches!(place, Place::Node(node) if *node != cluster.this_node);
-        let near =
-            placed.iter().filter(|(_, it)| !it.balancer.backends.iter().all(|it| is_remote(&it.place)));
+        let near = placer
+            .placed
+            .iter()
+            .filter(|(_, it)| !it.balancer.backends.iter().all(|it| is_remote(&it.place)));
         outdated.extend(near.map(|(uid, _)| uid.clone()));
-        Self::Some { configs, outdated }
+        Self::Some { configs, outdated, refused }
     }
 
     /// `None` is all.
     pub fn uids(&self) -> Option<impl Iterator<Item = &String>> {
         match self {
             Self::All => None,
-            Self::Some { configs, outdated } => Some(configs.union(outdated)),
+            Self::Some { configs, outdated, refused } => {
+                Some(BTreeSet::from_iter(configs.iter().chain(outdated).chain(refused)).into_iter())
+            }
         }
+    }
+
+    /// Whether nothing has changed for the balancer, and it is only tried again.
+    pub fn only_retries(&self, uid: &str) -> bool {
+        matches!(self, Self::Some { configs, .. } if !configs.contains(uid))
+            && self.retries(uid)
+            && !self.outdates(uid)
+    }
+
+    pub fn retries(&self, uid: &str) -> bool {
+        matches!(self, Self::Some { refused, .. } if refused.contains(uid))
     }
 
     /// Whether the balancer's entries may change although its config does not.
@@ -87,4 +101,20 @@ pub(super) fn are_alike(
     diff(&old.neighbours, &new.neighbours, PartialEq::eq).all(|change| !in_use.contains(change.key))
         && Network { neighbours: new.neighbours.clone(), ..old.clone() } == *new
         && NodeHops::new(cluster, old) == NodeHops::new(cluster, new)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_balancer_is_only_retried_unless_its_config_or_its_role_has_changed() {
+        let refused = ["edited", "moved", "same"].map(String::from).into();
+        let mut new = Desired::default();
+        new.balancers.insert("edited".into(), Arc::default());
+        Arc::make_mut(&mut new.roles).homes.insert("moved".into(), Arc::default());
+        let touched = Touched::between(&Desired::default(), &new, &refused);
+        assert!(touched.uids().unwrap().eq(&refused));
+        assert!(refused.iter().filter(|uid| touched.only_retries(uid)).eq(["same"]));
+    }
 }

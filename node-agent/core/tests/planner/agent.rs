@@ -101,6 +101,14 @@ impl Agent {
         self.planner.release(&retired).into_iter().for_each(|write| self.maps.write(write));
     }
 
+    /// Another agent on the same host, which knows only these maps.
+    pub fn started_on(&self, maps: Maps) -> Self {
+        let mut agent =
+            Self { maps, network: Arc::clone(&self.network), ..Self::with_capacity(self.capacity) };
+        agent.restart();
+        agent
+    }
+
     /// As after a crash or a failed write. The engine sweeps before it makes the new planner.
     pub fn restart(&mut self) {
         self.unswept.clear();
