@@ -92,26 +92,6 @@ impl Cluster {
         Ok(serde_json::from_value(self.get(path)?["items"].take())?)
     }
 
-    /// Every state that a list's items have had since the list had this resource version.
-    pub fn history(&self, path: &str, since: &str) -> Result<Vec<Value>> {
-        let version = |object: &Value| object["metadata"]["resourceVersion"].as_str()?.parse::<u64>().ok();
-        let latest = self.list(path)?.iter().filter_map(version).max().unwrap_or(0);
-        let (mut seen, mut states) = (since.parse::<u64>()?, Vec::new());
-        // A watch has no end but its timeout, and a busy API server may not have sent everything by then.
-        wait_for(&format!("the history of {path}"), || {
-            let watch =
-                self.get_text(&format!("{path}?watch=true&resourceVersion={seen}&timeoutSeconds=1"))?;
-            for change in serde_json::Deserializer::from_str(&watch).into_iter::<Value>() {
-                let object = change?["object"].take();
-                seen = version(&object).with_context(|| format!("the watch gave {object}"))?;
-                states.push(object);
-            }
-            ensure!(seen >= latest, "it has reached version {seen} of {latest}");
-            Ok(())
-        })?;
-        Ok(states)
-    }
-
     pub(super) fn get_text(&self, path: &str) -> Result<String> {
         let (status, body) = self.control.http_get((Ipv4Addr::LOCALHOST, PROXY_PORT).into(), path)?;
         ensure!(status == 200, "GET {path}: {status} {body}");

@@ -16,7 +16,7 @@ use ulb_testbed::wait_for;
 #[test]
 fn a_running_cluster_shows_the_public_names() -> Result<()> {
     shared(|tenant| {
-        let since = reasons::resource_version(tenant)?;
+        let statuses = reasons::record_statuses(tenant)?;
         scenario::apply_faulty_balancers(tenant)?;
         let (_servers, client) = scenario::apply_working_balancers(tenant)?;
         let (_operator, operator_address) = scenario::start_operator_without_rights(tenant)?;
@@ -36,7 +36,7 @@ fn a_running_cluster_shows_the_public_names() -> Result<()> {
                 let (_, page) = tenant.cluster.control.http_get(*address, "/metrics")?;
                 metrics.extend(metrics::names(&page, &tenant.namespace));
             }
-            reasons.extend(reasons::names(tenant, &since)?);
+            reasons.extend(reasons::names(tenant, &statuses)?);
             words.extend(words::names(tenant, client)?);
             words.extend(words::shared_with(metrics));
             for (list, names) in &seen {

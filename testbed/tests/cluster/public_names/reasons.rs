@@ -1,24 +1,19 @@
 //! The condition types, and the reasons of conditions and Events, that the operator writes.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::Value;
 use ulb_public_names::{Names, listed};
-use ulb_testbed::cluster::Tenant;
+use ulb_testbed::cluster::{Recording, Tenant};
 
-fn balancers(tenant: &Tenant) -> String {
-    format!("/apis/ulb.dev/v1alpha1/namespaces/{}/udpbalancers", tenant.namespace)
+/// A reason such as `Pending` lasts only a moment.
+pub fn record_statuses<'a>(tenant: &'a Tenant) -> Result<Recording<'a>> {
+    tenant.cluster.record(&format!("/apis/ulb.dev/v1alpha1/namespaces/{}/udpbalancers", tenant.namespace))
 }
 
-pub fn resource_version(tenant: &Tenant) -> Result<String> {
-    let list = tenant.cluster.get(&balancers(tenant))?;
-    Ok(list["metadata"]["resourceVersion"].as_str().context("no resourceVersion")?.to_owned())
-}
-
-/// It replays every status since that version, because a reason such as `Pending` lasts only a moment.
-pub fn names(tenant: &Tenant, since: &str) -> Result<Names> {
+pub fn names(tenant: &Tenant, statuses: &Recording) -> Result<Names> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let mut names = Names::new();
-    for balancer in tenant.cluster.history(&balancers(tenant), since)? {
+    for balancer in statuses.states()? {
         for condition in balancer["status"]["conditions"].as_array().into_iter().flatten() {
             names.insert(format!("condition {}", text(&condition["type"])));
             names.insert(format!("reason {}", text(&condition["reason"])));

@@ -3,6 +3,7 @@
 mod agents;
 mod dns;
 mod keys;
+mod last_port;
 mod learned_ids;
 mod networks;
 mod overload;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::thread;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use ulb_testbed::cluster::manifests::load_balancer;
 use ulb_testbed::cluster::{Layout, Tenant, ULB_NAMESPACE, addresses_of, alone, condition};
@@ -28,7 +28,7 @@ fn make_at_once(tenant: &Tenant, midway: impl Fn() -> Result<()> + Sync) -> Resu
     let (cluster, path) = (&tenant.cluster, tenant.path_of("service/"));
     let pool = json!({"ranges": [format!("198.18.0.1-198.18.0.{SERVICES}")], "announce": {"mode": "None"}});
     tenant.apply(&[tenant.pool(&[], pool)])?;
-    let since = cluster.get(&path)?["metadata"]["resourceVersion"].take();
+    let recording = cluster.record(&path)?;
     let fields =
         json!({"ipFamilyPolicy": "SingleStack", "allocateLoadBalancerNodePorts": false, "selector": null});
     // Later names sort earlier, so two operators with different views would not agree by chance.
@@ -49,9 +49,8 @@ fn make_at_once(tenant: &Tenant, midway: impl Fn() -> Result<()> + Sync) -> Resu
         Ok(())
     })?;
 
-    let since = since.as_str().context("no resourceVersion")?;
     let mut first_given = BTreeMap::<String, Vec<IpAddr>>::new();
-    for service in cluster.history(&path, since)? {
+    for service in recording.states()? {
         let (name, addresses) = (service["metadata"]["name"].to_string(), addresses_of(&service));
         if !addresses.is_empty() || first_given.contains_key(&name) {
             assert_eq!(
