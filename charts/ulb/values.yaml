@@ -62,7 +62,8 @@ agent:
   xdpMode: auto
   # The table's capacity on each node, for each address family.
   maxAssociations: 1048576
-  # From 1024 up: tables start with this capacity, and a running agent grows them to maxAssociations. 0 starts them at full size.
+  # From 1024 up: tables start with this capacity, and a running agent grows them to maxAssociations. 0 starts the
+  # association tables at full size. Above 131072, the reply records' table still starts at 7/16 of it, and grows.
   initialAssociations: 0
   # A folder on each node, such as /var/lib/ulb, in which the associations outlast a power cut. Empty saves none.
   stateDir: ""

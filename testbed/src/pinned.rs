@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Array, HashMap, Map, MapData, MapType};
+use ulb_layout::spill::{Spill, TableId};
 use ulb_layout::table::Geometry;
 use ulb_layout::{Address, Frontend, GroupId, HomeFlags, HomeSet, MAX_HOMES};
 
@@ -34,6 +35,15 @@ impl Host {
     pub fn ensure_not_resizing(&self) -> Result<()> {
         let pins = [pin_of("SPILL_V4"), pin_of("SPILL_V6"), pin_of("SPILL_RECORDS"), pin_of("../staged")];
         pins.iter().find(|pin| self.path(pin).exists()).map_or(Ok(()), |pin| bail!("there is {pin}"))
+    }
+
+    /// Makes the IPv4 table's resize look as if the table had its new size, and the agent had died while emptying the spill table.
+    pub fn close_ipv4_spill(&self) -> Result<()> {
+        let mut spills: Array<_, [u32; size_of::<Spill>() / 4]> =
+            Map::Array(self.map("SPILLS")?).try_into()?;
+        let (id, target) = (TableId::AssociationsV4 as u32, self.table_capacity("ASSOCIATIONS_V4")?);
+        let closed = Spill { is_open: 0, target, ..bytemuck::cast(spills.get(&id, 0)?) };
+        Ok(spills.set(id, bytemuck::cast::<_, [u32; size_of::<Spill>() / 4]>(closed), 0)?)
     }
 
     /// How many entries one of ulb's pinned maps has room for.

@@ -140,16 +140,19 @@ impl Bounds {
     /// `room`, enlarged for the demand. The config maps grow well before they are full, so that no change has to wait.
     pub fn wanted(&self, room: Room, demand: &Demand) -> Room {
         let table = |id: usize| {
-            let mut capacity = room.tables[id].max(if demand.tables[id] { self.initial[id] } else { 0 });
-            while let Some(grown) =
-                self.grown(id, capacity).filter(|_| is_crowded(capacity, demand.expected[id]))
-            {
-                capacity = grown;
-            }
-            capacity
+            let least = room.tables[id].max(if demand.tables[id] { self.initial[id] } else { 0 });
+            self.holding(id, least, demand.expected[id])
         };
         let config = if demand.fits(room.config, 4) { room.config } else { self.most.config };
         Room { tables: std::array::from_fn(table), config }
+    }
+
+    /// `capacity`, grown until so many entries do not crowd it, or to the most.
+    pub fn holding(&self, table: usize, mut capacity: u32, entries: u32) -> u32 {
+        while let Some(grown) = self.grown(table, capacity).filter(|_| is_crowded(capacity, entries)) {
+            capacity = grown;
+        }
+        capacity
     }
 
     /// Whether the balancers can be planned in config maps of this size. A change may need old and new ids at once.

@@ -15,8 +15,7 @@ use ulb_layout::{BackendGroup, Frontend, FrontendFlags, GroupId};
 use super::map::{Map, Mapping, WINDOW, pinned_length};
 use super::on_demand::OnDemand;
 use super::sys;
-use super::table::walk_map;
-use super::tables::{Exclusive, Tables};
+use super::tables::{Slots, Tables};
 
 /// For IPv6 and for IPv4.
 const TABLES: [OnDemand; 2] = [
@@ -87,35 +86,6 @@ impl IdMaps {
             *tables = IdTables::open(&self.folder, tables.secret)?;
         }
         self.counters.add(&PoolKey::new(frontend.group), &IdCounters::default()).map(drop)
-    }
-
-    /// If the family has a table of ids, makes one in `folder` to match the association table there. `merge` gets the ids.
-    pub(super) fn copy_into(
-        &self,
-        folder: &Path,
-        is_v4: bool,
-        associations: &Tables,
-        _: &Exclusive,
-        merge: impl Fn(&[IdsUpdate]) -> Result<()>,
-    ) -> Result<()> {
-        let tables = self.tables();
-        if tables.of(is_v4).is_none() {
-            return Ok(());
-        }
-        let name = super::sizes::TABLES[ulb_core::room::associations_of(is_v4) as usize];
-        TABLES[usize::from(is_v4)].create(folder, pinned_length(&folder.join(name))?.context(name)?)?;
-        let (mut cursor, mut batch) = (tables.cursor(), Vec::new());
-        let mut copy = |slot, key: Key<3>, value| {
-            let ids = cursor.ids_at(SlotNumber::new(is_v4, slot), &key, value)?;
-            batch.extend((!ids.is_empty()).then_some(IdsUpdate { key, value, ids }));
-            if batch.len() < IdsUpdate::BATCH { Ok(()) } else { merge(&std::mem::take(&mut batch)) }
-        };
-        if is_v4 {
-            walk_map(&associations.associations_v4.own(), |slot, key, value| copy(slot, key.widen(), value))?;
-        } else {
-            walk_map(&associations.associations_v6.own(), |slot, key, value| copy(slot, *key, value))?;
-        }
-        merge(&batch)
     }
 
     pub(super) fn reopen(&self) -> Result<()> {
@@ -219,6 +189,34 @@ impl IdTables {
             }
         }
         Ok(holders)
+    }
+
+    /// If the family has a table of ids, makes an empty one in `folder` to match the association table there.
+    pub(super) fn make_successor(&self, folder: &Path, is_v4: bool) -> Result<()> {
+        if self.of(is_v4).is_some() {
+            let name = super::sizes::TABLES[ulb_core::room::associations_of(is_v4) as usize];
+            TABLES[usize::from(is_v4)].create(folder, pinned_length(&folder.join(name))?.context(name)?)?;
+        }
+        Ok(())
+    }
+
+    /// Passes the ids of the family's associations to `merge`.
+    pub(super) fn copy(
+        &self,
+        slots: &Slots,
+        is_v4: bool,
+        merge: impl Fn(&[IdsUpdate]) -> Result<()>,
+    ) -> Result<()> {
+        if self.of(is_v4).is_none() {
+            return Ok(());
+        }
+        let (mut cursor, mut batch) = (self.clone().cursor(), Vec::new());
+        slots.walk_family(is_v4, |slot, key, value| {
+            let ids = cursor.ids_at(slot, key, value)?;
+            batch.extend((!ids.is_empty()).then_some(IdsUpdate { key: *key, value, ids }));
+            if batch.len() < IdsUpdate::BATCH { Ok(()) } else { merge(&std::mem::take(&mut batch)) }
+        })?;
+        merge(&batch)
     }
 
     pub fn cursor(self) -> IdCursor {

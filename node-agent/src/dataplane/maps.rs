@@ -8,6 +8,7 @@ use ulb_core::image::{HostImage, Image, Indexes, Write};
 use ulb_core::plan::Capacity;
 use ulb_core::room::{Bounds, Room};
 use ulb_layout::connection_id::NamedBy;
+use ulb_layout::learned_ids::LearnedIds;
 use ulb_layout::loads::{LoadKey, Loads};
 use ulb_layout::spill::TableId;
 use ulb_layout::table::{Key, Value};
@@ -20,14 +21,14 @@ use ulb_layout::{
 use super::client_rates::ClientRates;
 use super::counters::CounterMap;
 use super::host::HostEntry;
-use super::learned_ids::IdMaps;
+use super::learned_ids::{IdCursor, IdMaps};
 use super::map::Map;
 use super::own_clients::OwnClients;
 use super::sizes::Sizes;
 use super::snat::SnatMaps;
 use super::spills::Spills;
 use super::swept::SweptCounts;
-use super::tables::Tables;
+use super::tables::{Slots, Tables};
 
 pub struct Maps {
     pub bounds: Bounds,
@@ -141,6 +142,25 @@ impl Maps {
     pub fn coming_room(&self) -> Room {
         let (targets, room) = (self.spills.targets(), self.room());
         Room { tables: std::array::from_fn(|id| targets[id].unwrap_or(room.tables[id])), ..room }
+    }
+
+    /// A table may outgrow its next size before it has got it.
+    pub fn raise_target(&self, id: TableId) -> Result<()> {
+        let Some(target) = self.spills.targets()[id as usize] else { return Ok(()) };
+        let raised = self.bounds.holding(id as usize, target, self.table(id).estimate()?);
+        if raised == target { Ok(()) } else { self.spills.raise(id, raised) }
+    }
+
+    /// Ids lie by their associations' slots, so both must be from the same side of a resize.
+    pub fn slots_and_ids(&self) -> (Slots, IdCursor) {
+        let _shared = self.gate.share();
+        (self.slots(), self.learned_ids.tables().cursor())
+    }
+
+    /// The ids of the client's association, if that has the backend of `value`. It waits for a switch to end.
+    pub fn ids_of(&self, key: &Key<3>, value: Value) -> Result<LearnedIds> {
+        let _shared = self.gate.share();
+        self.learned_ids.tables().ids_of(self, key, value)
     }
 
     pub fn capacity(&self) -> Capacity {

@@ -1,7 +1,7 @@
 //! Changing the tables by running the kernel's merge program, which takes the same locks as packets do.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -62,28 +62,35 @@ impl Merger {
         }
         let _shared = self.maps.gate.share();
         merge_ids(self.programs()?[1].as_fd(), updates)?;
-        self.defer(updates);
+        self.deferred().extend(self.spilled(updates));
         Ok(())
     }
 
-    fn defer(&self, updates: &[IdsUpdate]) {
+    fn deferred(&self) -> MutexGuard<'_, Vec<IdsUpdate>> {
+        self.deferred.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn has_deferred_ids(&self) -> bool {
+        !self.deferred().is_empty()
+    }
+
+    /// Those whose table has a spill table.
+    fn spilled(&self, updates: &[IdsUpdate]) -> Vec<IdsUpdate> {
         let targets = self.maps.spills.targets();
         let is_spilling =
-            |update: &&IdsUpdate| targets[associations_of(update.key.is_v4()) as usize].is_some();
-        self.deferred
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .extend(updates.iter().filter(is_spilling));
+            |update: &IdsUpdate| targets[associations_of(update.key.is_v4()) as usize].is_some();
+        updates.iter().copied().filter(is_spilling).collect()
     }
 
     /// Call this when a spill table has been emptied.
     pub(super) fn merge_deferred_ids(&self, _: &Exclusive) -> Result<()> {
-        let deferred = std::mem::take(&mut *self.deferred.lock().unwrap_or_else(PoisonError::into_inner));
-        self.defer(&deferred);
-        merge_ids(self.programs()?[1].as_fd(), &deferred)
+        let mut deferred = self.deferred();
+        merge_ids(self.programs()?[1].as_fd(), &deferred)?;
+        *deferred = self.spilled(&deferred);
+        Ok(())
     }
 
-    /// As [`Self::merge_ids`], for the tables of programs that are not in use yet.
+    /// As [`Self::merge_ids`], for the tables of these programs, and for whoever has closed the gate.
     pub(super) fn merge_ids_by(programs: &Programs, updates: &[IdsUpdate]) -> Result<()> {
         merge_ids(programs.merge_ids.as_fd(), updates)
     }

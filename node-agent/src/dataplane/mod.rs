@@ -50,7 +50,7 @@ pub use self::ring::{AsyncRing, ChangesRing, HeldHandOff, HeldRing, TraceRing};
 pub use self::sizes::Sizes;
 pub use self::snat::SnatTables;
 pub use self::table::{SweepAction, Table};
-pub use self::tables::Tables;
+pub use self::tables::{Slots, Tables};
 
 pub struct Dataplane {
     pub programs: CurrentPrograms,
@@ -72,8 +72,8 @@ impl Dataplane {
 
     /// The same, over maps that are as large as what they hold and `demand` need.
     ///
-    /// The programs are not loaded if a resize is unfinished, or if there is neither a demand nor an earlier agent's maps
-    /// to go by. [`Self::reload`] loads them then.
+    /// The programs are not loaded if there is neither a demand nor an earlier agent's maps to go by. [`Self::reload`]
+    /// loads them then.
     pub fn open_for(pin_dir: &Path, sizes: &Sizes, demand: Option<&Demand>) -> Result<Self> {
         kernel::ensure_usable()?;
         let pins = Pins::lock(pin_dir)?;
@@ -87,7 +87,7 @@ impl Dataplane {
         let (links, merger) = (Links::open(pins.links()?)?, Merger::new(Arc::clone(&maps)));
         let programs = CurrentPrograms::default();
         let mut dataplane = Self { programs, maps, links, old_maps, pins, sizes: *sizes, merger };
-        if dataplane.maps.spills.targets() == [None; 3] && (is_inherited || demand.is_some()) {
+        if is_inherited || demand.is_some() {
             dataplane.adopt(load::verify_all(object).map_err(kernel::explain_load_error)?)?;
         }
         Ok(dataplane)

@@ -34,14 +34,19 @@ pub struct Staged {
     folder: PathBuf,
     /// The maps that get another size.
     names: Vec<&'static str>,
-    room: Room,
+}
+
+impl Staged {
+    pub fn discard(self) -> Result<()> {
+        fs::remove_dir_all(&self.folder).context("removing maps that were never used")
+    }
 }
 
 impl Reload {
     /// Blocks for as long as the kernel verifies the programs.
     pub fn prepare(self) -> Result<Staged> {
         let folder = self.maps.with_file_name(STAGED);
-        sys::found(fs::remove_dir_all(&folder))?;
+        sys::found(fs::remove_dir_all(&folder)).with_context(|| format!("removing {}", folder.display()))?;
         fs::create_dir(&folder).with_context(|| format!("making {}", folder.display()))?;
         let lengths = self.sizes.lengths(&self.to).into_iter().zip(self.sizes.lengths(&self.from));
         let names = Vec::from_iter(lengths.filter(|(new, old)| new != old).map(|((name, _), _)| name));
@@ -52,7 +57,7 @@ impl Reload {
         let pins = Vec::from_iter(own.into_iter().map(|name| (name, folder.join(name))));
         let programs = load::make_maps(&self.maps, &self.sizes, &self.to, &pins).and_then(load::verify_all);
         let programs = programs.inspect_err(|_| drop(fs::remove_dir_all(&folder)));
-        Ok(Staged { programs: programs.map_err(kernel::explain_load_error)?, folder, names, room: self.to })
+        Ok(Staged { programs: programs.map_err(kernel::explain_load_error)?, folder, names })
     }
 }
 
@@ -68,16 +73,20 @@ impl Dataplane {
 
     /// Fills the new maps, and moves every hook to the new programs. `mtu` gives an interface's MTU.
     pub fn switch_to(&mut self, staged: Staged, alone: &Exclusive, mtu: impl Fn(u32) -> u32) -> Result<()> {
-        let (maps, Staged { programs, folder, names, room }) = (&*self.maps, staged);
+        let (maps, Staged { programs, folder, names }) = (&*self.maps, staged);
         let mut copies = Vec::new();
         for id in TableId::ALL.into_iter().filter(|id| names.contains(&TABLES[*id as usize])) {
             copies.push((id, maps.table(id).copy_into(&folder, maps.host.secret())?));
         }
         sync(maps, &mut copies)?;
-        for is_v4 in families(&names) {
-            maps.learned_ids
-                .copy_into(&folder, is_v4, maps, alone, |ids| Merger::merge_ids_by(&programs, ids))?;
-        }
+        let (old_slots, old_ids) = (maps.slots(), maps.learned_ids.tables());
+        let copy_ids = |programs: &Programs| {
+            families(&names).try_for_each(|is_v4| {
+                old_ids.copy(&old_slots, is_v4, |ids| Merger::merge_ids_by(programs, ids))
+            })
+        };
+        families(&names).try_for_each(|is_v4| old_ids.make_successor(&folder, is_v4))?;
+        copy_ids(&programs)?;
         for name in names.iter().filter(|name| !TABLES.contains(name)) {
             map::copy_pinned(&self.pins.maps()?.join(name), &folder.join(name))?;
         }
@@ -88,20 +97,46 @@ impl Dataplane {
         recover(&self.pins.maps()?)?;
         maps.reopen(&self.pins.maps()?)?;
         self.adopt(programs)?;
+        self.move_hooks(mtu)?;
+        self.empty_spills(copies)?;
+        // The old programs have learned ids until their hooks moved.
+        copy_ids(&self.programs)?;
+        self.merger.merge_deferred_ids(alone)
+    }
+
+    /// Goes on with a switch that an earlier agent has committed. Call this before anything walks the tables, since
+    /// entries may exist twice.
+    pub fn finish_switch(&mut self, mtu: impl Fn(u32) -> u32) -> Result<()> {
+        if self.resized().is_empty() {
+            return Ok(());
+        }
+        self.move_hooks(mtu)?;
+        self.empty_spills(Vec::new())
+    }
+
+    fn move_hooks(&mut self, mtu: impl Fn(u32) -> u32) -> Result<()> {
         // Programs that await a migration keep forwarding from their own maps until then.
         if self.old_maps.is_empty() {
             self.links.update_all(&self.programs, mtu).context("moving the hooks to the new programs")?;
         }
-        self.empty_spills(&room, copies)?;
-        self.merger.merge_deferred_ids(alone)
+        Ok(())
+    }
+
+    /// The tables that have their target's size, and still have a spill table.
+    fn resized(&self) -> Vec<TableId> {
+        let (targets, room) = (self.maps.spills.targets(), self.maps.room());
+        let is_resized = |id: &TableId| targets[*id as usize] == Some(room.tables[*id as usize]);
+        TableId::ALL.into_iter().filter(is_resized).collect()
     }
 
     /// `replaced` are the copies from the tables that the earlier programs used.
-    fn empty_spills(&self, room: &Room, mut replaced: Copies) -> Result<()> {
-        let (maps, targets) = (&*self.maps, self.maps.spills.targets());
-        let is_resized = |id: &TableId| targets[*id as usize] == Some(room.tables[*id as usize]);
-        let resized = Vec::from_iter(TableId::ALL.into_iter().filter(is_resized));
-        let wait_for_programs = || resized.first().map_or(Ok(()), |id| maps.spills.point_at(*id));
+    fn empty_spills(&self, mut replaced: Copies) -> Result<()> {
+        let maps = &*self.maps;
+        // A spill table that would crowd its table stays open until the next size is there.
+        TableId::ALL.into_iter().try_for_each(|id| maps.raise_target(id))?;
+        let (resized, targets) = (self.resized(), maps.spills.targets());
+        let spilling = TableId::ALL.into_iter().find(|id| targets[*id as usize].is_some());
+        let wait_for_programs = || spilling.map_or(Ok(()), |id| maps.spills.point_at(id));
         resized.iter().try_for_each(|id| maps.spills.close(*id))?;
         wait_for_programs()?;
         sync(maps, &mut replaced)?;
@@ -138,5 +173,7 @@ pub(super) fn recover(maps: &Path) -> Result<()> {
         }
         fs::remove_dir(&committed)?;
     }
-    Ok(sys::found(fs::remove_dir_all(maps.with_file_name(STAGED))).map(drop)?)
+    // If this fails, the next resize says so.
+    _ = fs::remove_dir_all(maps.with_file_name(STAGED));
+    Ok(())
 }

@@ -95,9 +95,11 @@ impl Spills {
         self.point_at(id)
     }
 
-    /// Gives a resize that is under way another target.
-    pub fn retarget(&self, id: TableId, target: u32) -> Result<()> {
-        self.change(id, |spill| Spill { target, ..spill })
+    /// Gives a resize that is under way a higher target, unless its spill table is being emptied.
+    pub(super) fn raise(&self, id: TableId, target: u32) -> Result<()> {
+        self.change(id, |spill| {
+            if spill.is_open == 0 { spill } else { Spill { target: target.max(spill.target), ..spill } }
+        })
     }
 
     /// Also waits until every program that is running has ended, as the kernel does when such a pointer is set.

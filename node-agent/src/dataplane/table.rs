@@ -37,7 +37,7 @@ pub struct Table<const W: usize> {
 }
 
 #[derive(Clone)]
-struct Parts<const W: usize> {
+pub(super) struct Parts<const W: usize> {
     own: Arc<Buckets<W>>,
     spill: Option<Arc<Buckets<W>>>,
 }
@@ -52,6 +52,15 @@ impl<const W: usize> Parts<W> {
     fn both(&self) -> impl Iterator<Item = &Arc<Buckets<W>>> {
         std::iter::once(&self.own).chain(&self.spill)
     }
+
+    /// Calls `visit` for every entry, with its slot's number. The numbers ascend, and the spill table's follow the table's own.
+    pub fn walk(&self, mut visit: impl FnMut(u32, &Key<W>, Value) -> Result<()>) -> Result<()> {
+        let firsts = [0, self.own.length() * SLOTS as u32];
+        let mut maps = self.both().zip(firsts);
+        maps.try_for_each(|(map, first)| {
+            walk_map(map, |number, key, value| visit(first + number, key, value))
+        })
+    }
 }
 
 impl<const W: usize> Table<W> {
@@ -59,7 +68,7 @@ impl<const W: usize> Table<W> {
         Ok(Self { id, parts: RwLock::new(Parts::open(folder, id)?), gate: gate.clone() })
     }
 
-    fn parts(&self) -> Parts<W> {
+    pub(super) fn parts(&self) -> Parts<W> {
         self.parts.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
@@ -82,20 +91,14 @@ impl<const W: usize> Table<W> {
         find_in(&self.own(), key, secret)
     }
 
-    /// Calls `visit` for every entry, and stops at its first error.
+    /// Calls `visit` for every entry, and stops at its first error. `visit` may block: a resize does not wait, and
+    /// the walk then goes on over the replaced maps, which keep their entries.
     pub fn walk(&self, mut visit: impl FnMut(&Key<W>, Value) -> Result<()>) -> Result<()> {
-        self.walk_slots(|_, key, value| visit(key, value))
-    }
-
-    /// The same, with each slot's number. The numbers ascend, and the spill table's follow the table's own.
-    pub fn walk_slots(&self, mut visit: impl FnMut(u32, &Key<W>, Value) -> Result<()>) -> Result<()> {
-        let _shared = self.gate.share();
-        let parts = self.parts();
-        let firsts = [0, parts.own.length() * SLOTS as u32];
-        let mut maps = parts.both().zip(firsts);
-        maps.try_for_each(|(map, first)| {
-            walk_map(map, |number, key, value| visit(first + number, key, value))
-        })
+        let parts = {
+            let _shared = self.gate.share();
+            self.parts()
+        };
+        parts.walk(|_, key, value| visit(key, value))
     }
 
     /// Does what `decide` says with each entry, and calls `removed` after each removal. If a packet changes

@@ -13,9 +13,10 @@ use ulb_layout::table::{Key, Value};
 use ulb_layout::{Backend, BackendGroup, BackendId, Frontend, FrontendId, GroupId};
 
 use super::map::Map;
-use super::table::{AnyTable, Table};
+use super::table::{AnyTable, Parts, Table};
 
-/// Keeps the agent's walks and merges away while entries are copied, and so exist twice.
+/// Keeps the agent's sweeps and merges, and the start of a walk, away while entries are copied, and so exist twice.
+/// Whoever holds it must wait for no reader, peer or disk.
 #[derive(Clone, Default)]
 pub struct Gate(Arc<RwLock<()>>);
 
@@ -26,7 +27,7 @@ impl Gate {
         self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `None` while someone walks or merges. It never queues, because a walk that merges would then wait for itself.
+    /// `None` while someone sweeps or merges. It never queues, because a sweep that merges would then wait for itself.
     pub fn try_close(&self) -> Option<Exclusive<'_>> {
         match self.0.try_write() {
             Ok(alone) => Some(alone),
@@ -91,16 +92,36 @@ impl Tables {
         if slot.is_v4() { read(&self.associations_v4, slot) } else { read(&self.associations_v6, slot) }
     }
 
-    /// As [`Self::walk_associations`], with each slot's number. The numbers ascend.
-    pub fn walk_slots(&self, mut visit: impl FnMut(SlotNumber, &Key<3>, Value) -> Result<()>) -> Result<()> {
-        self.associations_v4
-            .walk_slots(|slot, key, value| visit(SlotNumber::new(true, slot), &key.widen(), value))?;
-        self.associations_v6.walk_slots(|slot, key, value| visit(SlotNumber::new(false, slot), key, value))
+    /// Call this while holding the gate.
+    pub(super) fn slots(&self) -> Slots {
+        Slots(self.associations_v4.parts(), self.associations_v6.parts())
     }
 
     /// Calls `visit` for the associations of both families, and stops at its first error.
     pub fn walk_associations(&self, mut visit: impl FnMut(&Key<3>, Value) -> Result<()>) -> Result<()> {
         self.associations_v4.walk(|key, value| visit(&key.widen(), value))?;
         self.associations_v6.walk(visit)
+    }
+}
+
+/// The association tables that were in use at one moment. See [`Table::walk`].
+pub struct Slots(Parts<1>, Parts<3>);
+
+impl Slots {
+    /// As [`Tables::walk_associations`], with each slot's number. The numbers ascend.
+    pub fn walk(&self, mut visit: impl FnMut(SlotNumber, &Key<3>, Value) -> Result<()>) -> Result<()> {
+        [true, false].into_iter().try_for_each(|is_v4| self.walk_family(is_v4, &mut visit))
+    }
+
+    pub(super) fn walk_family(
+        &self,
+        is_v4: bool,
+        mut visit: impl FnMut(SlotNumber, &Key<3>, Value) -> Result<()>,
+    ) -> Result<()> {
+        if is_v4 {
+            self.0.walk(|slot, key, value| visit(SlotNumber::new(true, slot), &key.widen(), value))
+        } else {
+            self.1.walk(|slot, key, value| visit(SlotNumber::new(false, slot), key, value))
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! Watches how full the tables are, and starts to resize one in time. It has a thread of its own, since a table of
 //! 16,384 lasts for under half a second at 50,000 new clients a second.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -15,26 +15,29 @@ use crate::dataplane::Maps;
 
 /// The watch keeps up with this many new entries a second, as far as [`SHORTEST_PAUSE`] allows.
 const HIGHEST_RATE: u32 = 1_000_000;
-const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+pub(super) const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 pub(super) const RETRY: Duration = Duration::from_secs(10);
 /// The agent's own merges look at the tables after this many, which even the smallest table has room for.
 pub(super) const MERGES_PER_LOOK: usize = 512;
-/// A merge that has waited this long for a larger table goes on, and evicts if it must.
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// After this long, nothing waits for a resize any more. A merge then evicts if it must.
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 pub(super) struct Growth {
     maps: Arc<Maps>,
     /// Told when a table has got a spill table.
     pub begun: Notify,
-    /// Told when a table has got another size.
-    pub resized: Notify,
+    /// Told when a table has got another size or target, so that the watch sets its pace anew.
+    pub changed: Notify,
     merged: AtomicUsize,
+    /// Since when a spill table has been as full as it should get.
+    full_since: Mutex<Option<Instant>>,
 }
 
 impl Growth {
     pub fn new(maps: Arc<Maps>) -> Self {
-        Self { maps, begun: Notify::new(), resized: Notify::new(), merged: AtomicUsize::new(0) }
+        let (begun, changed, merged, full_since) = Default::default();
+        Self { maps, begun, changed, merged, full_since }
     }
 
     pub async fn watch(self: Arc<Self>) -> Result<()> {
@@ -44,9 +47,9 @@ impl Growth {
                     error!("{error:#}");
                     RETRY
                 },
-                |_| self.pause(),
+                |()| self.pause(),
             );
-            _ = tokio::time::timeout(pause, self.resized.notified()).await;
+            _ = tokio::time::timeout(pause, self.changed.notified()).await;
         }
     }
 
@@ -60,20 +63,24 @@ impl Growth {
         })
     }
 
-    /// Starts to grow the tables that are crowded. Returns whether a spill table is as full as it should get.
-    fn look(&self) -> Result<bool> {
+    /// Starts to grow the tables that are crowded.
+    fn look(&self) -> Result<()> {
         let (maps, targets, mut growable, mut is_full) =
             (&self.maps, self.maps.spills.targets(), Vec::new(), false);
         for id in TableId::ALL {
             let (table, capacity) = (maps.table(id), maps.table(id).capacity());
             match (targets[id as usize], maps.bounds.grown(id as usize, capacity)) {
-                (Some(target), _) => {
+                (Some(_), _) => {
                     is_full |= table.is_spill_full()?;
-                    self.raise_target(id, target)?;
+                    maps.raise_target(id)?;
                 }
                 (None, Some(grown)) => growable.push((id, capacity, grown, table.estimate()?)),
                 (None, None) => {}
             }
+        }
+        {
+            let mut since = self.full_since();
+            *since = is_full.then(|| since.unwrap_or_else(Instant::now));
         }
         if growable.iter().any(|(_, capacity, _, entries)| is_crowded(*capacity, *entries)) {
             // Those that are nearly as full grow too, so that the programs are verified once for all.
@@ -82,22 +89,17 @@ impl Growth {
             self.begun.notify_one();
             made?;
         }
-        Ok(is_full)
+        Ok(())
     }
 
-    /// A table may outgrow its next size before it has got it.
-    fn raise_target(&self, id: TableId, target: u32) -> Result<()> {
-        match self.maps.bounds.grown(id as usize, target) {
-            Some(grown) if is_crowded(target, self.maps.table(id).estimate()?) => {
-                self.maps.spills.retarget(id, grown)
-            }
-            _ => Ok(()),
-        }
+    fn full_since(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.full_since.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn begin(&self, id: TableId, from: u32, to: u32) -> Result<()> {
         let made = self.make_spill(id, from, to);
         self.begun.notify_one();
+        self.changed.notify_one();
         made
     }
 
@@ -107,15 +109,19 @@ impl Growth {
         begun.with_context(|| format!("can't make a table for {to} clients, so give the agent more memory"))
     }
 
-    /// Blocks until the tables have room for this many merges, at most [`MERGES_PER_LOOK`], or are at their largest.
-    pub fn make_room_for(&self, merges: usize) {
-        if self.merged.fetch_add(merges, Ordering::Relaxed) % MERGES_PER_LOOK + merges < MERGES_PER_LOOK {
-            return;
+    /// Call this before so many merges, at most [`MERGES_PER_LOOK`].
+    pub fn note_merges(&self, merges: usize) {
+        if self.merged.fetch_add(merges, Ordering::Relaxed) % MERGES_PER_LOOK + merges >= MERGES_PER_LOOK {
+            // The watch reports a failure.
+            _ = self.look();
         }
-        let deadline = Instant::now() + LONGEST_WAIT;
-        // The watch reports a failure.
-        while self.look().unwrap_or(false) && Instant::now() < deadline {
+    }
+
+    /// Blocks while a spill table is full.
+    pub fn wait_for_room(&self) {
+        while self.full_since().is_some_and(|since| since.elapsed() < LONGEST_WAIT) {
             std::thread::sleep(SHORTEST_PAUSE);
+            _ = self.look();
         }
     }
 }

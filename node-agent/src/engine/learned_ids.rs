@@ -21,8 +21,8 @@ const PAUSE_FACTOR: u32 = 50;
 
 /// Lists each association under its ids, as far as the index takes it.
 pub fn reindex(maps: &Maps, merger: &Merger) -> Result<()> {
-    let (mut cursor, mut batch) = (maps.learned_ids.tables().cursor(), Vec::new());
-    maps.walk_slots(|slot, key, value| {
+    let ((slots, mut cursor), mut batch) = (maps.slots_and_ids(), Vec::new());
+    slots.walk(|slot, key, value| {
         let ids = cursor.ids_at(slot, key, value)?;
         // With the tick 0, the request displaces no id that a packet has brought meanwhile.
         batch.extend((!ids.is_empty()).then_some(IdsUpdate { key: *key, value: value.seen_at(0), ids }));

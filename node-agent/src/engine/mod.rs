@@ -37,7 +37,7 @@ use ulb_core::desired::Desired;
 use ulb_core::network::Network;
 use ulb_core::portable::Association;
 use ulb_core::programmed::Programmed;
-use ulb_core::room::{Demand, associations_of};
+use ulb_core::room::associations_of;
 use ulb_layout::GroupId;
 
 pub use self::entry::TableEntry;
@@ -83,11 +83,8 @@ impl Engine {
             netlink.accept_local_on_loopback().await?;
         }
         let network = netlink.watch().await?;
-        let mut resizer = Resizer::new(Arc::clone(&dataplane.maps));
-        if dataplane.maps.spills.targets() != [None; 3] {
-            let now = network.borrow().clone();
-            resizer.load(&mut dataplane, &Demand::default(), &now).await?;
-        }
+        let resizer = Resizer::new(Arc::clone(&dataplane.maps));
+        resizer.resume(&mut dataplane, &network.borrow().clone())?;
         // This many batches hold all of the largest table.
         let forgotten = broadcast::Sender::new(1024);
         let held = settings.hand_off_port.map(|_| dataplane.held_ring()).transpose()?;

@@ -15,13 +15,13 @@ use ulb_core::plan::Capacity;
 use ulb_core::room::{Demand, Room, Tally, UNUSED};
 use ulb_layout::spill::TableId;
 
-use super::growth::{Growth, RETRY};
+use super::growth::{Growth, LONGEST_WAIT, RETRY};
 use crate::dataplane::{Dataplane, Maps, Staged};
 use crate::heap;
 
 /// So that a balancer that is made again finds its tables.
 const KEPT_UNUSED: Duration = Duration::from_secs(60);
-/// How long a switch waits for a moment at which nobody walks the tables, before the engine does other work.
+/// How long a switch waits for a moment at which nobody changes the tables, before the engine does other work.
 const GATE_TRIES: u32 = 5;
 const GATE_PAUSE: Duration = Duration::from_millis(1);
 
@@ -47,6 +47,8 @@ pub(super) struct Resizer {
     failure: Option<String>,
     /// Whether the last round had to do without room that its balancers need.
     is_short: bool,
+    /// Until when rounds wait for the resize that is under way.
+    deadline: Option<Instant>,
 }
 
 impl Resizer {
@@ -60,6 +62,7 @@ impl Resizer {
             unused_since: [None; 4],
             failure: None,
             is_short: false,
+            deadline: None,
             maps,
         }
     }
@@ -69,8 +72,8 @@ impl Resizer {
         self.failure.as_ref().filter(|_| self.is_short)
     }
 
-    /// Call this before each round. It waits only for what the round can't do without, and fails only if there are no
-    /// programs at all. Returns whether it has waited.
+    /// Call this before each round. It waits only for what the round can't do without, and no longer than
+    /// [`LONGEST_WAIT`] for one resize. It fails only if there are no programs at all. Returns whether it has waited.
     pub async fn make_room(
         &mut self,
         dataplane: &mut Dataplane,
@@ -95,7 +98,11 @@ impl Resizer {
                 // A resize has just ended, which was in the way of the next.
                 Step::Idle => {}
                 _ => {
-                    self.due().await;
+                    let deadline = *self.deadline.get_or_insert_with(|| Instant::now() + LONGEST_WAIT);
+                    if Instant::now() >= deadline {
+                        break;
+                    }
+                    _ = tokio::time::timeout_at(deadline.into(), self.due()).await;
                     has_waited = true;
                 }
             }
@@ -104,13 +111,16 @@ impl Resizer {
         Ok(has_waited)
     }
 
-    /// Loads the first programs, and finishes a resize that an earlier agent began.
-    pub async fn load(
-        &mut self,
-        dataplane: &mut Dataplane,
-        demand: &Demand,
-        network: &Network,
-    ) -> Result<()> {
+    /// Takes up a resize that an earlier agent began. What needs more memory is left to [`Self::advance`], which may fail.
+    pub fn resume(&self, dataplane: &mut Dataplane, network: &Network) -> Result<()> {
+        if self.maps.spills.targets() != [None; 3] {
+            self.growth.begun.notify_one();
+        }
+        dataplane.finish_switch(mtus(network))
+    }
+
+    /// Loads the first programs.
+    async fn load(&mut self, dataplane: &mut Dataplane, demand: &Demand, network: &Network) -> Result<()> {
         let room = self.maps.bounds.wanted(self.maps.coming_room(), demand);
         let reload = dataplane.reload(room)?;
         let mut staged = Some(spawn_blocking(|| reload.prepare()).await??);
@@ -151,10 +161,14 @@ impl Resizer {
         };
         // Ids that are handed out now might lie past the end of smaller config maps.
         let is_shrinking = match &self.step {
-            Step::Verifying(room, _) | Step::Verified(room, _) => room.config.backends < now.config.backends,
+            Step::Verifying(room, _) | Step::Verified(room, _) => self.shrinks_to(room.config),
             Step::Idle | Step::Failed(_) => false,
         };
         (0..3).all(has_table) && bounds.can_plan(now.config, demand) && (!is_shrinking || demand.is_empty())
+    }
+
+    fn shrinks_to(&self, config: Capacity) -> bool {
+        config.backends < self.maps.capacity().backends
     }
 
     /// Waits until [`Self::advance`] has something to do. Cancelling it loses nothing.
@@ -180,6 +194,14 @@ impl Resizer {
 
     fn try_to_advance(&mut self, dataplane: &mut Dataplane, network: &Network) -> Result<()> {
         self.step = match std::mem::replace(&mut self.step, Step::Idle) {
+            // A balancer has come meanwhile, and its ids might lie past the end.
+            Step::Verified(room, staged)
+                if self.shrinks_to(room.config) && !self.maps.groups()?.is_empty() =>
+            {
+                self.config = self.maps.capacity();
+                staged?.discard()?;
+                Step::Idle
+            }
             Step::Verified(room, staged) => {
                 let waiting = self.switch(dataplane, staged?, network)?;
                 waiting.map_or(Step::Idle, |staged| Step::Verified(room, Ok(staged)))
@@ -190,6 +212,7 @@ impl Resizer {
         if is_due && matches!(self.step, Step::Idle) {
             let room = Room { config: self.config, ..self.maps.coming_room() };
             let reload = dataplane.reload(room)?;
+            self.deadline = None;
             self.step = Step::Verifying(room, spawn_blocking(|| reload.prepare()));
         }
         Ok(())
@@ -206,15 +229,14 @@ impl Resizer {
         let try_close = |_| maps.gate.try_close().ok_or_else(|| std::thread::sleep(GATE_PAUSE)).ok();
         let Some(alone) = (0..GATE_TRIES).find_map(try_close) else { return Ok(Some(staged)) };
         let (before, started) = (self.maps.room(), Instant::now());
-        dataplane
-            .switch_to(staged, &alone, |ifindex| network.links.get(&ifindex).map_or(0, |link| link.mtu))?;
+        dataplane.switch_to(staged, &alone, mtus(network))?;
         drop(alone);
         let room @ Room { tables: [ipv4, ipv6, reply_records], config } = self.maps.room();
         if room != before {
             info!(ipv4, ipv6, reply_records, backends = config.backends, took = ?started.elapsed(), "resized the maps");
         }
         self.failure = None;
-        self.growth.resized.notify_one();
+        self.growth.changed.notify_one();
         heap::trim();
         Ok(None)
     }
@@ -226,6 +248,10 @@ impl Resizer {
         // A verification that is under way goes on.
         if matches!(self.step, Step::Idle) {
             self.step = Step::Failed(Instant::now());
+            // Balancers may come before the next try, so `give_back` must decide anew.
+            if self.shrinks_to(self.config) {
+                self.config = self.maps.capacity();
+            }
         }
     }
 
@@ -256,4 +282,8 @@ impl Resizer {
         }
         Ok(())
     }
+}
+
+fn mtus(network: &Network) -> impl Fn(u32) -> u32 {
+    |ifindex| network.links.get(&ifindex).map_or(0, |link| link.mtu)
 }

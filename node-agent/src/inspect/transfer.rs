@@ -62,9 +62,15 @@ pub fn import(
     }
     let resolver = EntryResolver::new(balancer, agent.inspector.tick());
     let (mut entries, mut counts) = (archive::read_upload(file).peekable(), Imported::default());
+    let mut has_ids = false;
     while entries.peek().is_some() {
         let batch = entries.by_ref().take(BATCH).map(|entry| Ok(resolver.association(&entry?)));
-        merge(importer, &batch.collect::<Result<Vec<_>>>()?, &mut counts)?;
+        let batch = batch.collect::<Result<Vec<_>>>()?;
+        has_ids |= batch.iter().flatten().any(|it| !it.ids.is_empty());
+        merge(importer, &batch, &mut counts)?;
+    }
+    if has_ids {
+        importer.wait_for_ids()?;
     }
     info!(namespace = balancer.namespace, name = balancer.name, ?counts, "imported associations on request");
     reply.send(&Record::Imported(counts))
@@ -80,6 +86,7 @@ fn join(agent: &Agent, subject: &Subject, reply: &mut Reply) -> Result<bool> {
 }
 
 fn merge(importer: &Importer, batch: &[Option<Association>], counts: &mut Imported) -> Result<()> {
+    importer.wait_for_room();
     let id_map = importer.id_map();
     let places = batch.iter().flatten().filter_map(|it| importer.prepare(&id_map, it).transpose());
     let places = places.collect::<Result<Vec<_>>>()?;

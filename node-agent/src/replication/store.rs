@@ -131,6 +131,7 @@ impl Store {
     }
 
     pub fn receive(&self, entries: Vec<Entry>, protocol: Protocol) -> Result<()> {
+        self.replica.wait_for_room();
         let (groups, now) = (self.groups(), tick());
         let entries: Vec<_> =
             entries.into_iter().map(|entry| entry.received_in(protocol, &groups, now)).collect();
@@ -138,6 +139,7 @@ impl Store {
     }
 
     pub fn retry(&self) -> Result<()> {
+        self.replica.wait_for_room();
         self.merge(|replicator, table| replicator.retry((table, &self.groups(), tick())))
     }
 

@@ -67,8 +67,8 @@ impl Journal {
         let before = self.first_save.map_or(0, |_| self.writer.length());
         self.name(backends);
         let (Self { writer, marks, named, .. }, ids) = (&mut *self, replica.id_map());
-        let mut cursor = replica.id_cursor();
-        replica.walk_slots(|slot, key, value| {
+        let (slots, mut cursor) = replica.slots_and_ids();
+        slots.walk(|slot, key, value| {
             let Some(&(backend, _)) = named.get(&(key.group(), value.backend())) else { return Ok(()) };
             // Only a client with SNAT costs a lookup on every walk.
             let mapped =

@@ -2,20 +2,22 @@
 
 use std::fs;
 use std::ops::Range;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 use ulb_testbed::cluster::manifests;
 use ulb_testbed::recipes::learned::Protocol;
-use ulb_testbed::{Signal, Traffic, wait_for, wait_until};
+use ulb_testbed::{Client, Signal, Traffic, program, wait_for, wait_until};
 
-use crate::resizing::newcomers_during;
+use crate::resizing::arrivals_during;
 use crate::site::{PORT, Site, agent, served_by};
+use crate::snat::{Mapped, snat};
 use crate::verbs::{ask, manifest};
 
 in_variants!([v4_native]:
-    a_table_grows_under_traffic_although_its_agent_is_killed_halfway,
+    a_table_grows_under_snat_although_it_fails_and_its_agent_is_killed_halfway,
     a_new_family_gets_its_table_and_many_backends_get_room_while_others_are_served,
 );
 in_variants!([v6_offload]: an_import_and_a_restore_grow_the_table_and_learned_ids_come_along);
@@ -56,29 +58,41 @@ fn assert_undisturbed(traffic: Traffic) -> Result<()> {
     Ok(())
 }
 
-fn a_table_grows_under_traffic_although_its_agent_is_killed_halfway(site: &Site) -> Result<()> {
-    fs::write(site.file("ulb.yaml"), manifest(site, "coap", PORT, json!({"algorithm": "RoundRobin"})))?;
+fn a_table_grows_under_snat_although_it_fails_and_its_agent_is_killed_halfway(site: &Site) -> Result<()> {
+    let fields = json!({"algorithm": "RoundRobin", "snat": snat(site, 1)});
+    fs::write(site.file("ulb.yaml"), manifest(site, "coap", PORT, fields))?;
     let mut running = site.start(FLAGS)?;
     assert_eq!(site.balancer.table_capacity("ASSOCIATIONS_V4")?, 1024);
     assert_eq!(site.balancer.metric("ulb_association_capacity", &[r#"family="ipv4""#])?, 20_000.0);
-    let silent = site.clients(30)?;
-    silent.associate_in_reverse()?;
-    let before = served_by(&silent)?;
+    let mut mapped = Mapped::of(site.clients(30)?)?;
     let traffic = Traffic::start(site.clients(4)?, Duration::from_millis(5));
-    let (newcomers, their_servers) = newcomers_during(site, || {
+    let among_pins =
+        |script| site.balancer.sh(&format!("cd /sys/fs/bpf/ulb/v{} && {script}", ulb_layout::VERSION));
+    let newcomers = arrivals_during(site, Client::ask, || {
+        // With a pin in the place of their folder, the new maps can't be made.
+        among_pins("ln maps/HOST staged")?;
         import(site, 1..700)?;
-        wait_until("the table to start growing", || {
-            let is_done = site.balancer.table_capacity("ASSOCIATIONS_V4")? > 1024;
-            Ok(is_done || site.balancer.ensure_not_resizing().is_err())
-        })?;
+        running.wait_for_log("can't resize the maps")?;
         running.stop(Signal::SIGKILL)?;
+        among_pins("test -e maps/SPILL_V4")?;
+        mapped.0.extend(Mapped::of(site.clients(10)?)?.0);
+
+        running = site.start(FLAGS)?;
+        running.wait_for_log("can't resize the maps")?;
+        mapped.check_unchanged(site)?;
+        running.stop(Signal::SIGKILL)?;
+
+        // What the last step leaves if it is cut short. The table then is still crowded, and grows again.
+        site.balancer.close_ipv4_spill()?;
+        among_pins("rm staged && mkdir committed && mv maps/ASSOCIATIONS_V4 committed")?;
         traffic.wait_for_answers(10)?;
         running = site.start(FLAGS)?;
         wait_for_capacity(site, "ASSOCIATIONS_V4", 20_000)
     })?;
     assert_undisturbed(traffic)?;
-    assert_holds(site, &["coap"], 30 + 4 + 699 + newcomers.len())?;
-    assert_eq!((served_by(&silent)?, served_by(&newcomers)?), (before, their_servers));
+    assert_holds(site, &["coap"], 30 + 10 + 4 + 699 + newcomers.len())?;
+    mapped.0.extend(newcomers.into_iter().map(|(client, answer)| (client, answer.server, answer.seen_as)));
+    mapped.check_unchanged(site)?;
     assert!(!running.log().contains("moved to new maps"), "{}", running.log());
     Ok(())
 }
@@ -93,6 +107,16 @@ fn a_new_family_gets_its_table_and_many_backends_get_room_while_others_are_serve
     let counted = site.clients(5)?;
     let servers = served_by(&counted)?;
     let traffic = Traffic::start(site.clients(4)?, Duration::from_millis(5));
+    traffic.wait_for_answers(1)?;
+
+    // An export that fills every buffer, and whose reader stalls until the maps have their new size.
+    import(site, 1..10_001)?;
+    let script = r#""$0" export | { read -r header; read -r row; echo stalled
+        until [ -e "$1" ]; do sleep 0.05; done; echo "$(grep -c '"client"') more rows"; }"#;
+    let reader = site
+        .balancer
+        .spawn(Command::new("sh").args(["-c", script]).arg(program("ulb-agent")?).arg(site.file("go")))?;
+    reader.wait_for_log("stalled")?;
 
     // Nobody sends to the idle servers, which lie behind the gateway.
     let idle = Vec::from_iter((1..=600).map(|number| json!({"address": format!("fd03::{number}")})));
@@ -106,17 +130,15 @@ fn a_new_family_gets_its_table_and_many_backends_get_room_while_others_are_serve
     fs::write(site.file("ulb.yaml"), format!("{first}---\n{many}\n---\n{more}\n---\n{second}\n"))?;
     wait_for_capacity(site, "ASSOCIATIONS_V6", 20_000)?;
     wait_until("all backends to be programmed", || Ok(site.balancer.map_entries("BACKENDS")? == 604))?;
+    fs::write(site.file("go"), "")?;
+    reader.wait_for_log(&format!("{} more rows", 10_000 + 5 + 4 - 1))?;
     site.outside.interface("lo").add_addresses(&["fd01::2/128"])?;
-    ulb_testbed::Client::connect_from(
-        &site.outside,
-        "[fd01::2]:0".parse()?,
-        format!("[fd00::1]:{PORT}").parse()?,
-    )?
-    .wait_until_answered()?;
+    Client::connect_from(&site.outside, "[fd01::2]:0".parse()?, format!("[fd00::1]:{PORT}").parse()?)?
+        .wait_until_answered()?;
 
     assert_undisturbed(traffic)?;
     assert_eq!(served_by(&counted)?, servers);
-    assert_holds(site, &["coap", "six"], 5 + 4 + 1)?;
+    assert_holds(site, &["coap", "six"], 10_000 + 5 + 4 + 1)?;
     assert!(!running.log().contains("ERROR"), "{}", running.log());
     Ok(())
 }

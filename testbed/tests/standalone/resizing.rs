@@ -19,16 +19,27 @@ fn start(site: &Site, servers: &str, capacity: u32) -> Result<Process> {
 
 /// Clients that each come once while `work` runs, and who answered them.
 pub fn newcomers_during(site: &Site, work: impl FnOnce() -> Result<()>) -> Result<(Vec<Client>, String)> {
+    let (clients, servers) = arrivals_during(site, Client::server, work)?.into_iter().unzip();
+    Ok((clients, servers))
+}
+
+/// The same, each with what `ask` made of its answer.
+pub fn arrivals_during<T: Send>(
+    site: &Site,
+    ask: fn(&Client) -> Result<T>,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<Vec<(Client, T)>> {
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         let arrivals = scope.spawn(|| {
-            let (mut clients, mut servers) = (Vec::new(), String::new());
+            let mut clients = Vec::new();
             while !done.load(Ordering::Relaxed) && clients.len() < 600 {
-                clients.push(site.client()?);
-                servers += &served_by(&clients[clients.len() - 1..])?;
+                let client = site.client()?;
+                let answer = ask(&client)?;
+                clients.push((client, answer));
                 std::thread::sleep(Duration::from_millis(10));
             }
-            Ok((clients, servers))
+            Ok(clients)
         });
         let worked = work();
         done.store(true, Ordering::Relaxed);

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::sync::broadcast;
 use ulb_core::portable::{Association, IdMap};
 use ulb_layout::TableUpdate;
 
 use crate::dataplane::{Maps, Merger};
 use crate::engine::entry::TableEntry;
-use crate::engine::growth::{Growth, MERGES_PER_LOOK};
+use crate::engine::growth::{Growth, LONGEST_WAIT, MERGES_PER_LOOK, SHORTEST_PAUSE};
 use crate::engine::ids::CurrentIds;
 use crate::engine::snat;
 use crate::engine::sweep::Sweeper;
@@ -50,12 +51,31 @@ impl Importer {
         self.merger.merge_ids(&Vec::from_iter(merged.into_iter().filter_map(|it| ids.to_ids_update(it))))
     }
 
-    /// Blocks while it replaces each update by what the table then holds, and while the table has to grow first.
+    /// Blocks while it replaces each update by what the table then holds. Before adding many, call [`Self::wait_for_room`].
     pub fn merge(&self, updates: &mut [TableUpdate]) -> Result<()> {
         updates.chunks_mut(MERGES_PER_LOOK).try_for_each(|batch| {
-            self.growth.make_room_for(batch.len());
+            self.growth.note_merges(batch.len());
             self.merger.merge(batch)
         })
+    }
+
+    /// Blocks while a table has to grow before it can take a few thousand more. Hold no lock meanwhile, and never
+    /// call it during a round, since the engine does the growing.
+    pub fn wait_for_room(&self) {
+        self.growth.wait_for_room();
+    }
+
+    /// Blocks until the adopted ids are in the kernel's maps. While a table grows, only this process has them.
+    pub fn wait_for_ids(&self) -> Result<()> {
+        let deadline = Instant::now() + LONGEST_WAIT;
+        while self.merger.has_deferred_ids() {
+            ensure!(
+                Instant::now() < deadline,
+                "the clients are imported, but their learned ids wait for a table to grow: see the agent's log, and import again"
+            );
+            std::thread::sleep(SHORTEST_PAUSE);
+        }
+        Ok(())
     }
 }
 

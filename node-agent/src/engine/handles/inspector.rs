@@ -55,7 +55,7 @@ impl Inspector {
     }
 
     pub fn learned_ids(&self, key: &Key<3>, value: Value) -> Result<LearnedIds> {
-        self.maps.learned_ids.tables().ids_of(&self.maps, key, value)
+        self.maps.ids_of(key, value)
     }
 
     /// The association to which a learned id leads the frontend's clients.

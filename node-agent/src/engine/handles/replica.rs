@@ -10,13 +10,12 @@ use tokio::sync::broadcast;
 use ulb_core::desired::Place;
 use ulb_core::portable::{Association, IdMap};
 use ulb_core::snat::RestingPort;
-use ulb_layout::learned_ids::SlotNumber;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{GroupId, TableUpdate};
 
 use super::editors::Importer;
 use super::inspector::Inspector;
-use crate::dataplane::IdCursor;
+use crate::dataplane::{IdCursor, Slots};
 use crate::engine::entry::TableEntry;
 use crate::engine::level::Moved;
 use crate::engine::snat;
@@ -52,6 +51,11 @@ impl Replica {
         self.importer.merge(updates)
     }
 
+    /// See [`Importer::wait_for_room`].
+    pub fn wait_for_room(&self) {
+        self.importer.wait_for_room();
+    }
+
     /// See [`Inspector::association`].
     pub fn find(&self, group: GroupId, client: SocketAddr) -> Result<Option<Value>> {
         self.inspector.association(group, client)
@@ -62,13 +66,9 @@ impl Replica {
         self.inspector.associations(visit)
     }
 
-    /// As [`Self::walk`], with a number for each slot of both tables. The numbers ascend.
-    pub fn walk_slots(&self, visit: impl FnMut(SlotNumber, &Key<3>, Value) -> Result<()>) -> Result<()> {
-        self.inspector.maps.walk_slots(visit)
-    }
-
-    pub fn id_cursor(&self) -> IdCursor {
-        self.inspector.maps.learned_ids.tables().cursor()
+    /// For a walk that needs the slots' numbers, or many learned ids.
+    pub fn slots_and_ids(&self) -> (Slots, IdCursor) {
+        self.inspector.maps.slots_and_ids()
     }
 
     /// See [`Importer::adopt_ids`].
