@@ -32,6 +32,7 @@ pub mod crowd;
 pub mod echo;
 mod foreign_tc;
 mod foreign_xdp;
+pub mod frames;
 mod host;
 mod http;
 mod lab;

@@ -14,10 +14,13 @@ const UNUSED: [u32; 3] = [256; 3];
 
 #[test]
 #[ignore = "slow: make test-slow"]
-fn tables_grow_under_50000_new_clients_a_second() -> Result<()> {
+fn tables_grow_under_a_crowd_of_new_clients() -> Result<()> {
     let outcome = crowd::meet(&program("ulb-agent")?)?;
     let counts = (outcome.lost, outcome.evicted, outcome.associations);
     assert_eq!(counts, (0, 0, crowd::CLIENTS as usize), "{:.0} a second: {}", outcome.rate, outcome.log);
+    println!("{:.0} new clients a second", outcome.rate);
+    // Only an idle machine reaches the full rate, which the benchmark checks.
+    assert!(outcome.rate >= 2000.0, "only {:.0} new clients came a second", outcome.rate);
     Ok(())
 }
 

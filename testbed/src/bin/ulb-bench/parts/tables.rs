@@ -45,18 +45,17 @@ pub fn run(options: &Options) -> Result<Findings> {
         Table::new("Tables that start at 16,384", &["new clients", "a second", "lost", "evicted"]);
     growth.push(row![crowd::CLIENTS, outcome.rate, lost, evicted]);
 
+    // To lose nothing at a lower rate proves nothing.
+    let rate = f64::from(crowd::CLIENTS_A_SECOND);
+    let at_full_rate = |count| if outcome.rate >= rate { count } else { f64::NAN };
     let one = "a node's maps with one IPv4 balancer of pods and 1,000 clients";
     let targets = vec![
         Target::at_most("a node's maps with no balancer, MB", default.without_balancer, 16.0),
         Target::at_most(&format!("{one}, MB"), default.with_one, 96.0),
         Target::at_most(&format!("{one}, with `agent.initialAssociations: 16384`, MB"), small.with_one, 32.0),
-        Target::at_least(
-            "growing tables: new clients a second",
-            (outcome.rate / 1000.0).round() * 1000.0,
-            50_000.0,
-        ),
-        Target::at_most("growing tables: packets lost", lost, 0.0),
-        Target::at_most("growing tables: clients evicted", evicted, 0.0),
+        Target::at_least("growing tables: new clients a second", outcome.rate, rate),
+        Target::at_most("growing tables: packets lost", at_full_rate(lost), 0.0),
+        Target::at_most("growing tables: clients evicted", at_full_rate(evicted), 0.0),
     ];
     Ok(Findings { tables: vec![nodes, growth], targets })
 }
