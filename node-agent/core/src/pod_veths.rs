@@ -3,7 +3,7 @@
 //! Kubernetes may list a pod as ready after another has taken its address, and the kernel can't tell that from the
 //! same pod's new sandbox. So a pod is redirected only through the veth that it had when it was first seen ready.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -86,6 +86,9 @@ impl PodVeths {
         seen: &Sighting,
         now: Instant,
     ) -> BTreeMap<PodHash, VethClaim> {
+        // An index that two pods have had may be bound for the later one, and so proves nothing.
+        let reused = self.reused_indexes();
+        let seen = &Sighting { is_bound: &|veth| !reused.contains(&veth) && (seen.is_bound)(veth), ..*seen };
         let mut claims = BTreeMap::new();
         for (&hash, pod) in pods {
             let peer = seen.peers.get(&pod.address).copied();
@@ -109,6 +112,16 @@ impl PodVeths {
             self.known.remove(hash);
         }
         claims
+    }
+
+    /// A pod's addresses share a veth too, but also its MAC address.
+    fn reused_indexes(&self) -> BTreeSet<u32> {
+        let mut macs = BTreeMap::new();
+        let veths = self.known.values().filter_map(|(history, _)| match history {
+            History::Had { own, .. } => Some(own),
+            History::Settled(_) => None,
+        });
+        veths.filter(|own| *macs.entry(own.veth).or_insert(own.mac) != own.mac).map(|own| own.veth).collect()
     }
 }
 
@@ -225,6 +238,16 @@ mod tests {
             assert_eq!(node.at(1, &[A], Some(changed)), [Some(claim)]);
             assert_eq!(node.at(2, &[A], None), [Some(claim)]);
         }
+    }
+
+    #[test]
+    fn a_pod_does_not_get_the_veth_of_a_successor_that_has_its_index() {
+        let (mut node, reused, both) = (Node::new(), Peer { mac: NEW.mac, ..OLD }, [A, ("b", true)]);
+        node.at(0, &[A], Some(OLD));
+        assert_eq!(node.at(1, &both, Some(reused)), [Some(Lost), Some(Own(reused))]);
+        node.bound = Some(reused.veth);
+        assert_eq!(node.at(2, &both, Some(reused)), [Some(Lost), Some(Own(reused))]);
+        assert_eq!(node.at(3, &[A], None), [Some(Lost)]);
     }
 
     #[test]
