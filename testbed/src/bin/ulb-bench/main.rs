@@ -43,12 +43,12 @@ fn main() -> Result<()> {
 
 /// A part that fails does not cost the others their figures. Returns the names of those that did.
 fn measure(options: &Options) -> Result<(Report, Vec<String>)> {
-    let mut bench = Bench::new(options)?;
+    let bench = Bench::new(options)?;
     let (mut report, mut failed) = (Report::new(), Vec::new());
     for part in options.parts() {
         progress(&format!("Part: {part}"));
         let conditions = Conditions::now(&options.programs)?;
-        match part.run(&mut bench) {
+        match part.run(&bench) {
             Ok(findings) => report.add(Section { part: part.to_string(), conditions, findings }),
             Err(error) => {
                 eprintln!("The part {part} failed: {error:?}");

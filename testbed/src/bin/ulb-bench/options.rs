@@ -48,7 +48,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// In their own order, since a later part may leave the cluster unfit for an earlier one.
+    /// In their own order, and each once.
     pub fn parts(&self) -> impl Iterator<Item = Part> {
         let all = Part::value_variants().iter().copied();
         all.filter(|part| self.parts.is_empty() || self.parts.contains(part))

@@ -60,9 +60,18 @@ pub fn run(options: &Options, stage: &Stage) -> Result<Findings> {
     );
 
     // The stage's balancers and the large Service's count toward the limit.
-    growth.add_balancers(LARGE..LIMIT - NAMES.len() as u32 - 1, LIMIT)?;
-    growth.time_changes(LIMIT)?;
-    growth.weigh(LIMIT, None)?;
+    let at_limit = (growth.add_balancers(LARGE..LIMIT - NAMES.len() as u32 - 1, LIMIT))
+        .and_then(|_| growth.time_changes(LIMIT))
+        .and_then(|()| growth.weigh(LIMIT, None));
+    // A small machine may not get this far, which is a miss, and should not cost the other figures.
+    if let Err(error) = at_limit {
+        eprintln!("The step to the limit failed: {error:?}");
+        growth.add_target(
+            "change to packet p99 beyond the API server's own, 4,096 balancers, ms",
+            f64::NAN,
+            5.0,
+        );
+    }
 
     let Growth { times, changes, sizes, targets, .. } = growth;
     Ok(Findings { tables: vec![times, changes, service, sizes], targets })

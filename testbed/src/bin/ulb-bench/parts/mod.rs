@@ -61,13 +61,10 @@ pub enum Part {
 }
 
 impl Part {
-    pub fn run(self, bench: &mut Bench) -> Result<Findings> {
+    pub fn run(self, bench: &Bench) -> Result<Findings> {
         let (options, core) = (bench.options, bench.core);
-        // The shared cluster would take the later parts' CPU. And the balancers of `growth` would count toward the
-        // operator's memory in `services`.
-        if !matches!(self, Self::Cluster | Self::Growth) {
-            bench.stage = None;
-        }
+        // Each part has a cluster of its own, since an earlier part's balancers and clients would count in its figures.
+        let stage = || Stage::set(options);
         match self {
             Self::Ladder => ladder::run(options),
             Self::Limit => limit::run(options, core),
@@ -76,9 +73,9 @@ impl Part {
             Self::NewClients => new_clients::run(options, core),
             Self::Snat => snat::run(options, core),
             Self::Ids => ids::run(options, core),
-            Self::Cluster => cluster::run(options, core, bench.stage()?),
-            Self::Growth => growth::run(options, bench.stage()?),
-            Self::Services => services::run(options, bench.stage()?),
+            Self::Cluster => cluster::run(options, core, &stage()?),
+            Self::Growth => growth::run(options, &stage()?),
+            Self::Services => services::run(options, &stage()?),
             Self::Failover => failover::run(options),
             Self::Bgp => bgp::run(options, core),
             Self::Pair => pair::run(options),
@@ -98,18 +95,11 @@ impl fmt::Display for Part {
 pub struct Bench<'a> {
     options: &'a Options,
     core: Core,
-    stage: Option<Stage>,
 }
 
 impl<'a> Bench<'a> {
     pub fn new(options: &'a Options) -> Result<Self> {
         options.program("ulb-agent")?;
-        Ok(Self { options, core: Core::last()?, stage: None })
-    }
-
-    /// The cluster, which starts when a part first asks for it.
-    fn stage(&mut self) -> Result<&Stage> {
-        let stage = self.stage.take().map_or_else(|| Stage::set(self.options), Ok)?;
-        Ok(self.stage.insert(stage))
+        Ok(Self { options, core: Core::last()? })
     }
 }

@@ -40,8 +40,12 @@ pub fn run(options: &Options) -> Result<Findings> {
                 [&rates.by_cpu, &rates.by_clock].map(|it| (it.median() / 1e3).round() * 1e3);
             table.push(row![&*size, cores, by_cpu, by_clock]);
         }
-        let name = format!("packets a second, {size} clients: two cores ÷ one");
-        findings.targets.push(Target::at_least(&name, two.by_cpu.paired_ratio(&one.by_cpu), 1.8));
+        for (time, [two, one]) in
+            [("CPU", [&two.by_cpu, &one.by_cpu]), ("the clock", [&two.by_clock, &one.by_clock])]
+        {
+            let name = format!("packets a second by {time}, {size} clients: two cores ÷ one");
+            findings.targets.push(Target::at_least(&name, two.paired_ratio(one), 1.8));
+        }
     }
     findings.tables.push(table);
     Ok(findings)

@@ -89,9 +89,10 @@ fn measure(options: &Options, values: &[&str]) -> Result<Measured> {
     };
     let first = time_first_answer(0)?;
     // A few at a time, to stay within the limit on open files.
-    while node.metric("ulb_associations", &[])? < CLIENTS as f64 {
+    wait_until("the clients' associations", || {
         Clients::connect(&host, frontend(0).into(), 100)?.servers()?;
-    }
+        Ok(node.metric("ulb_associations", &[])? >= CLIENTS as f64)
+    })?;
     let with_one = megabytes(node)?;
     Ok(Measured { without_balancer, with_one, first_answers: [first, time_first_answer(1)?] })
 }
