@@ -99,7 +99,12 @@ fn a_new_operator_writes_only_what_changes_and_its_metrics_say_so() -> Result<()
             let objects = "daemonset/ulb-agent secret/ulb-hand-off";
             kubectl(cluster, &format!("get {objects} --output=jsonpath={{..generation}}{{..data}}"))
         };
-        let (before, agents) = (versions()?, cluster.pods(ULB_NAMESPACE, AGENTS)?);
+        // Not their readiness, which a new balancer's catch-up may interrupt.
+        let agents = || {
+            let pods = cluster.pods(ULB_NAMESPACE, AGENTS)?;
+            anyhow::Ok(Vec::from_iter(pods.into_iter().map(|pod| (pod.uid, pod.restarts))))
+        };
+        let before = (versions()?, agents()?);
         kubectl(cluster, &format!("delete pod {}", leader(cluster)?.name))?;
         wait_until_rolled_out(cluster)?;
         let operator = leader(cluster)?;
@@ -128,7 +133,7 @@ fn a_new_operator_writes_only_what_changes_and_its_metrics_say_so() -> Result<()
         tenant.apply(&[tenant.balancer(json!({"algorithm": "RoundRobin"}))])?;
         tenant.wait_until_ready("echo")?;
         assert_eq!(count(r#"ulb_operator_writes_total{resource="configmaps"}"#)?, 1);
-        assert_eq!((versions()?, cluster.pods(ULB_NAMESPACE, AGENTS)?), (before, agents));
+        assert_eq!((versions()?, agents()?), before);
         Ok(())
     })
 }
