@@ -44,6 +44,7 @@ pub enum Helper {
     Clock = 5,
     ThisCpu = 8,
     TailCall = 12,
+    AdjustHead = 44,
 }
 
 use Register::{R0, R2, R3};

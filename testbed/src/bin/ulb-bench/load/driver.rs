@@ -68,7 +68,10 @@ impl Scene {
     /// `step` turns the last number, in R1, into the next.
     fn driver(&self, state: &OwnedFd, target: &OwnedFd, step: fn(&mut Code)) -> Code {
         const IP_ID: i16 = 18;
-        let mut code = self.prologue();
+        let mut code = Code::default();
+        // This call changes nothing. Without it, the CPU overlaps two packets, and a program seems a quarter faster.
+        code.combine(Set, R7, R1).apply(Set, R2, 0).call(Helper::AdjustHead).combine(Set, R1, R7);
+        code.0.extend(self.prologue().0);
         if self.clients > FIT_IN_CACHE {
             // Reading the clock waits for all earlier loads. The client then depends on its top bit, which is 0.
             code.call(Helper::Clock).apply(ShiftRight, R0, 63);
