@@ -57,8 +57,10 @@ impl Redirects {
             return network;
         }
         let (has_changed, now) = (!Arc::ptr_eq(&network, &self.plain), Instant::now());
-        let has_new_paths =
-            has_changed && (network.links != self.plain.links || network.routes != self.plain.routes);
+        let has_new_paths = has_changed
+            && (network.links != self.plain.links
+                || network.routes != self.plain.routes
+                || !self.macs_in(&network).eq(self.macs_in(&self.plain)));
         if has_new_pods || has_new_paths || self.is_due(now) {
             self.next_look = Some(now + LOOK_EVERY);
             self.look(&network, maps, now)
@@ -69,6 +71,12 @@ impl Redirects {
         }
         self.plain = network;
         Arc::clone(&self.with_claims)
+    }
+
+    /// The pods' neighbour entries. A veth drops what is sent to its pod's former MAC address.
+    fn macs_in<'a>(&self, network: &'a Network) -> impl Iterator<Item = impl PartialEq + use<'a>> + use<'a> {
+        let addresses = BTreeSet::from_iter(self.pods.values().map(|pod| pod.address));
+        network.neighbours.iter().filter(move |((_, address), _)| addresses.contains(address))
     }
 
     fn look(&mut self, network: &Network, maps: &Maps, now: Instant) -> Result<()> {
