@@ -1,4 +1,4 @@
-//! Writes what `decide` returned: first the agents' passwords and ConfigMaps, then Events and statuses.
+//! Writes what `decide` returned: first the agents' passwords and ConfigMaps, then statuses and Events.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::DeleteParams;
@@ -80,15 +80,24 @@ async fn write_statuses(writer: &Writer, updates: Vec<StatusUpdate>) -> Vec<Writ
         }
         writes.extend(patch.map(|patch| write_status(writer, id, patch)));
     }
-    concurrently(writes).await
+    let (results, events): (_, Vec<_>) = concurrently(writes).await.into_iter().unzip();
+    // Users wait for the statuses, so none of those waits for an Event. A status says what its Events do, so a lost
+    // Event is not worth a retry.
+    let publish = async |events: Vec<Event>| {
+        for event in &events {
+            let _ = writer.publish(event).await;
+        }
+    };
+    concurrently(events.into_iter().map(publish)).await;
+    results
 }
 
-async fn write_status(writer: &Writer, id: BalancerId, patch: StatusPatch) -> WriteResult {
-    let written = status::patch(writer, &id, patch.body).await?;
-    for event in &patch.events {
+/// Also returns the Events that are due.
+async fn write_status(writer: &Writer, id: BalancerId, patch: StatusPatch) -> (WriteResult, Vec<Event>) {
+    let written = status::patch(writer, &id, patch.body).await;
+    let events = if written.is_ok() { patch.events } else { Vec::new() };
+    for event in &events {
         info!(balancer = %id, reason = event.reason, detail = event.message, "status changed");
-        // The status says the same, so a lost Event is not worth a retry.
-        let _ = writer.publish(event).await;
     }
-    Ok(written)
+    (written, events)
 }
