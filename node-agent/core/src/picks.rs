@@ -1,11 +1,13 @@
 //! The sequence that a group's new clients are drawn from.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap};
+mod maglev;
 
-use ulb_layout::mix;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use ulb_layout::{BackendId, PICKS_PER_PAGE, Page, PageKey};
 
+use crate::collections::IdSet;
 use crate::desired::Algorithm;
 
 /// Primes, each just short of a whole number of pages. There are few, since a change of size reshuffles
@@ -65,18 +67,17 @@ fn table_size(eligible: usize) -> usize {
 
 /// It is empty if no share has a backend.
 pub fn sequence(algorithm: Algorithm, shares: &[Share]) -> Vec<BackendId> {
-    let ids: BTreeSet<_> =
-        shares.iter().flat_map(|share| &share.backends).map(|backend| backend.id).collect();
-    if ids.is_empty() {
+    let count = IdSet::from_iter(shares.iter().flat_map(|share| &share.backends).map(|it| it.id)).count();
+    if count == 0 {
         return Vec::new();
     }
     let mut shares = shares.to_vec();
     for share in shares.iter_mut().filter(|share| share.backends.is_empty()) {
         share.backends.push(WeightedBackend::DROP);
     }
-    let size = table_size(ids.len());
-    if algorithm == Algorithm::Maglev && (ids.len() > 1 || shares.len() > 1) {
-        return maglev(shares, size);
+    let size = table_size(count);
+    if algorithm == Algorithm::Maglev && (count > 1 || shares.len() > 1) {
+        return maglev::fill(shares, size);
     }
     let turns = nested_turns(&shares).take(period(&shares).min(size));
     turns.map(|(share, backend)| shares[share].backends[backend].id).collect()
@@ -110,9 +111,10 @@ fn greatest_common_divisor(a: usize, b: usize) -> usize {
 fn turns(weights: Vec<u32>) -> impl Iterator<Item = usize> {
     let mut queue: BinaryHeap<_> = (0..weights.len()).map(|index| Reverse((0, index, 0_u64))).collect();
     let are_equal = weights.iter().all(|weight| *weight == weights[0]);
-    (0..).map_while(move |turn: usize| {
+    let mut round = (0..weights.len()).cycle();
+    std::iter::from_fn(move || {
         if are_equal {
-            return turn.checked_rem(weights.len());
+            return round.next();
         }
         let mut next = queue.peek_mut()?;
         let Reverse((_, index, before)) = *next;
@@ -137,30 +139,6 @@ pub(crate) fn pages(sequence: &[BackendId]) -> impl Iterator<Item = Page> {
 pub(crate) fn roster_pages(roster: &[BackendId]) -> impl Iterator<Item = (u16, Page)> {
     let page = |ids: &[BackendId]| std::array::from_fn(|place| ids.get(place).copied().unwrap_or(0));
     (PageKey::ROSTER..).zip(roster.chunks(PICKS_PER_PAGE).map(page))
-}
-
-/// Each backend walks its own permutation of the places, and in turn takes the next that is free
-/// (Eisenbud et al., NSDI 2016). Only identities matter, so every node builds the same table.
-fn maglev(mut shares: Vec<Share>, size: usize) -> Vec<BackendId> {
-    shares.iter_mut().for_each(|share| share.backends.sort_unstable_by_key(|backend| backend.identity));
-    let walk = |backend: &WeightedBackend| {
-        let hash = mix(backend.identity) as usize;
-        (backend.id, (hash >> 32) % size, (hash & 0xffff_ffff) % (size - 1) + 1)
-    };
-    let mut walks: Vec<_> = shares.iter().map(|share| share.map(walk).backends).collect();
-    // The walks look at a dozen places for each that they take. As bits, those fit the first-level cache.
-    let (mut table, mut taken) = (vec![DROPPED; size], vec![0_u64; size.div_ceil(64)]);
-    for (share, backend) in nested_turns(&shares).take(size) {
-        let (id, ref mut next, step) = walks[share][backend];
-        let mut place = *next;
-        while taken[place / 64] >> (place % 64) & 1 == 1 {
-            place += step;
-            place -= if place >= size { size } else { 0 };
-        }
-        taken[place / 64] |= 1 << (place % 64);
-        (table[place], *next) = (id, place);
-    }
-    table
 }
 
 #[cfg(test)]

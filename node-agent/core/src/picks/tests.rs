@@ -1,3 +1,5 @@
+use ulb_layout::mix;
+
 use super::*;
 
 fn eligible(count: u16) -> Vec<WeightedBackend> {
@@ -121,4 +123,30 @@ fn with_only_dropped_shares_there_is_nothing_to_pick() {
 fn backends_in_every_share_need_no_more_pages_than_in_one() {
     let shares = vec![Share { weight: 1, backends: eligible(40) }; 16];
     assert_eq!(sequence(Algorithm::Maglev, &shares).len(), MAGLEV_SIZES[0]);
+}
+
+/// Nodes of different releases must build the same table.
+#[test]
+fn maglev_builds_the_table_that_plain_walks_give() {
+    let weighted =
+        eligible(50).into_iter().map(|it| WeightedBackend { weight: it.id % 7 + 1, ..it }).collect();
+    let unsplit = [eligible(2), eligible(41), weighted, eligible(5000)];
+    let unsplit = unsplit.map(|backends| vec![Share { weight: 1, backends }]);
+    for mut shares in unsplit.into_iter().chain([split(&[(3, 2), (1, 30)])]) {
+        let table = sequence(Algorithm::Maglev, &shares);
+        let (size, mut plain) = (table.len() as u64, vec![None; table.len()]);
+        shares.iter_mut().for_each(|share| share.backends.sort_by_key(|backend| backend.identity));
+        let mut steps = vec![0; 1 << 16];
+        for (share, backend) in nested_turns(&shares).take(table.len()) {
+            let WeightedBackend { identity, id, .. } = shares[share].backends[backend];
+            let (hash, steps) = (mix(identity), &mut steps[usize::from(id)]);
+            let place =
+                |steps| (((hash >> 32) + steps * ((hash & 0xffff_ffff) % (size - 1) + 1)) % size) as usize;
+            while plain[place(*steps)].is_some() {
+                *steps += 1;
+            }
+            plain[place(*steps)] = Some(id);
+        }
+        assert!(table.into_iter().map(Some).eq(plain), "{size} places");
+    }
 }
