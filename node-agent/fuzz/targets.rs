@@ -36,7 +36,7 @@ pub fn ini(input: &[u8]) {
     for vip in ["10.0.0.1", "fd00::1"].map(|vip| vip.parse::<IpAddr>().expect("an address")) {
         let format = || Format::Ini(VirtualServer::new(vip, &[5683]).expect("a unicast address"));
         let Some(desired) = read_config(input, format()) else { continue };
-        let servers = desired.balancers.values().flat_map(|balancer| &balancer.backends);
+        let servers = desired.balancers.values().flat_map(|balancer| balancer.backends.iter());
         let lines: String = servers.map(|server| format!("{}\n", server.address)).collect();
         assert_eq!(read_config(format!("[Real Servers]\n{lines}").as_bytes(), format()), Some(desired));
     }

@@ -1,7 +1,7 @@
 //! What the BPF maps hold of the configuration, and the writes that change it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytemuck::Zeroable;
 use ulb_layout::snat::SnatPool;
@@ -36,7 +36,7 @@ pub struct HostImage {
 pub struct GroupImage {
     pub group: BackendGroup,
     pub frontends: BTreeMap<FrontendId, Frontend>,
-    pub backends: BTreeMap<BackendId, Backend>,
+    pub backends: SharedMap<BackendId, Backend>,
     /// Source ranges, and `serverInitiated` targets.
     pub ranges: BTreeSet<Prefix>,
     /// The nanoseconds between one source's packets, if those are limited.
@@ -47,6 +47,8 @@ pub struct GroupImage {
     /// Which pages exist. What they hold is too big to keep.
     pub pages: BTreeSet<u16>,
 }
+
+pub(crate) static NO_GROUP: LazyLock<GroupImage> = LazyLock::new(GroupImage::default);
 
 /// The maps that lead from a packet to an id.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -173,8 +175,8 @@ impl GroupImage {
 
     /// Adds every write except those of pages' content, which only the caller knows.
     pub(crate) fn writes_to(&self, new: &Self, id: GroupId, writes: &mut Vec<Write>) {
-        let backends = changes(&self.backends, &new.backends);
-        writes.extend(backends.map(|(id, backend)| Write::Backend(id, backend.map(Box::new))));
+        let backends = new.backends.diff_by(&self.backends, Backend::eq);
+        writes.extend(backends.map(|it| Write::Backend(*it.key, it.new.copied().map(Box::new))));
         writes.extend(changes(&self.frontends, &new.frontends).map(|(id, entry)| Write::Frontend(id, entry)));
         writes.extend(range_writes(&self.ranges, &new.ranges));
         writes.extend(changes(&self.server_ids, &new.server_ids).map(|(key, id)| Write::ServerId(key, id)));

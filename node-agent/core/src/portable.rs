@@ -3,14 +3,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use ulb_layout::learned_ids::{IdsUpdate, LearnedIds};
 use ulb_layout::snat::{Mapping, MappingKey, PORTS};
 use ulb_layout::table::{Key, Value};
-use ulb_layout::{Address, BackendId, Endpoint, FrontendId, GroupId};
+use ulb_layout::{Address, Backend, BackendId, Endpoint, FrontendId, GroupId};
 
+use crate::collections::Difference;
 use crate::family::Family;
-use crate::image::GroupImage;
+use crate::image::{GroupImage, GroupImages, NO_GROUP};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Association {
@@ -65,7 +67,7 @@ pub enum Unknown {
 }
 
 /// Translates between one set of maps and the portable form.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct IdMap {
     /// Only those with a frontend.
     groups: HashMap<GroupId, GroupInfo>,
@@ -79,7 +81,7 @@ pub struct IdMap {
     snat_frontends: BTreeMap<(GroupId, Address), FrontendId>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct GroupInfo {
     identity: u64,
     first_frontend: FrontendId,
@@ -87,37 +89,75 @@ struct GroupInfo {
     learns_ids: bool,
 }
 
+type Entry<'a> = (&'a BackendId, &'a Backend);
+
+/// The backends that one version of a group has, and the other lacks or has otherwise.
+fn own_backends<'a>(
+    one: &'a GroupImage,
+    other: Option<&'a Arc<GroupImage>>,
+) -> impl Iterator<Item = Entry<'a>> {
+    // The frontends decide whether a group's backends are listed, and how.
+    let other = other.filter(|other| other.frontends == one.frontends).map_or(&*NO_GROUP, Arc::as_ref);
+    one.backends.diff_by(&other.backends, Backend::eq).filter_map(|it| Some((it.key, it.new?)))
+}
+
 impl IdMap {
     pub fn new<'a>(groups: impl IntoIterator<Item = (GroupId, &'a GroupImage)>) -> Self {
         let mut ids = Self::default();
-        for (group, image) in groups {
-            let identity = image.group.identity;
-            ids.group_ids.insert(identity, group);
-            let Some((&first_frontend, first)) = image.vip_frontends().next() else { continue };
-            ids.groups.insert(
-                group,
-                GroupInfo {
-                    identity,
-                    first_frontend,
-                    period_shift: first.period_shift,
-                    learns_ids: image.group.connection_id.is_learned(),
-                },
-            );
-            for (&id, backend) in &image.backends {
-                ids.backends.insert(id, (group, backend.identity));
-                ids.backend_ids.insert((group, backend.identity), id);
-            }
-            ids.snat_frontends.extend(image.snat_frontends().map(|(id, it)| ((group, it.address), *id)));
-            if image.snat_frontends().next().is_some() {
-                ids.snat_servers.extend(image.backends.iter().map(|(id, it)| ((group, *id), it.address)));
-            }
-            for (&id, frontend) in image.vip_frontends() {
-                let name = (group, Endpoint::new(frontend.address, frontend.port).into());
-                ids.frontends.insert(id, name);
-                ids.frontend_ids.insert(name, id);
-            }
-        }
+        groups.into_iter().for_each(|(group, image)| ids.add(group, image, image.backends.iter()));
         ids
+    }
+
+    /// Takes time only for what differs between `old`, which this map is of, and `new`.
+    pub fn follow(&mut self, old: &GroupImages, new: &GroupImages) {
+        // An id may pass from one group to another, so all removals come first.
+        for Difference { key, old, new } in new.changes_since(old) {
+            old.inspect(|old| self.remove(*key, old, own_backends(old, new)));
+        }
+        for Difference { key, old, new } in new.changes_since(old) {
+            new.inspect(|new| self.add(*key, new, own_backends(new, old)));
+        }
+        // After a half-written plan, two ids may have one name, which went with the first of them.
+        let has_lost_a_name = (self.group_ids.len(), self.backend_ids.len(), self.frontend_ids.len())
+            != (new.len(), self.backends.len(), self.frontends.len());
+        let is_oversized = self.backends.len() < self.backends.capacity() / 8;
+        if has_lost_a_name || is_oversized {
+            *self = Self::new(new.iter().map(|(id, image)| (*id, image.as_ref())));
+        }
+    }
+
+    fn add<'a>(&mut self, group: GroupId, image: &GroupImage, backends: impl Iterator<Item = Entry<'a>>) {
+        let identity = image.group.identity;
+        self.group_ids.insert(identity, group);
+        let Some((&first_frontend, first)) = image.vip_frontends().next() else { return };
+        let (period_shift, learns_ids) = (first.period_shift, image.group.connection_id.is_learned());
+        self.groups.insert(group, GroupInfo { identity, first_frontend, period_shift, learns_ids });
+        let has_snat = image.snat_frontends().next().is_some();
+        for (&id, backend) in backends {
+            self.backends.insert(id, (group, backend.identity));
+            self.backend_ids.insert((group, backend.identity), id);
+            self.snat_servers.extend(has_snat.then_some(((group, id), backend.address)));
+        }
+        self.snat_frontends.extend(image.snat_frontends().map(|(id, it)| ((group, it.address), *id)));
+        for (&id, frontend) in image.vip_frontends() {
+            let name = (group, Endpoint::new(frontend.address, frontend.port).into());
+            self.frontends.insert(id, name);
+            self.frontend_ids.insert(name, id);
+        }
+    }
+
+    fn remove<'a>(&mut self, group: GroupId, image: &GroupImage, backends: impl Iterator<Item = Entry<'a>>) {
+        self.group_ids.remove(&image.group.identity);
+        self.groups.remove(&group);
+        for (id, backend) in backends {
+            self.backends.remove(id);
+            self.backend_ids.remove(&(group, backend.identity));
+            self.snat_servers.remove(&(group, *id));
+        }
+        for (id, frontend) in &image.frontends {
+            self.frontends.remove(id).and_then(|name| self.frontend_ids.remove(&name));
+            self.snat_frontends.remove(&(group, frontend.address));
+        }
     }
 
     /// `None` if the entry's group or backend is gone. The result lacks its SNAT mapping and its learned ids, which are in

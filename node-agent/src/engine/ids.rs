@@ -1,30 +1,25 @@
 //! The current [`IdMap`], which translates between the tables' ids and portable associations.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use tokio::sync::watch;
 use ulb_core::image::GroupImages;
 use ulb_core::portable::IdMap;
 
-/// Clones share their value. The map is built on first use, because most versions are never asked for.
+/// Clones share their value, which is the map and the groups that it is of.
 #[derive(Clone, Default)]
-pub struct CurrentIds(watch::Sender<Arc<LazyIdMap>>);
-
-#[derive(Default)]
-struct LazyIdMap {
-    groups: GroupImages,
-    built: OnceLock<Arc<IdMap>>,
-}
+pub struct CurrentIds(watch::Sender<(Arc<IdMap>, GroupImages)>);
 
 impl CurrentIds {
-    /// `groups` is what the maps hold, or are just about to.
+    /// `groups` is what the maps hold, or are just about to. The map is copied only if a reader still holds it.
     pub fn set(&self, groups: &GroupImages) {
-        self.0.send_replace(Arc::new(LazyIdMap { groups: groups.clone(), built: OnceLock::new() }));
+        self.0.send_modify(|(ids, known)| {
+            Arc::make_mut(ids).follow(known, groups);
+            known.clone_from(groups);
+        });
     }
 
     pub fn get(&self) -> Arc<IdMap> {
-        let lazy = Arc::clone(&self.0.borrow());
-        let build = || Arc::new(IdMap::new(lazy.groups.iter().map(|(id, image)| (*id, image.as_ref()))));
-        Arc::clone(lazy.built.get_or_init(build))
+        Arc::clone(&self.0.borrow().0)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tracing::warn;
 use ulb_core::collections::{Sign, Tally};
-use ulb_core::desired::{Balancer, Balancers, Desired, Place};
+use ulb_core::desired::{Backend, Balancers, Desired, Edit, Place};
 use ulb_core::network::Network;
 
 use crate::netlink::veths_by_peer_address;
@@ -46,8 +46,15 @@ impl Veths {
         let Some(cluster) = &desired.cluster else { return Vec::new() };
         let (mut gone, mut come) = (Vec::new(), Vec::new());
         for change in desired.balancers.changes_since(&self.balancers) {
-            gone.extend(change.old.into_iter().flat_map(|old| backends_on(&cluster.this_node, old)));
-            come.extend(change.new.into_iter().flat_map(|new| backends_on(&cluster.this_node, new)));
+            let [old, new] =
+                [change.old, change.new].map(|it| it.map(|it| it.backends.clone()).unwrap_or_default());
+            for edit in new.edits_since(&old) {
+                match edit {
+                    Edit::Kept { .. } => {}
+                    Edit::Removed(index) => gone.extend(address_on(&cluster.this_node, &old[index])),
+                    Edit::Added(index) => come.extend(address_on(&cluster.this_node, &new[index])),
+                }
+            }
         }
         self.balancers = desired.balancers.clone();
         if come == gone {
@@ -64,8 +71,6 @@ fn find() -> Option<BTreeMap<IpAddr, u32>> {
     veths_by_peer_address().inspect_err(|error| warn!("can't find the pods' veths: {error:#}")).ok()
 }
 
-fn backends_on(node: &str, balancer: &Balancer) -> impl Iterator<Item = IpAddr> {
-    let local =
-        balancer.backends.iter().filter(move |it| matches!(&it.place, Place::Node(own) if own == node));
-    local.map(|backend| backend.address)
+fn address_on(node: &str, backend: &Backend) -> Option<IpAddr> {
+    matches!(&backend.place, Place::Node(own) if own == node).then_some(backend.address)
 }

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Result;
-use ulb_core::plan::{Placed, PlacedBalancers};
+use ulb_core::collections::IdSet;
+use ulb_core::plan::{Placed, PlacedBackend, PlacedBalancers};
 use ulb_layout::{BackendCounters, BackendId};
 
 pub struct Totals {
@@ -77,10 +78,11 @@ impl BalancerTotals {
         inherited: &mut BTreeMap<BackendId, BackendCounters>,
         read: impl Fn(BackendId) -> Result<BackendCounters>,
     ) -> Result<()> {
-        let staying: HashSet<_> = names(placed).map(|(id, _)| id).collect();
-        self.read_counters(|id| !staying.contains(&id), read)?;
-        self.last_read.retain(|id, _| staying.contains(id));
-        self.last_read.extend(staying.iter().filter_map(|id| inherited.remove_entry(id)));
+        let ids = || placed.groups.iter().flat_map(|group| &group.backends).map(|backend| backend.id);
+        let staying: IdSet = ids().collect();
+        self.read_counters(|id| !staying.contains(id), read)?;
+        self.last_read.retain(|id, _| staying.contains(*id));
+        self.last_read.extend(ids().filter_map(|id| inherited.remove_entry(&id)));
         if !self.backends.is_empty() {
             let staying: HashSet<_> = names(placed).map(|(_, name)| name).collect();
             self.backends.retain(|name, _| staying.contains(name.as_str()));
@@ -94,14 +96,16 @@ impl BalancerTotals {
         is_due: impl Fn(BackendId) -> bool,
         read: impl Fn(BackendId) -> Result<BackendCounters>,
     ) -> Result<()> {
-        for (id, name) in names(&self.placed).filter(|(id, _)| is_due(*id)) {
+        let backends = self.placed.groups.iter().flat_map(|group| &group.backends);
+        for &PlacedBackend { id, index, .. } in backends.filter(|backend| is_due(backend.id)) {
             let now = read(id)?;
             let last = self.last_read.get(&id).copied().unwrap_or_default();
             if now == last {
                 continue;
             }
             self.last_read.insert(id, now);
-            for total in [self.backends.entry(name.to_owned()).or_default(), &mut self.total] {
+            let name = self.placed.balancer.backends[index].name.clone();
+            for total in [self.backends.entry(name).or_default(), &mut self.total] {
                 add_growth(total, last, now);
             }
         }

@@ -1,8 +1,8 @@
 //! Converts a `BalancerConfig`, which both sources produce, into the core's `Balancer`.
 
 use ulb_core::desired::{
-    Affinity, Algorithm, Backend, BackendState, Balancer, HealthCheck, HealthSettings, Limits, Place,
-    PortBlocks, PortRange, Probe, ReplyPath, Service, ServiceSet, Split, Vip,
+    Affinity, Algorithm, Backend, BackendList, BackendState, Balancer, HealthCheck, HealthSettings, Limits,
+    Place, PortBlocks, PortRange, Probe, ReplyPath, Service, ServiceSet, Split, Vip,
 };
 
 use ulb_crds::config::{
@@ -97,8 +97,8 @@ fn port_blocks(port: &PortConfig) -> Option<PortBlocks> {
     port.blocks().and(port.ports_per_backend).map(|size| PortBlocks { range: port_range(port), size })
 }
 
-fn static_backends(config: &BalancerConfig) -> Vec<Backend> {
-    let BackendsConfig::Static(servers) = &config.backends else { return Vec::new() };
+fn static_backends(config: &BalancerConfig) -> BackendList {
+    let BackendsConfig::Static(servers) = &config.backends else { return BackendList::default() };
     let ports = config.ports.iter().map(|port| match port.target {
         PortTarget::Number(number) => Some(number),
         PortTarget::SlicePort(_) => None,

@@ -33,7 +33,7 @@ fn maglev_spreads_clients_evenly_and_picks_alike_whatever_the_ids_and_the_order(
         let mut balancer = Balancer { algorithm: Algorithm::Maglev, ..family.balancer(&servers(family, 4)) };
         rig.program(std::slice::from_ref(&balancer));
         let picks = backends_of(rig, 0..800);
-        for server in &balancer.backends {
+        for server in balancer.backends.iter() {
             let share = picks.iter().filter(|pick| **pick == socket(server)).count();
             assert!((160..=240).contains(&share), "{share} of 800");
         }
@@ -106,7 +106,7 @@ fn only_a_removed_backends_clients_move() {
             rig.program(std::slice::from_ref(&balancer));
             let before = backends_of(rig, 0..100);
 
-            balancer.backends.insert(0, family.server(3));
+            balancer.backends.insert(0, family.server(3).into());
             rig.restart_planner();
             rig.program(std::slice::from_ref(&balancer));
             assert_eq!(backends_of(rig, 0..100), before);

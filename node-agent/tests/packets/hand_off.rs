@@ -52,7 +52,7 @@ fn a_hand_off_is_delivered_whichever_of_the_two_nodes_has_heard_of_a_take_over()
         let (pod, arriving) = change_sides(rig, &encapsulated);
         let with_taker = |rig: &mut Rig, backend: &Backend| {
             let owner = rig.family.balancer(std::slice::from_ref(backend));
-            let backends = vec![Backend { ports: backend.ports[..1].to_vec(), ..backend.clone() }];
+            let backends = vec![Backend { ports: backend.ports[..1].to_vec(), ..backend.clone() }].into();
             let (takes_over, ports) = (Some(owner.uid.clone()), owner.ports[..1].to_vec());
             let taker =
                 Balancer { uid: "taker".into(), vni: 1, takes_over, ports, backends, ..owner.clone() };

@@ -345,8 +345,13 @@ fn another_balancers_id_leads_nowhere() {
         let backends = [0, 1, 2].map(|number| family.server(number));
         let own = Balancer { connection_id: Some(IdFormat::WIREGUARD), ..family.balancer(&backends[..2]) };
         let vips = vec![crate::rig::scene::vip(family.vip(1).ip())];
-        let other =
-            Balancer { uid: "other".into(), vni: 9, vips, backends: backends[2..].to_vec(), ..own.clone() };
+        let other = Balancer {
+            uid: "other".into(),
+            vni: 9,
+            vips,
+            backends: backends[2..].to_vec().into(),
+            ..own.clone()
+        };
         rig.program(&[own, other]);
         let to_other = datagram(rig, WIREGUARD, 1, 10).with_destination(family.vip(1));
         assert_eq!([(); 2].map(|()| reached(rig, &backends, &to_other)), [2; 2]);

@@ -257,7 +257,9 @@ fn a_server_can_be_replaced_while_all_room_for_backends_ports_is_taken() {
         for first in [0, 1] {
             let mut balancer =
                 Balancer { ports: ports.iter().map(|&port| port.into()).collect(), ..family.balancer(&[]) };
-            balancer.backends.extend((first..first + SENDERS / 64).map(|number| family.server(number)));
+            balancer
+                .backends
+                .extend((first..first + SENDERS / 64).map(|number| family.server(number).into()));
             balancer
                 .backends
                 .iter_mut()

@@ -151,6 +151,12 @@ impl<K: Ord + Clone, V: Clone> SharedMap<K, V> {
         Some(value)
     }
 
+    /// Frees the room that insertions have left in chunks that no copy shares.
+    pub fn shrink_to_fit(&mut self) {
+        let chunks = Arc::get_mut(&mut self.chunks).into_iter().flatten();
+        chunks.filter_map(Arc::get_mut).for_each(Vec::shrink_to_fit);
+    }
+
     pub fn retain(&mut self, mut is_kept: impl FnMut(&K, &V) -> bool) {
         for (key, _) in self.clone().iter().filter(|(key, value)| !is_kept(key, value)) {
             self.remove(key);

@@ -9,6 +9,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use ulb_layout::connection_id::IdFormat;
 
+use super::backend_list::BackendList;
 use super::own_ports::PortBlocks;
 use super::routing::Routing;
 use super::split::{ServiceSet, Split};
@@ -72,7 +73,7 @@ pub struct Balancer {
     pub health_check: Option<HealthCheck>,
     pub health: HealthSettings,
     /// Both families. Round robin follows this order.
-    pub backends: Vec<Backend>,
+    pub backends: BackendList,
     /// `None` unless the backends are those of a list of weighted Services.
     pub split: Option<Split>,
     /// Whether backends that an earlier agent left in the maps may yet return. They keep their clients

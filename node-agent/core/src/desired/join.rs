@@ -54,9 +54,10 @@ fn eject(balancer: &Balancer, health: &BackendHealth) -> Balancer {
     let ejected: BTreeSet<_> = health.ejected.iter().map(|backend| backend.address).collect();
     let mut balancer = balancer.clone();
     balancer.backends.retain(|backend| !(backend.is_serving() && ejected.contains(&backend.address)));
-    for backend in &mut balancer.backends {
+    for index in 0..balancer.backends.len() {
+        let backend = &balancer.backends[index];
         if backend.is_serving() && health.ejecting.contains(&backend.address) {
-            backend.state = BackendState::Lingering;
+            balancer.backends[index].state = BackendState::Lingering;
         }
     }
     balancer

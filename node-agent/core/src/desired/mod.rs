@@ -4,6 +4,7 @@
 //! source ─ Config ─▶ health ─ CheckedConfig ─▶ election ─ Roles ─▶ Desired::join ─▶ planner
 //! ```
 
+mod backend_list;
 mod balancer;
 mod cluster;
 mod join;
@@ -13,6 +14,7 @@ mod routing;
 mod split;
 mod stages;
 
+pub use self::backend_list::{BackendList, Edit};
 pub use self::balancer::{
     Affinity, Algorithm, Backend, BackendState, Balancer, HealthCheck, HealthSettings, Limits, Place,
     PortRange, Probe, ReplyPath, Vip,

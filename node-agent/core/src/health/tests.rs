@@ -149,7 +149,7 @@ fn a_failing_backend_loses_its_clients_after_the_grace_and_hold_for() {
         assert_eq!(scene.backends(), "1(2)");
         scene.now += Duration::from_millis(1);
         assert_eq!((scene.backends(), scene.monitor.deadline()), ("1".into(), None));
-        assert_eq!(scene.desired.health["dns"].ejected, source.backends[1..]);
+        assert_eq!(scene.desired.health["dns"].ejected, [source.backends[1].clone()]);
         assert_eq!(scene.targets().len(), 2);
     }
 }

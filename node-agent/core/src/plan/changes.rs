@@ -2,7 +2,7 @@
 
 use ulb_layout::{Backend, BackendId, Frontend, FrontendId, GroupId};
 
-use crate::collections::{Sign, diff};
+use crate::collections::Sign;
 use crate::image::{GroupImage, GroupImages};
 
 /// Entries that a group has lost or gained. One that has changed is lost and then gained.
@@ -24,7 +24,7 @@ impl<'a> GroupChange<'a> {
                 (Some(old), Some(new)) if old.frontends == new.frontends => {
                     let (mut lost, mut gained) =
                         (Self::empty(Sign::Remove, id, old), Self::empty(Sign::Add, id, new));
-                    for backend in diff(&old.backends, &new.backends, Backend::eq) {
+                    for backend in new.backends.diff_by(&old.backends, Backend::eq) {
                         lost.backends.extend(backend.old.map(|entry| (*backend.key, entry)));
                         gained.backends.extend(backend.new.map(|entry| (*backend.key, entry)));
                     }

@@ -9,15 +9,16 @@ use ipnet::IpNet;
 use ulb_layout::snat::SnatPool;
 use ulb_layout::{Backend, BackendGroup, Frontend, FrontendFlags, HomeSet, MAX_PORTS, Port, Scheduler};
 
+use super::kept::Kept;
+use super::output::Placed;
 use super::take_over::TakeOvers;
-use super::{host, own_ports, pod_link, redirect, shares};
+use super::{host, own_ports, pod_link, redirect};
 use crate::desired::{
     self, Affinity, Algorithm, BackendState, Balancer, Cluster, Place, PortRange, ReplyPath, Roles,
 };
 use crate::family::Family;
 use crate::image::GroupImage;
 use crate::network::{Network, NextHop};
-use crate::picks::Share;
 use crate::snat;
 
 /// All that a draft depends on besides its balancer.
@@ -37,9 +38,9 @@ pub(super) struct Draft {
     pub algorithm: Algorithm,
     pub group: BackendGroup,
     pub frontends: Vec<Frontend>,
+    /// Those that are not `kept`.
     pub backends: Vec<DraftBackend>,
-    /// The backends that take new clients, by their places in `backends`.
-    pub shares: Vec<Share<usize>>,
+    pub kept: Kept,
     /// See [`Balancer::awaits_backends`].
     pub awaits_backends: bool,
     pub source_ranges: Vec<IpNet>,
@@ -55,17 +56,17 @@ pub(super) struct DraftBackend {
     /// The index in the balancer's `backends`.
     pub index: usize,
     pub entry: Backend,
-    pub weight: u16,
     /// Set only if this server id names this backend.
     pub server_id: Option<u64>,
 }
 
 impl Draft {
-    /// `None` if the balancer has no use for this family. It must have at most `MAX_PORTS` ports.
+    /// `None` if the balancer has no use for this family. It must have at most `MAX_PORTS` ports. For
+    /// `earlier`, see [`Kept::new`].
     pub fn new(
         balancer: &Balancer,
         family: Family,
-        old: &GroupImage,
+        (old, earlier): (&GroupImage, Option<&Placed>),
         context: &DraftContext,
     ) -> Option<Self> {
         let slots = port_slots(&balancer.ports, old);
@@ -96,8 +97,8 @@ impl Draft {
             ranges.iter().copied().filter(|range| Family::of(range.addr()) == family).collect()
         };
         let homes = context.roles.homes.get(&balancer.uid).zip(context.cluster);
-        let backends = backends(balancer, family, &slots, old, context);
-        let desired: Vec<_> = backends.iter().map(|backend| &balancer.backends[backend.index]).collect();
+        let kept = Kept::new(balancer, family, old, earlier);
+        let backends = backends(balancer, (family, &kept.fresh), &slots, old, context);
         Some(Self {
             family,
             algorithm,
@@ -114,7 +115,7 @@ impl Draft {
             },
             frontends,
             backends,
-            shares: shares::of(balancer, &desired),
+            kept,
             awaits_backends: balancer.awaits_backends,
             source_ranges: of_family(balancer.source_ranges.as_deref().unwrap_or_default()),
             client_interval: (balancer.limits.client_packets_per_second)
@@ -155,24 +156,23 @@ fn snat_address(balancer: &Balancer, vip: &desired::Vip) -> Frontend {
 
 fn backends(
     balancer: &Balancer,
-    family: Family,
+    (family, indexes): (Family, &[usize]),
     slots: &[u8],
     old: &GroupImage,
     context: &DraftContext,
 ) -> Vec<DraftBackend> {
-    let mut seen = HashSet::with_capacity(balancer.backends.len());
-    let of_family =
-        balancer.backends.iter().enumerate().filter(|(_, backend)| Family::of(backend.address) == family);
-    let backends: Vec<_> = of_family.filter(|(_, backend)| seen.insert(&backend.identity)).collect();
+    let mut seen = HashSet::with_capacity(indexes.len());
+    let backends = indexes.iter().map(|&index| (index, &balancer.backends[index]));
+    let backends = backends.filter(|(_, backend)| seen.insert(&backend.identity));
 
     let named = balancer.server_ids(family);
     let draft = |(index, backend): (usize, &desired::Backend)| {
         let server_id = backend.server_id.filter(|id| named.get(id) == Some(&index));
         let entry = backend_entry(balancer, backend, slots, old, context);
         let entry = own_ports::with_blocks(entry, balancer, slots, server_id);
-        DraftBackend { index, entry, weight: backend.weight, server_id }
+        DraftBackend { index, entry, server_id }
     };
-    backends.into_iter().map(draft).collect()
+    backends.map(draft).collect()
 }
 
 /// Frontends and backends change one after another, so a port keeps its slot, and a new port takes

@@ -14,12 +14,13 @@ use super::draft::Draft;
 use super::host::prefix;
 use super::ids::{IdAllocator, Retired};
 use super::output::{PlacedBackend, PlacedGroup};
-use crate::collections::diff;
+use super::shares;
+use crate::collections::{Difference, IdSet};
 use crate::desired::{Algorithm, Balancer};
 use crate::family::Family;
-use crate::image::{GroupImage, GroupImages, Write};
+use crate::image::{GroupImage, GroupImages, NO_GROUP, Write};
 use crate::level::loads;
-use crate::picks::{self, Share, WeightedBackend};
+use crate::picks::{self, Share};
 
 /// How many entries the maps have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,8 +52,6 @@ pub(super) struct KnownIds {
     /// If not, the backends get new ids, which ends all associations.
     keeps_affinity: bool,
 }
-
-static NO_GROUP: std::sync::LazyLock<GroupImage> = std::sync::LazyLock::new(GroupImage::default);
 
 fn frontend_key(frontend: &Frontend) -> Endpoint {
     Endpoint::new(frontend.address, frontend.port)
@@ -106,7 +105,7 @@ impl Groups {
             frontends += known.frontends.iter().filter(|id| id.is_none()).count();
             backends += known.backends.iter().filter(|id| id.is_none()).count();
             let new_senders = senders(draft.backends.iter().map(|backend| &backend.entry));
-            more_senders += new_senders.saturating_sub(senders(old.backends.values()));
+            more_senders += new_senders.saturating_sub(senders(superseded(old, draft).map(|it| it.1)));
         }
         let of = |ids: &IdAllocator| (ids.available(), ids.limit);
         let wants = [
@@ -123,7 +122,13 @@ impl Groups {
         lacking.map_or(Ok(known), |(what, _, (_, limit))| Err(Refusal::NoRoom { what, limit }))
     }
 
-    pub fn put(&mut self, draft: Draft, known: KnownIds, writes: &mut Vec<Write>) -> PlacedGroup {
+    pub fn put(
+        &mut self,
+        balancer: &Balancer,
+        draft: Draft,
+        known: KnownIds,
+        writes: &mut Vec<Write>,
+    ) -> PlacedGroup {
         let id = *self.by_identity.entry(draft.group.identity).or_insert_with(|| {
             let id = self.group_ids.take();
             writes.push(Write::ResetGroupCounters(id));
@@ -137,6 +142,7 @@ impl Groups {
             ranges: sources.chain(targets).collect(),
             client_interval: draft.client_interval,
             homes: draft.homes,
+            backends: old.backends.clone(),
             ..GroupImage::default()
         };
         for (frontend, known) in draft.frontends.into_iter().zip(known.frontends) {
@@ -146,9 +152,17 @@ impl Groups {
             );
         }
         new.snat = draft.snat.map(|pool| Box::new(with_addresses(pool, &new)));
-        let (mut backends, mut weighted) = (Vec::with_capacity(draft.backends.len()), Vec::new());
+        let staying: IdSet = known.backends.iter().flatten().copied().collect();
+        for gone in draft.kept.superseded.iter().filter(|id| !staying.contains(**id)) {
+            if draft.awaits_backends && known.keeps_affinity {
+                new.backends.insert(*gone, old.backends[gone].as_absent());
+            } else {
+                new.backends.remove(gone);
+            }
+        }
+        let mut backends = draft.kept.backends;
+        backends.reserve_exact(draft.backends.len());
         for (backend, known) in draft.backends.iter().zip(known.backends) {
-            let identity = backend.entry.identity;
             let backend_id = known.unwrap_or_else(|| {
                 let id = self.backend_ids.take();
                 writes.push(Write::ResetBackendCounters(id));
@@ -156,23 +170,18 @@ impl Groups {
             });
             new.server_ids
                 .extend(backend.server_id.map(|server| (connection_id::key(id, server), backend_id)));
-            backends.push(PlacedBackend { id: backend_id, index: backend.index, takes_new_clients: false });
-            weighted.push(WeightedBackend { identity, id: backend_id, weight: backend.weight });
+            let mut entry = backend.entry;
+            entry.group = id;
+            if new.backends.get(&backend_id) != Some(&entry) {
+                new.backends.insert(backend_id, entry);
+            }
+            let (index, digest) = (backend.index, entry.identity);
+            backends.push(PlacedBackend { id: backend_id, index, digest, takes_new_clients: false });
         }
-        // The entries are large, so they are sorted before they are copied.
-        let mut by_id: Vec<_> = backends.iter().map(|it| it.id).zip(&draft.backends).collect();
-        by_id.sort_unstable_by_key(|(id, _)| *id);
-        new.backends = by_id.into_iter().map(|(id, backend)| (id, backend.entry)).collect();
-        new.backends.values_mut().for_each(|entry| entry.group = id);
-        for &place in draft.shares.iter().flat_map(|share| &share.backends) {
-            backends[place].takes_new_clients = true;
-        }
-        let shares = draft.shares.iter().map(|share| share.map(|&place| weighted[place])).collect();
-        for (&backend_id, entry) in
-            old.backends.iter().filter(|_| draft.awaits_backends && known.keeps_affinity)
-        {
-            new.backends.entry(backend_id).or_insert_with(|| entry.as_absent());
-        }
+        new.backends.shrink_to_fit();
+        // This sort merges the two runs.
+        backends.sort_by_key(|backend| backend.index);
+        let shares = divide(balancer, &mut backends);
 
         self.renumbered.extend(renumbered(old, &new));
 
@@ -222,9 +231,14 @@ impl Groups {
             return;
         }
         old.writes_to(&new, id, writes);
-        only_in(&old.frontends, &new.frontends).for_each(|(id, _)| self.frontend_ids.retire(id));
-        only_in(&old.backends, &new.backends).for_each(|(id, _)| self.backend_ids.retire(id));
-        self.senders = self.senders - senders(old.backends.values()) + senders(new.backends.values());
+        let gone = old.frontends.keys().filter(|id| !new.frontends.contains_key(id));
+        gone.for_each(|id| self.frontend_ids.retire(*id));
+        for Difference { key, old, new } in new.backends.diff_by(&old.backends, Backend::eq) {
+            self.senders = self.senders - senders(old.into_iter()) + senders(new.into_iter());
+            if new.is_none() {
+                self.backend_ids.retire(*key);
+            }
+        }
         self.images.insert(id, Arc::new(new));
     }
 
@@ -243,24 +257,34 @@ impl Groups {
     }
 }
 
+/// Also marks the backends that take new clients.
+fn divide(balancer: &Balancer, backends: &mut [PlacedBackend]) -> Vec<Share> {
+    backends.iter_mut().for_each(|backend| backend.takes_new_clients = false);
+    let desired: Vec<_> = backends.iter().map(|backend| &balancer.backends[backend.index]).collect();
+    let mut take = |&place: &usize| {
+        backends[place].takes_new_clients = true;
+        backends[place].weighted(balancer)
+    };
+    shares::of(balancer, &desired).iter().map(|share| share.map(&mut take)).collect()
+}
+
 fn with_addresses(pool: SnatPool, group: &GroupImage) -> SnatPool {
     let mut ids = group.snat_frontends().map(|(id, _)| *id);
     let frontends = std::array::from_fn(|_| ids.next().unwrap_or(0));
     SnatPool { frontends, addresses: frontends.iter().filter(|id| **id != 0).count() as u32, ..pool }
 }
 
-fn only_in<'a, V>(
-    one: &'a BTreeMap<u16, V>,
-    other: &'a BTreeMap<u16, V>,
-) -> impl Iterator<Item = (u16, &'a V)> {
-    diff(one, other, |_, _| true).filter_map(|it| Some((*it.key, it.old?)))
+fn superseded<'a>(image: &'a GroupImage, draft: &'a Draft) -> impl Iterator<Item = (BackendId, &'a Backend)> {
+    draft.kept.superseded.iter().map(|id| (*id, &image.backends[id]))
 }
 
 /// The old and the new id of each backend that stays, but gets another id.
 fn renumbered(old: &GroupImage, new: &GroupImage) -> Vec<(BackendId, BackendId)> {
     let by_digest = |one: &GroupImage, other: &GroupImage| -> BTreeMap<_, _> {
-        let backends = only_in(&one.backends, &other.backends);
-        backends.map(|(id, backend)| (backend.identity & Balancer::LASTING_DIGEST_BITS, id)).collect()
+        let only_in_one = one.backends.diff_by(&other.backends, |_, _| true);
+        only_in_one
+            .filter_map(|it| Some((it.new?.identity & Balancer::LASTING_DIGEST_BITS, *it.key)))
+            .collect()
     };
     let added = by_digest(new, old);
     by_digest(old, new).into_iter().filter_map(|(identity, id)| Some((id, *added.get(&identity)?))).collect()
@@ -273,7 +297,7 @@ fn known(image: &GroupImage, draft: &Draft) -> KnownIds {
     let keeps_affinity = wanted
         .is_none_or(|new| image.frontends.values().filter(has_affinity).all(|old| affinity(old) == new));
     let frontends: BTreeMap<_, _> = image.frontends.iter().map(|(id, it)| (frontend_key(it), *id)).collect();
-    let backends: HashMap<_, _> = image.backends.iter().map(|(id, it)| (it.identity, *id)).collect();
+    let backends: HashMap<_, _> = superseded(image, draft).map(|(id, it)| (it.identity, id)).collect();
     let backend_id = |entry: &Backend| backends.get(&entry.identity).copied().filter(|_| keeps_affinity);
     KnownIds {
         frontends: draft.frontends.iter().map(|it| frontends.get(&frontend_key(it)).copied()).collect(),

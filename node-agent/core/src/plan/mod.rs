@@ -11,6 +11,7 @@ mod host;
 mod host_planner;
 mod ids;
 mod indexes;
+mod kept;
 mod needs;
 mod output;
 mod own_ports;

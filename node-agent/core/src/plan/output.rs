@@ -57,11 +57,7 @@ impl Placed {
     /// The backends that take the group's new clients.
     pub fn shares(&self, group: &PlacedGroup) -> Vec<Share> {
         let backends: Vec<_> = group.backends.iter().map(|it| &self.balancer.backends[it.index]).collect();
-        let weighted = |&place: &usize| WeightedBackend {
-            identity: self.balancer.backend_digest(group.family, &backends[place].identity),
-            id: group.backends[place].id,
-            weight: backends[place].weight,
-        };
+        let weighted = |&place: &usize| group.backends[place].weighted(&self.balancer);
         shares::of(&self.balancer, &backends).iter().map(|share| share.map(weighted)).collect()
     }
 
@@ -82,5 +78,13 @@ pub struct PlacedBackend {
     pub id: BackendId,
     /// The index in the balancer's `backends`.
     pub index: usize,
+    /// See [`Balancer::backend_digest`].
+    pub digest: u64,
     pub takes_new_clients: bool,
+}
+
+impl PlacedBackend {
+    pub(super) fn weighted(&self, balancer: &Balancer) -> WeightedBackend {
+        WeightedBackend { identity: self.digest, id: self.id, weight: balancer.backends[self.index].weight }
+    }
 }

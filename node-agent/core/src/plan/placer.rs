@@ -165,8 +165,9 @@ impl Placer {
                 let is_allowed = spares_bfd
                     .and(check_snat(balancer, &context))
                     .and(self.reservations.check(balancer, context.take_overs));
-                let placed =
-                    is_allowed.and_then(|()| self.place(balancer, desired, &context, &mut plan.writes));
+                let is_outdated = touched.outdates(&balancer.uid) || touched.retries(&balancer.uid);
+                let placed = is_allowed
+                    .and_then(|()| self.place(balancer, is_outdated, desired, &context, &mut plan.writes));
                 placed.map_err(|refusal| plan.refused.insert(balancer.uid.clone(), refusal)).is_err()
             });
             if waiting.len() == before && self.release_swaps(&waiting, &plan.refused) {
@@ -176,7 +177,7 @@ impl Placer {
         // The last good config runs on, so it must still follow the network.
         for uid in plan.refused.keys().filter(|uid| touched.outdates(uid)) {
             if let Some(last_good) = self.placed.get(uid).map(|placed| Arc::clone(&placed.balancer)) {
-                let _ = self.place(&last_good, desired, &context, &mut plan.writes);
+                let _ = self.place(&last_good, true, desired, &context, &mut plan.writes);
             }
         }
     }
@@ -213,15 +214,18 @@ impl Placer {
         !moving.is_empty()
     }
 
+    /// Unless it `is_outdated`, the entries that it has in the maps are right for the config that they were made from.
     fn place(
         &mut self,
         balancer: &Arc<Balancer>,
+        is_outdated: bool,
         desired: &Desired,
         context: &DraftContext,
         writes: &mut Vec<Write>,
     ) -> Result<(), Refusal> {
         let uid = &balancer.uid;
-        let draft = |family| Draft::new(balancer, family, self.groups.image(uid, family), context);
+        let earlier = self.placed.get(uid).filter(|_| !is_outdated).map(Arc::as_ref);
+        let draft = |family| Draft::new(balancer, family, (self.groups.image(uid, family), earlier), context);
         let drafts: Vec<_> = Family::BOTH.into_iter().filter_map(draft).collect();
         let known = self.groups.check_room(uid, &drafts)?;
         let frontends = drafts.iter().flat_map(|draft| &draft.frontends);
@@ -235,11 +239,11 @@ impl Placer {
                 self.groups.remove(id, writes);
             }
         }
-        let groups: Vec<_> = drafts
-            .into_iter()
-            .zip(known)
-            .map(|(draft, known)| self.groups.put(draft, known, writes))
-            .collect();
+        // `collect` would keep the drafts' far larger allocation.
+        let mut groups = Vec::with_capacity(drafts.len());
+        for (draft, known) in drafts.into_iter().zip(known) {
+            groups.push(self.groups.put(balancer, draft, known, writes));
+        }
         groups.iter().for_each(|group| self.reservations.hold(&self.groups.images[&group.id]));
         // A last good config keeps the health that it had.
         let is_current = desired.balancers.get(uid).is_some_and(|current| Arc::ptr_eq(current, balancer));

@@ -67,11 +67,10 @@ fn extend(balancer: &Balancer, saved: &mut Vec<Backend>) -> Arc<Balancer> {
     let missing = saved.iter().filter(|saved| !listed.contains_key(&key(saved)));
     let ports = vec![None; balancer.ports.len()];
     let mut extended = balancer.clone();
-    extended.backends.extend(missing.map(|it| Backend {
-        state: BackendState::Absent,
-        ports: ports.clone(),
-        ..it.clone()
-    }));
+    extended.backends.extend(
+        missing
+            .map(|it| Arc::new(Backend { state: BackendState::Absent, ports: ports.clone(), ..it.clone() })),
+    );
     extended.health.hold_for = balancer.health.hold_for.max(AWAIT_BACKENDS);
     Arc::new(extended)
 }
@@ -102,7 +101,7 @@ mod tests {
     fn states(steps: &[(u64, Option<(u8, BackendState)>)]) -> Vec<Option<BackendState>> {
         let (mut awaited, start) = (AwaitedBackends::new([("uid".into(), pod(1, Ready))]), Instant::now());
         let step = |(second, listed): &(u64, Option<(u8, BackendState)>)| {
-            let backends = Vec::from_iter(listed.map(|(host, state)| pod(host, state)));
+            let backends = listed.map(|(host, state)| pod(host, state)).into_iter().collect();
             let balancers = [("uid".into(), Arc::new(Balancer { backends, ..Balancer::default() }))].into();
             let config = awaited
                 .apply(&Config { balancers, ..Config::default() }, start + Duration::from_secs(*second));

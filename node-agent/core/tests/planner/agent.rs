@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ulb_core::desired::{Balancer, Desired};
-use ulb_core::image::{Image, Write};
+use ulb_core::image::{GroupImages, Image, Write};
 use ulb_core::network::Network;
 use ulb_core::plan::{Capacity, HandOffDevice, Placed, PlacedBalancers, Plan, Planner, Refusal};
+use ulb_core::portable::IdMap;
 use ulb_layout::BackendId;
 
 use crate::maps::Maps;
@@ -57,7 +58,13 @@ impl Agent {
     }
 
     pub fn plan(&mut self, desired: &Desired) -> Plan {
-        self.planner.plan(desired, &self.network, Some(HandOffDevice { ifindex: 9, port: 4799 }))
+        let before = self.planner.groups().clone();
+        let plan = self.planner.plan(desired, &self.network, Some(HandOffDevice { ifindex: 9, port: 4799 }));
+        let id_map = |groups: &GroupImages| IdMap::new(groups.iter().map(|(id, image)| (*id, &**image)));
+        let mut followed = id_map(&before);
+        followed.follow(&before, self.planner.groups());
+        assert_eq!(followed, id_map(self.planner.groups()));
+        plan
     }
 
     #[track_caller]
@@ -92,6 +99,10 @@ impl Agent {
 
     pub fn all_placed(&self) -> PlacedBalancers {
         self.planner.placed().clone()
+    }
+
+    pub fn groups(&self) -> GroupImages {
+        self.planner.groups().clone()
     }
 
     pub fn sweep(&mut self) {

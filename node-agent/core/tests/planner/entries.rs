@@ -181,12 +181,19 @@ fn a_frozen_balancer_keeps_its_entries_through_a_restart() {
 
 #[test]
 fn backends_keep_their_ids_through_a_restart_while_they_or_the_addresses_are_awaited() {
-    let no_backends = Balancer { backends: Vec::new(), awaits_backends: true, ..one_of_each() };
+    let no_backends = Balancer { backends: Default::default(), awaits_backends: true, ..one_of_each() };
     let no_addresses = Balancer { vips: Vec::new(), ..one_of_each() };
     for lacking in [no_backends, no_addresses] {
         let mut agent = Agent::serving(&[&one_of_each()]);
         let ids = |agent: &Agent| {
-            Vec::from_iter(agent.maps.image().groups.into_values().flat_map(|it| it.backends.into_keys()))
+            Vec::from_iter(
+                agent
+                    .maps
+                    .image()
+                    .groups
+                    .into_values()
+                    .flat_map(|it| it.backends.keys().copied().collect::<Vec<_>>()),
+            )
         };
         let before = ids(&agent);
         agent.serve(&[&lacking]);

@@ -33,6 +33,8 @@ enum Change {
     Put(Box<Balancer>),
     /// Gives a balancer other backends, and keeps the rest.
     Backends(&'static str, Vec<Backend>),
+    /// Of a balancer's backends, removes one, or adds this one there.
+    Backend(&'static str, Index, Option<Backend>),
     Delete(&'static str),
     LoseConfig(&'static str),
     Homes(&'static str, Vec<&'static str>),
@@ -66,6 +68,16 @@ impl Change {
                 if let Some(balancer) = wanted.balancers.get_mut(uid).map(Arc::make_mut) {
                     set_backends(balancer, backends);
                 }
+            }
+            Self::Backend(uid, place, added) => {
+                let Some(balancer) = wanted.balancers.get_mut(uid).map(Arc::make_mut) else { return };
+                let mut backends = Vec::from_iter(balancer.backends.iter().cloned());
+                match added {
+                    Some(backend) => backends.insert(place.index(backends.len() + 1), backend),
+                    None if backends.is_empty() => {}
+                    None => drop(backends.remove(place.index(backends.len()))),
+                }
+                set_backends(balancer, backends);
             }
             Self::Delete(uid) => drop((wanted.balancers.remove(uid), wanted.unconfigured.remove(uid))),
             Self::LoseConfig(uid) => *wanted = scene::without_config_of(uid, wanted),
@@ -200,6 +212,7 @@ fn histories() -> impl Strategy<Value = Vec<(Vec<Change>, Option<Index>)>> {
         2 => (uid(), failing, any::<bool>()).prop_map(|(uid, failing, ejects)| Change::Health(uid, failing, ejects)),
         12 => balancers().prop_map(|balancer| Change::Put(Box::new(balancer))),
         4 => (uid(), backends()).prop_map(|(uid, backends)| Change::Backends(uid, backends)),
+        8 => (uid(), any::<Index>(), backends()).prop_map(|(uid, at, mut all)| Change::Backend(uid, at, all.pop())),
         2 => uid().prop_map(Change::Delete),
         1 => uid().prop_map(Change::LoseConfig),
         2 => (uid(), nodes()).prop_map(|(uid, nodes)| Change::Homes(uid, nodes)),
@@ -360,4 +373,19 @@ fn a_running_balancer_stays_refused_for_as_long_as_its_vip_is_the_gateway() {
         Change::Gateway(gateway).apply_to(&mut wanted, &mut agent.network);
         assert_eq!([(); 2].map(|()| agent.reconcile(&wanted).len()), [refused; 2]);
     }
+}
+
+#[test]
+fn a_change_of_one_backend_among_many_leaves_the_others_entries_where_they_are_in_memory() {
+    let pods = Vec::from_iter((1..=200).map(|host| remote_pod(&format!("10.2.0.{host}"))));
+    let mut large = balancer("a", &VIPS[..1], &[53], &pods);
+    let mut agent = Agent::serving(&[&large]);
+    let before = agent.groups();
+    large.backends[100].state = BackendState::Absent;
+    agent.serve(&[&large]);
+    let after = agent.groups();
+    let [old, new] = [&before, &after].map(|groups| groups.values().flat_map(|it| it.backends.values()));
+    assert!(old.zip(new).filter(|(old, new)| std::ptr::eq(*old, *new)).count() > 100);
+    let from_nothing = first_plan(agent.started_on(Maps::default()), &desired(&[&large]));
+    assert_eq!(agent.maps.meaning(), from_nothing.meaning());
 }

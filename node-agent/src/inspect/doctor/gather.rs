@@ -45,14 +45,15 @@ pub fn facts(agent: Option<&Agent>, pin_dir: &Path) -> Result<HostFacts> {
         Place::Node(node) => Some(node) == this_node,
         Place::Outside => true,
     };
-    let mtus = balancers().flat_map(|balancer| &balancer.backends).filter(is_reached_from_here).filter_map(
-        |backend| {
+    let mtus = balancers()
+        .flat_map(|balancer| balancer.backends.iter())
+        .filter(is_reached_from_here)
+        .filter_map(|backend| {
             let hop = network
                 .next_hop(backend.address)
                 .filter(|_| !network.addresses.contains_key(&backend.address))?;
             Some((hop.mtu, backend.name.clone()))
-        },
-    );
+        });
     let switches = families.iter().map(|family| match family {
         Family::V4 => "net.ipv4.ip_forward",
         Family::V6 => "net.ipv6.conf.all.forwarding",

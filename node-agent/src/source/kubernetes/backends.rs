@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
@@ -56,7 +57,7 @@ impl Backends {
         &self.unsteady | changed
     }
 
-    pub fn update(&mut self, evidence: &Evidence) -> Vec<Backend> {
+    pub fn update(&mut self, evidence: &Evidence) -> Vec<Arc<Backend>> {
         let Evidence { presence, grace, now, .. } = *evidence;
         let mut before = match evidence.only {
             Some(only) => only.iter().filter_map(|identity| self.members.remove_entry(identity)).collect(),
@@ -73,13 +74,14 @@ impl Backends {
             let address = member.endpoint.address;
             if member.endpoint.is_granted(evidence.outside_ranges)
                 && !in_use.contains(&address)
-                && let Some(member) = member.unlisted(presence, replaceable.contains(&address.is_ipv6()), now)
+                && let Some(member) =
+                    member.unlisted(presence, replaceable[usize::from(address.is_ipv6())], now)
             {
                 self.unsteady.insert(identity.clone());
                 self.members.insert(identity, member);
             }
         }
-        self.history = self.history.next(!replaceable.is_empty(), now);
+        self.history = self.history.next(replaceable.contains(&true), now);
 
         let returning = if let History::Returning(end) = self.history { Some(end) } else { None };
         let deadlines = self.members.values().flat_map(|member| member.deadlines(grace));
@@ -88,12 +90,12 @@ impl Backends {
         let is_in_reach =
             |member: &&Member| takes_clients(member) && member.sighting.reach == Reach::Reachable;
         let in_reach = families(self.members.values().filter(is_in_reach));
-        let backend = |member: &Member| {
-            let state = member.state(in_reach.contains(&member.endpoint.address.is_ipv6()), grace, now)?;
+        let backend = |member: &mut Member| {
+            let state = member.state(in_reach[usize::from(member.endpoint.address.is_ipv6())], grace, now)?;
             Some(member.backend(state, evidence.ports))
         };
         let mut backends = Vec::with_capacity(self.members.len());
-        backends.extend(self.members.values().filter_map(backend));
+        backends.extend(self.members.values_mut().filter_map(backend));
         backends
     }
 
@@ -174,10 +176,9 @@ impl History {
     }
 }
 
-/// Whether each family that the members have is IPv6.
-fn families<'a>(members: impl Iterator<Item = &'a Member>) -> BTreeSet<bool> {
-    let mut found = BTreeSet::new();
-    // `collect` would first list them all, and sort the list.
-    found.extend(members.map(|member| member.endpoint.address.is_ipv6()));
+/// Whether any of the members is IPv4, and whether any is IPv6.
+fn families<'a>(members: impl Iterator<Item = &'a Member>) -> [bool; 2] {
+    let mut found = [false; 2];
+    members.for_each(|member| found[usize::from(member.endpoint.address.is_ipv6())] = true);
     found
 }

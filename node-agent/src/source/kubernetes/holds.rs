@@ -5,9 +5,10 @@
 //! together. The times here matter only while the operator is away.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ulb_core::desired::{Backend, BackendState, Place, ServiceSet};
+use ulb_core::desired::{Backend, BackendList, BackendState, Place, ServiceSet};
 use ulb_crds::config::BalancerConfig;
 use ulb_crds::pods::HeldServerId;
 
@@ -29,18 +30,21 @@ impl Holds {
     /// `backends` have their pods' UIDs as identities.
     pub fn apply(
         &mut self,
-        mut backends: Vec<Backend>,
+        mut backends: Vec<Arc<Backend>>,
         config: &BalancerConfig,
         now: Instant,
-    ) -> Vec<Backend> {
+    ) -> BackendList {
         let named = &config.pods.named;
         backends.retain_mut(|backend| {
             let pod = named.get(&backend.identity).copied().unwrap_or_default();
-            (backend.weight, backend.server_id) = (pod.weight, pod.server_id);
+            if (backend.weight, backend.server_id) != (pod.weight, pod.server_id) {
+                let backend = Arc::make_mut(backend);
+                (backend.weight, backend.server_id) = (pod.weight, pod.server_id);
+            }
             !pod.drained
         });
         let before = std::mem::take(self).waits;
-        let Some(hold_for) = config.hold_for else { return backends };
+        let Some(hold_for) = config.hold_for else { return backends.into() };
         let mut is_waiting = |key: &BackendKey, patience: Duration| {
             let end = before.get(key).copied().unwrap_or(now + patience);
             self.waits.insert(key.clone(), end);
@@ -48,7 +52,7 @@ impl Holds {
         };
 
         let mut best = BTreeMap::<BackendKey, Backend>::new();
-        for mut backend in backends {
+        for mut backend in backends.into_iter().map(Arc::unwrap_or_clone) {
             if let Some(id) = backend.server_id {
                 backend.holder = Some(backend.pod());
                 backend.identity = identity(id);

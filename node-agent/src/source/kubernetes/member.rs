@@ -1,5 +1,6 @@
 //! One endpoint of a balancer over time, and its fate: the table in docs/backends.md.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ulb_core::desired::{Backend, BackendState, Place, ServiceSet};
@@ -68,6 +69,9 @@ pub struct Member {
     health: EndpointHealth,
     /// `None` if none runs, as for most members.
     timers: Option<Box<Timers>>,
+    /// What [`Self::backend`] last returned, and whether the fields above have been the same since.
+    backend: Option<Arc<Backend>>,
+    is_backend_current: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -97,6 +101,7 @@ pub struct Listing<'a> {
 impl Member {
     pub fn listed(listing: Listing, before: Option<&Self>, now: Instant) -> Self {
         let Listing { endpoint, ports, services, sighting, is_node_unready, grace } = listing;
+        let backend = before.and_then(|before| before.backend.clone());
         let before = before.map(Self::timers).unwrap_or_default();
         let vouching_ends = (sighting.is_vouched_for() && !is_node_unready)
             .then(|| before.vouching_ends.unwrap_or(now + VOUCHING_LIMIT));
@@ -109,7 +114,16 @@ impl Member {
             (health == EndpointHealth::NotServing).then(|| before.grace_ends.unwrap_or(now + grace));
         let timers = Timers { grace_ends, vouching_ends, ..Timers::default() };
         let timers = (timers != Timers::default()).then(|| Box::new(timers));
-        Self { endpoint: endpoint.clone(), ports, services, sighting, health, timers }
+        Self {
+            endpoint: endpoint.clone(),
+            ports,
+            services,
+            sighting,
+            health,
+            timers,
+            backend,
+            is_backend_current: false,
+        }
     }
 
     fn timers(&self) -> Timers {
@@ -119,7 +133,7 @@ impl Member {
     /// `None` once its clients are to get a new pick. `is_replaceable` says if another backend could serve them.
     pub fn unlisted(mut self, presence: &Presence, is_replaceable: bool, now: Instant) -> Option<Self> {
         self.sighting = Sighting::of(&self.endpoint, false, presence);
-        self.services = ServiceSet::EMPTY;
+        (self.services, self.is_backend_current) = (ServiceSet::EMPTY, false);
         let timers = self.timers.get_or_insert_default();
         timers.forwarding_ends.get_or_insert(now + UNLISTED_GRACE);
         let is_leaving = is_replaceable || self.endpoint.terminating;
@@ -167,7 +181,18 @@ impl Member {
             .flatten()
     }
 
-    pub fn backend(&self, state: BackendState, ports: &[PortConfig]) -> Backend {
+    /// Returns the same `Arc` while the backend is the same. After a change of `ports`, the member must be made anew.
+    pub fn backend(&mut self, state: BackendState, ports: &[PortConfig]) -> Arc<Backend> {
+        if let Some(last) = self.backend.as_ref().filter(|it| self.is_backend_current && it.state == state) {
+            return Arc::clone(last);
+        }
+        let new = self.new_backend(state, ports);
+        let backend = self.backend.take().filter(|last| **last == new).unwrap_or_else(|| Arc::new(new));
+        self.is_backend_current = true;
+        Arc::clone(self.backend.insert(backend))
+    }
+
+    fn new_backend(&self, state: BackendState, ports: &[PortConfig]) -> Backend {
         let address = self.endpoint.address;
         let (identity, name, place) = match self.endpoint.pod.as_deref() {
             Some(pod) => (pod.uid.clone(), pod.name.clone(), Place::Node(pod.node.clone())),

@@ -120,7 +120,7 @@ impl Family {
             algorithm: Algorithm::RoundRobin,
             affinity: Affinity::AddressAndPort,
             source_ranges: None,
-            backends: backends.to_vec(),
+            backends: backends.to_vec().into(),
             ..Balancer::default()
         }
     }

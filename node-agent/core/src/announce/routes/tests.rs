@@ -28,7 +28,7 @@ fn backend(address: &str, state: BackendState, port: Option<u16>) -> Backend {
 fn balancer(routing: Routing) -> Balancer {
     Balancer {
         vips: [V4, V6].map(|address| Vip { address, ingress: true }).into(),
-        backends: vec![backend("10.0.0.1", BackendState::Ready, Some(53))],
+        backends: vec![backend("10.0.0.1", BackendState::Ready, Some(53))].into(),
         routing: Some(routing),
         ..Balancer::default()
     }
@@ -59,14 +59,14 @@ fn an_address_has_a_route_while_its_family_has_a_backend_or_one_is_held() {
         (Absent, Some(53), false),
     ] {
         let balancer =
-            Balancer { backends: vec![backend("fd00::1", state, port)], ..balancer(Routing::Kernel) };
+            Balancer { backends: vec![backend("fd00::1", state, port)].into(), ..balancer(Routing::Kernel) };
         assert_eq!(routes(&[&balancer]).kernel, is_routed.then_some(V6).into_iter().collect(), "{state}");
     }
 }
 
 #[test]
 fn another_balancers_backends_or_kube_proxys_keep_a_shared_address_routed() {
-    let empty = Balancer { backends: Vec::new(), ..balancer(Routing::Kernel) };
+    let empty = Balancer { backends: Default::default(), ..balancer(Routing::Kernel) };
     let unannounced = Balancer { routing: None, ..balancer(Routing::Kernel) };
     assert_eq!(routes(&[&empty]).kernel, [].into());
     assert_eq!(routes(&[&unannounced]).kernel, [].into());
@@ -108,7 +108,7 @@ fn a_balancer_is_out_once_each_address_with_a_backend_is() {
     };
     let mut balancer = balancer(bgp(None, 1, None));
     assert!(is_out(&balancer, &[V4]) && !is_out(&balancer, &[]));
-    balancer.backends.push(backend("fd00::1", BackendState::Ready, Some(53)));
+    balancer.backends.push(backend("fd00::1", BackendState::Ready, Some(53)).into());
     assert!(is_out(&balancer, &[V4, V6]) && !is_out(&balancer, &[V4]));
     balancer.backends.clear();
     assert!(!is_out(&balancer, &[]));

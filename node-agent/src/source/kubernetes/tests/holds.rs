@@ -53,7 +53,9 @@ fn a_successor_takes_the_identity_over_with_no_gap_whichever_news_comes_first() 
 fn of_two_pods_with_one_id_the_ready_one_wins() {
     let pods = [pod("a", 1, "serving terminating"), ready("b", 2), pod("c", 3, "")];
     let agent = started_with(holding(&["a", "b", "c"], true), &pods);
-    let [only] = &agent.desired().balancers["echo"].backends[..] else { panic!("expected one backend") };
+    let [only] = agent.desired().balancers["echo"].backends.as_slice() else {
+        panic!("expected one backend")
+    };
     assert_eq!(only.name, "pod-b");
 }
 
