@@ -224,7 +224,9 @@ fn distribute(
     replace_if_changed(&outputs.picks_backends, is_candidate || picks_each_packet());
     if result.informed {
         let before = outputs.desired.borrow().clone().unwrap_or_default();
-        log_announced(&before.roles, &result.roles);
+        if !Arc::ptr_eq(&before.roles, &result.roles) {
+            log_announced(&before.roles, &result.roles);
+        }
         let checked =
             CheckedConfig { config: result.extra_ingress.apply_to(&checked.config), ..checked.clone() };
         replace_if_changed(&outputs.desired, Some(Arc::new(Desired::join(&checked, &result.roles, &before))));

@@ -14,7 +14,7 @@ use tracing::warn;
 use ulb_core::desired::Algorithm;
 use ulb_core::level::loads::{self, Patience, Pickers};
 use ulb_core::level::{Census, FairShares, NOISE};
-use ulb_core::plan::{Family, Placed, PlacedGroup};
+use ulb_core::plan::{Family, Placed, PlacedBalancers, PlacedGroup};
 use ulb_layout::loads::LoadKey;
 use ulb_layout::{Address, GroupId, Scheduler};
 
@@ -46,6 +46,7 @@ pub struct Surveyor {
     maps: Arc<Maps>,
     skews: watch::Sender<BTreeMap<GroupId, f64>>,
     /// Only for the groups that use `LeastAssociations` or `affinity.rebalance`.
+    levelled: Levelled,
     followed: BTreeMap<GroupId, Followed>,
     /// The keys in `LOADS`. `None` until they have been read.
     written: Option<BTreeSet<LoadKey>>,
@@ -86,11 +87,45 @@ struct Task {
 
 type Tasks = Vec<(Arc<Placed>, usize, Task)>;
 
+/// The balancers that need counts all the time. Most don't, and a change should not cost a look at each of those.
+#[derive(Default)]
+struct Levelled {
+    balancers: PlacedBalancers,
+    /// What they were found in.
+    all: PlacedBalancers,
+}
+
+impl Levelled {
+    fn among(&mut self, all: &PlacedBalancers) -> PlacedBalancers {
+        for change in all.changes_since(&self.all) {
+            match change.new.filter(|placed| is_levelled(placed)) {
+                Some(placed) => self.balancers.insert(change.key.clone(), Arc::clone(placed)),
+                None => self.balancers.remove(change.key),
+            };
+        }
+        self.all = all.clone();
+        self.balancers.clone()
+    }
+}
+
+fn is_levelled(placed: &Placed) -> bool {
+    placed.balancer.algorithm == Algorithm::LeastAssociations || placed.balancer.rebalance_rate.is_some()
+}
+
 impl Surveyor {
     pub fn new(rebalancer: Rebalancer, skews: watch::Sender<BTreeMap<GroupId, f64>>) -> Self {
         let (maps, now) = (Arc::clone(&rebalancer.replica.inspector.maps), Instant::now());
         let (followed, skews_due) = (BTreeMap::new(), now + SKEW_PERIOD);
-        Self { rebalancer, maps, skews, followed, written: None, pause_ends: now, skews_due }
+        Self {
+            rebalancer,
+            maps,
+            skews,
+            levelled: Levelled::default(),
+            followed,
+            written: None,
+            pause_ends: now,
+            skews_due,
+        }
     }
 
     pub async fn run(mut self) -> Result<Infallible> {
@@ -120,13 +155,10 @@ impl Surveyor {
     fn tasks(&mut self, snapshot: &Snapshot, now: Instant) -> Result<Tasks> {
         let are_skews_due = now >= self.skews_due;
         let (mut before, mut tasks) = (std::mem::take(&mut self.followed), Tasks::new());
-        for placed in snapshot.placed.values() {
-            let balancer = &placed.balancer;
-            let is_followed =
-                balancer.algorithm == Algorithm::LeastAssociations || balancer.rebalance_rate.is_some();
-            if !(is_followed || are_skews_due) || !placed.makes_associations() {
-                continue;
-            }
+        let levelled = self.levelled.among(&snapshot.placed);
+        let due = if are_skews_due { &snapshot.placed } else { &levelled };
+        for placed in due.values().filter(|placed| placed.makes_associations()) {
+            let is_followed = is_levelled(placed);
             for (index, group) in placed.groups.iter().enumerate() {
                 let mut task = Task::default();
                 if is_followed {
