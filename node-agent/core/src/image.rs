@@ -53,10 +53,10 @@ pub(crate) static NO_GROUP: LazyLock<GroupImage> = LazyLock::new(GroupImage::def
 /// The maps that lead from a packet to an id.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Indexes {
-    pub frontends: BTreeMap<Endpoint, FrontendId>,
-    pub senders: BTreeMap<Endpoint, Sender>,
-    pub port_ranges: BTreeMap<PortPrefix, Sender>,
-    pub targets: BTreeMap<u64, BackendId>,
+    pub frontends: SharedMap<Endpoint, FrontendId>,
+    pub senders: SharedMap<Endpoint, Sender>,
+    pub port_ranges: SharedMap<PortPrefix, Sender>,
+    pub targets: SharedMap<u64, BackendId>,
     pub features: Features,
 }
 

@@ -228,10 +228,10 @@ impl Maps {
         let mut image = Image {
             groups: self.tables.groups()?,
             indexes: Indexes {
-                frontends: self.frontend_index.entries()?,
-                senders: self.senders.entries()?,
-                port_ranges: self.port_ranges.entries()?,
-                targets: self.targets.entries()?,
+                frontends: self.frontend_index.entries()?.into_iter().collect(),
+                senders: self.senders.entries()?.into_iter().collect(),
+                port_ranges: self.port_ranges.entries()?.into_iter().collect(),
+                targets: self.targets.entries()?.into_iter().collect(),
                 features: self.host.features(),
             },
             host: HostImage {

@@ -1,7 +1,8 @@
 //! A sorted map whose copies share the entries that they have in common.
 //!
 //! The stages pass each other all balancers with every change. With this map a copy is a pointer, an edit copies one
-//! chunk, and a comparison with an earlier copy skips the chunks that both have.
+//! chunk, and a comparison with an earlier copy skips the chunks that both have. Chunks are also nearly full, where
+//! a `BTreeMap` that is filled in order takes twice the room of its entries.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -15,11 +16,15 @@ use super::diff::{Difference, diff};
 /// The square root of the most balancers, so that a chunk and the list of chunks cost the same to copy.
 const LARGEST_CHUNK: usize = 64;
 
+/// A chunk grows by this many entries at a time.
+const GROWTH: usize = 4;
+
 /// Never empty.
 type Chunk<K, V> = Arc<Vec<(K, V)>>;
 
 pub struct SharedMap<K, V> {
     chunks: Arc<Vec<Chunk<K, V>>>,
+    len: usize,
 }
 
 type Pairs<'a, K, V> = std::iter::Map<slice::Iter<'a, (K, V)>, fn(&'a (K, V)) -> (&'a K, &'a V)>;
@@ -32,7 +37,7 @@ fn pairs<K, V>(chunk: &Chunk<K, V>) -> Pairs<'_, K, V> {
 
 impl<K, V> SharedMap<K, V> {
     pub fn len(&self) -> usize {
-        self.chunks.iter().map(|chunk| chunk.len()).sum()
+        self.len
     }
 
     pub fn is_empty(&self) -> bool {
@@ -77,6 +82,12 @@ impl<K, V> SharedMap<K, V> {
 }
 
 impl<K: Ord, V> SharedMap<K, V> {
+    /// The keys that are not less than this one.
+    pub fn keys_from(&self, first: &K) -> impl Iterator<Item = &K> + Clone + use<'_, K, V> {
+        let (chunk, Ok(place) | Err(place)) = self.find(first).unwrap_or((0, Ok(0)));
+        self.chunks[chunk..].iter().flat_map(|chunk| chunk.iter()).skip(place).map(|(key, _)| key)
+    }
+
     /// What has changed since `old`. It is quick if one map was copied from the other, however long ago.
     pub fn diff_by<'a>(
         &'a self,
@@ -128,14 +139,19 @@ impl<K: Ord + Clone, V: Clone> SharedMap<K, V> {
             }
             Some((chunk, Err(place))) => {
                 let entries = self.chunk_mut(chunk);
+                if entries.len() == entries.capacity() {
+                    entries.reserve_exact(GROWTH);
+                }
                 entries.insert(place, (key, value));
                 if entries.len() >= LARGEST_CHUNK {
                     let upper = Arc::new(entries.split_off(LARGEST_CHUNK / 2));
+                    entries.shrink_to_fit();
                     Arc::make_mut(&mut self.chunks).insert(chunk + 1, upper);
                 }
             }
             None => self.chunks = Arc::new(vec![Arc::new(vec![(key, value)])]),
         }
+        self.len += 1;
         None
     }
 
@@ -145,10 +161,19 @@ impl<K: Ord + Clone, V: Clone> SharedMap<K, V> {
     {
         let (chunk, Ok(place)) = self.find(key)? else { return None };
         let (_, value) = self.chunk_mut(chunk).remove(place);
+        self.len -= 1;
         if self.chunks[chunk].is_empty() {
             Arc::make_mut(&mut self.chunks).remove(chunk);
         }
         Some(value)
+    }
+
+    /// Inserts or removes an entry, and returns what the key had.
+    pub fn set(&mut self, key: K, value: Option<V>) -> Option<V> {
+        match value {
+            Some(value) => self.insert(key, value),
+            None => self.remove(&key),
+        }
     }
 
     /// Frees the room that insertions have left in chunks that no copy shares.
@@ -166,13 +191,13 @@ impl<K: Ord + Clone, V: Clone> SharedMap<K, V> {
 
 impl<K, V> Default for SharedMap<K, V> {
     fn default() -> Self {
-        Self { chunks: Arc::default() }
+        Self { chunks: Arc::default(), len: 0 }
     }
 }
 
 impl<K, V> Clone for SharedMap<K, V> {
     fn clone(&self) -> Self {
-        Self { chunks: Arc::clone(&self.chunks) }
+        Self { chunks: Arc::clone(&self.chunks), len: self.len }
     }
 }
 

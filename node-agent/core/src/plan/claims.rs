@@ -6,7 +6,7 @@ use std::mem::{replace, take};
 
 use ulb_layout::{BackendId, FrontendId, GroupId, Sender, hand_off};
 
-use crate::collections::Sign;
+use crate::collections::{SharedMap, Sign};
 
 /// An id of 0 is none.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,7 +33,7 @@ impl Claim {
 pub(super) type Winners<K, V> = BTreeMap<K, Option<V>>;
 
 pub(super) struct Claims<K> {
-    all: BTreeSet<(K, Claim)>,
+    all: SharedMap<(K, Claim), ()>,
     /// The keys whose winners may have changed.
     touched: BTreeSet<K>,
     /// Whether the index may have had no room for some.
@@ -42,13 +42,13 @@ pub(super) struct Claims<K> {
 
 impl<K: Ord + Copy> Claims<K> {
     /// The keys that `index` has now are removed from it unless they are claimed.
-    pub fn new<V>(index: &BTreeMap<K, V>) -> Self {
-        Self { all: BTreeSet::new(), touched: index.keys().copied().collect(), was_crowded: false }
+    pub fn new<V>(index: &SharedMap<K, V>) -> Self {
+        Self { all: SharedMap::default(), touched: index.keys().copied().collect(), was_crowded: false }
     }
 
     pub fn note(&mut self, sign: Sign, key: K, claim: Claim) {
         match sign {
-            Sign::Add => self.all.insert((key, claim)),
+            Sign::Add => self.all.insert((key, claim), ()),
             Sign::Remove => self.all.remove(&(key, claim)),
         };
         self.touch(key);
@@ -60,7 +60,7 @@ impl<K: Ord + Copy> Claims<K> {
 
     /// The yielding ones come first.
     fn on(&self, key: K) -> impl Iterator<Item = Claim> + Clone {
-        let from_key = self.all.range((key, Claim::default())..);
+        let from_key = self.all.keys_from(&(key, Claim::default()));
         from_key.take_while(move |(claimed, _)| *claimed == key).map(|(_, claim)| *claim)
     }
 
@@ -71,10 +71,10 @@ impl<K: Ord + Copy> Claims<K> {
 
     /// Of several frontends that lead to one backend's port, the one in `index` stays its sender. Otherwise the first
     /// VIP is. Yielding claims count only until the index has `room` entries.
-    pub fn take_senders(&mut self, index: &BTreeMap<K, Sender>, room: usize) -> Winners<K, Sender> {
+    pub fn take_senders(&mut self, index: &SharedMap<K, Sender>, room: usize) -> Winners<K, Sender> {
         let (is_crowded, mut spare) = (self.all.len() > room, usize::MAX);
         if replace(&mut self.was_crowded, is_crowded) || is_crowded {
-            self.touched.extend(self.all.iter().map(|(key, _)| *key));
+            self.touched.extend(self.all.keys().map(|(key, _)| *key));
             let firm = self.touched.iter().filter(|key| self.on(**key).any(|claim| claim.is_firm));
             spare = room.saturating_sub(firm.count());
         }

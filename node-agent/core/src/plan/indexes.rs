@@ -1,7 +1,5 @@
 //! The indexes, which follow from the groups.
 
-use std::collections::BTreeMap;
-
 use ulb_layout::{
     Backend, Endpoint, Features, Frontend, FrontendFlags, Location, Port, PortOwner, PortPrefix, hand_off,
 };
@@ -10,8 +8,8 @@ use super::aliases::Aliases;
 use super::changes::GroupChange;
 use super::claims::{Claim, Claims, Winners};
 use super::take_over::is_takers;
-use crate::collections::{Sign, Tally};
-use crate::image::{GroupImage, Indexes, Write, apply};
+use crate::collections::{SharedMap, Sign, Tally};
+use crate::image::{GroupImage, Indexes, Write};
 
 /// It is valid for one set of the host's addresses.
 pub(super) struct IndexPlanner {
@@ -134,11 +132,11 @@ impl IndexPlanner {
 }
 
 fn update<K: Ord + Copy, V: PartialEq + Copy>(
-    index: &mut BTreeMap<K, V>,
+    index: &mut SharedMap<K, V>,
     winners: Winners<K, V>,
     write: fn(K, Option<V>) -> Write,
 ) -> impl Iterator<Item = Write> {
-    let changed = winners.into_iter().filter(|(key, value)| apply(index, *key, *value));
+    let changed = winners.into_iter().filter(|(key, value)| index.set(*key, *value) != *value);
     changed.map(move |(key, value)| write(key, value))
 }
 

@@ -52,14 +52,14 @@ impl Maps {
             Write::Homes(id, homes) => set(&mut self.homes, id, homes),
             Write::SnatPool(id, pool) => set(&mut self.snat_pools, id, pool),
             Write::Vip(address, vip) => set(&mut self.vips, address, vip),
-            Write::PortRange(ports, sender) => set(&mut self.indexes.port_ranges, ports, sender),
+            Write::PortRange(ports, sender) => _ = self.indexes.port_ranges.set(ports, sender),
             Write::Features(features) => self.indexes.features = features,
             Write::Page(key, page) => set(&mut self.pages, key, page.map(|page| (*page, (*page).into()))),
             Write::Backend(id, backend) => set(&mut self.backends, id, backend.map(|backend| *backend)),
             Write::Frontend(id, frontend) => set(&mut self.frontends, id, frontend),
-            Write::Target(target, id) => set(&mut self.indexes.targets, target, id),
-            Write::Sender(endpoint, sender) => set(&mut self.indexes.senders, endpoint, sender),
-            Write::FrontendIndex(endpoint, id) => set(&mut self.indexes.frontends, endpoint, id),
+            Write::Target(target, id) => _ = self.indexes.targets.set(target, id),
+            Write::Sender(endpoint, sender) => _ = self.indexes.senders.set(endpoint, sender),
+            Write::FrontendIndex(endpoint, id) => _ = self.indexes.frontends.set(endpoint, id),
         }
     }
 

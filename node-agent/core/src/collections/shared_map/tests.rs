@@ -19,6 +19,7 @@ fn any_edits_give_the_entries_and_the_differences_of_a_plain_map() {
         }
         if step % 25 == 0 {
             assert!(map.iter().eq(&plain) && map.len() == plain.len());
+            assert!(map.keys_from(&key).eq(plain.range(key..).map(|(key, _)| key)));
             for (old, old_plain) in copies.iter().rev().step_by(9).take(3) {
                 let keys = BTreeSet::from_iter(plain.keys().chain(old_plain.keys()));
                 let all = keys.into_iter().map(|key| Difference {
