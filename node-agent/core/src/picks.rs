@@ -109,8 +109,9 @@ fn greatest_common_divisor(a: usize, b: usize) -> usize {
 /// Whose turn it is, without end: first each once, and then each as often as its weight says, evenly spaced.
 /// Equal weights go round in order.
 fn turns(weights: Vec<u32>) -> impl Iterator<Item = usize> {
-    let mut queue: BinaryHeap<_> = (0..weights.len()).map(|index| Reverse((0, index, 0_u64))).collect();
     let are_equal = weights.iter().all(|weight| *weight == weights[0]);
+    let queued = if are_equal { 0 } else { weights.len() };
+    let mut queue: BinaryHeap<_> = (0..queued).map(|index| Reverse((0, index, 0_u64))).collect();
     let mut round = (0..weights.len()).cycle();
     std::iter::from_fn(move || {
         if are_equal {

@@ -84,7 +84,8 @@ impl Backends {
         self.history = self.history.next(replaceable.contains(&true), now);
 
         let returning = if let History::Returning(end) = self.history { Some(end) } else { None };
-        let deadlines = self.members.values().flat_map(|member| member.deadlines(grace));
+        let waiting = self.members.values().filter(|member| member.is_waiting());
+        let deadlines = waiting.flat_map(|member| member.deadlines(grace));
         self.deadline = deadlines.chain(returning).filter(|end| now < *end).min();
 
         let is_in_reach =

@@ -172,6 +172,11 @@ impl Member {
         }
     }
 
+    /// Whether [`Self::deadlines`] may have any.
+    pub fn is_waiting(&self) -> bool {
+        self.timers.is_some() || self.ports.is_outdated() || matches!(self.sighting.reach, Reach::Lost(_))
+    }
+
     /// The times at which its state may change by itself. Some may be past.
     pub fn deadlines(&self, grace: Duration) -> impl Iterator<Item = Instant> {
         let lost = if let Reach::Lost(since) = self.sighting.reach { Some(since + grace) } else { None };
