@@ -99,6 +99,13 @@ impl Key<3> {
         Key([self.0[2] | self.0[1] >> 32])
     }
 
+    /// The reverse of [`Key::widen`].
+    #[inline(always)]
+    pub const fn narrow<const W: usize>(&self) -> Key<W> {
+        let (client, port) = self.client();
+        Key::association(self.group(), client, port)
+    }
+
     /// The hash of an association's key, as its family's table has it.
     #[inline(always)]
     pub const fn association_hash(&self, secret: &Secret) -> u64 {

@@ -52,7 +52,7 @@ impl SnatTables {
         let cache = Map::<u32, CacheLine>::open(folder, CACHE.name)?.map_all()?;
         let tables = Self { mappings, holders, cache, editing: Mutex::default() };
         // An earlier agent may have died between a change and the emptying of its line.
-        (0..LINES).for_each(|line| tables.empty(line));
+        tables.empty_cache();
         Ok(Some(tables))
     }
 
@@ -67,6 +67,10 @@ impl SnatTables {
 
     pub fn set_holder(&self, port: &PortKey, holder: Option<&Holder>) -> Result<()> {
         self.holders.set(port, holder).inspect(|()| self.empty(line_of_holder(port)))
+    }
+
+    fn empty_cache(&self) {
+        (0..LINES).for_each(|line| self.empty(line));
     }
 
     /// A program holds a line's lock for one lookup.
@@ -102,6 +106,13 @@ impl SnatMaps {
             *tables = SnatTables::open(&self.folder)?.map(Arc::new);
         }
         self.pools.set(&PoolKey::new(group), pool)
+    }
+
+    /// Call it before an id becomes a SNAT address's. The cache may still name that id for an earlier address.
+    pub(super) fn prepare_for_address(&self) {
+        if let Some(tables) = self.tables() {
+            tables.empty_cache();
+        }
     }
 
     /// Gives the large maps' memory back, unless a group has SNAT. Call it when they are empty.

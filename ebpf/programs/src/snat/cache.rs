@@ -1,132 +1,128 @@
 //! XDP's cache of SNAT's two hash maps. See [`ulb_layout::snat::cache`].
 
-use core::mem::offset_of;
-
-use ulb_layout::snat::cache::{CacheLine, Stamp, line_of_holder, line_of_mapping};
+use ulb_layout::snat::cache::{CacheLine, CachedPort, Stamp, line_of_holder, line_of_mapping};
 use ulb_layout::snat::{Holder, Mapping, MappingKey, PortKey};
 use ulb_layout::table::Key;
-use ulb_layout::{Address, Endpoint};
+use ulb_layout::{Address, Backend, Endpoint, FrontendId};
 
-use super::{address_of, lookup};
+use super::{address_of, holder, lookup};
 use crate::atomic::Word;
-use crate::ip::V6;
 use crate::maps::snat;
 
-/// Places among a line's words.
-const CLIENT: usize = offset_of!(CacheLine, key.client) / 8;
-const SERVER: usize = offset_of!(CacheLine, key.server) / 8;
-const ADDRESS: usize = offset_of!(CacheLine, address) / 8;
-
-/// The line for the client's mapping. The CPU starts to fetch it, so ask for it before the association.
+/// The line for the client's mapping, which the CPU starts to fetch.
 #[inline(always)]
-pub fn line_of(client: &Key<3>) -> Option<Line> {
-    let line = Line(snat::cache_line(line_of_mapping(client))?);
-    line.word(CacheLine::STAMP).load();
+pub fn line_of<const F: usize>(client: &Key<F>) -> Option<Line<F>> {
+    let line = Line(snat::cache_line(line_of_mapping(&client.widen()))?);
+    line.stamp().load();
     Some(line)
 }
 
-/// As [`lookup`].
+/// As [`lookup`], but `None` also if the line lacks the mapping.
 #[inline(always)]
-pub fn mapped<const F: usize>(line: Line, client: Key<3>, server: &Address) -> Option<Endpoint> {
-    let (stamp, words) = line.begin_read();
-    if let Some(address) = address_of(client.group(), stamp.frontend()) {
-        let difference = words.difference::<F>(CLIENT, &client.client().0)
-            | words.word(CLIENT + 2).load() ^ client.0[2]
-            | words.difference::<F>(SERVER, server)
-            | words.difference::<F>(ADDRESS, address);
-        if line.end_read(stamp, difference) && difference == 0 {
-            return Some(Endpoint::new(*address, stamp.port()));
-        }
-    }
-    // A copy, so that a hit need not put the key on the stack.
-    fetch_mapping(line, &{ client }, server).map(Mapping::mapped)
+pub fn mapped<const F: usize>(line: Line<F>, client: &Key<F>, backend: &Backend) -> Option<Endpoint> {
+    let port = line.get(client).map(CachedPort).filter(|port| port.server() == backend.address)?;
+    Some(Endpoint::new(*address_of(backend.group, port.address())?, port.port()))
 }
 
-/// The association's key of the client that has this port.
+/// As [`lookup`], and the line has the mapping afterwards.
+#[inline(never)]
+pub fn fetch_mapping<const F: usize>(
+    line: Line<F>,
+    client: &Key<F>,
+    server: &Address,
+) -> Option<&'static Mapping> {
+    line.fill(
+        || lookup(&MappingKey { client: client.widen(), server: *server }),
+        |mapping| [*client, CachedPort::new(*server, mapping.frontend, mapping.port).0],
+    )
+}
+
+/// The association's key of the client that has this port. `address` stands for the port's SNAT address.
 #[inline(always)]
-pub fn client(port: &PortKey) -> Option<Key<3>> {
-    let line = Line(snat::cache_line(line_of_holder(port))?);
-    let (stamp, words) = line.begin_read();
-    let client @ [a, b, c] = [0, 1, 2].map(|index| words.word(CLIENT + index).load());
-    // Only a key tells the family, so both halves of each address count.
-    let difference =
-        words.difference::<V6>(SERVER, &port.server) | words.difference::<V6>(ADDRESS, &port.mapped.address);
-    if line.end_read(stamp, difference | a | b | c) && difference == 0 && stamp.port() == port.mapped.port() {
-        return Some(Key(client));
+pub fn client<const F: usize>(port: &PortKey, address: FrontendId) -> Option<Key<F>> {
+    let line = Line::<F>(snat::cache_line(line_of_holder(port))?);
+    match line.get(&CachedPort::new(port.server, address, port.mapped.port()).0) {
+        // A copy, so that a hit need not put the key on the stack.
+        None => fetch_holder(line, &{ *port }, address).map(|holder| holder.client.narrow()),
+        found => found,
     }
-    fetch_holder(line, &{ *port }).map(|holder| holder.client)
 }
 
 #[inline(never)]
-fn fetch_mapping(line: Line, client: &Key<3>, server: &Address) -> Option<&'static Mapping> {
-    let key = &MappingKey { client: *client, server: *server };
-    let Some(stamp) = line.lock() else { return lookup(key) };
-    let mapping = lookup(key);
-    line.unlock(mapping.map_or(stamp.emptied(), |mapping| {
-        line.write(&key.client, &key.server, &mapping.address);
-        stamp.filled(mapping.port, mapping.frontend)
-    }));
-    mapping
+fn fetch_holder<const F: usize>(
+    line: Line<F>,
+    port: &PortKey,
+    address: FrontendId,
+) -> Option<&'static Holder> {
+    line.fill(
+        || holder(port),
+        |holder| [CachedPort::new(port.server, address, port.mapped.port()).0, holder.client.narrow()],
+    )
 }
 
-#[inline(never)]
-fn fetch_holder(line: Line, port: &PortKey) -> Option<&'static Holder> {
-    let Some(stamp) = line.lock() else { return super::holder(port) };
-    let holder = super::holder(port);
-    line.unlock(holder.map_or(stamp.emptied(), |holder| {
-        line.write(&holder.client, &port.server, &port.mapped.address);
-        stamp.filled(port.mapped.port(), 0)
-    }));
-    holder
-}
-
+/// A line, as one with keys of `W` words.
 #[derive(Clone, Copy)]
-pub struct Line(*mut CacheLine);
+pub struct Line<const W: usize>(*mut CacheLine);
 
-impl Line {
+impl<const W: usize> Line<W> {
     #[inline(always)]
     fn word(self, index: usize) -> Word {
-        // SAFETY: a line is aligned words in a map's value, and the stamp is the last.
+        // SAFETY: a line is aligned words in a map's value, and the stamp is one of them.
         unsafe { Word::new(self.0.cast::<u64>().add(index.min(CacheLine::STAMP))) }
     }
 
-    /// The stamp, and the line to read. Its loads come after the stamp's.
     #[inline(always)]
-    fn begin_read(self) -> (Stamp, Self) {
-        let stamp = self.word(CacheLine::STAMP).load();
-        (Stamp(stamp), Self(self.word(0).after(stamp).as_ptr().cast()))
-    }
-
-    /// Whether the line was full, and has not been written meanwhile. `read` must depend on every word that was read.
-    #[inline(always)]
-    fn end_read(self, stamp: Stamp, read: u64) -> bool {
-        self.word(CacheLine::STAMP).load_after(read) == stamp.0 && stamp.is_filled()
-    }
-
-    /// 0 if the line has this address at that word. The first half of an IPv4 address is always 0.
-    #[inline(always)]
-    fn difference<const F: usize>(self, word: usize, Address([first, second]): &Address) -> u64 {
-        self.word(word + 1).load() ^ second | if F == V6 { self.word(word).load() ^ first } else { 0 }
-    }
-
-    /// Fails if another CPU has the lock.
-    #[inline(always)]
-    fn lock(self) -> Option<Stamp> {
-        let stamp = Stamp(self.word(CacheLine::STAMP).load());
-        (!stamp.is_locked() && self.word(CacheLine::STAMP).compare_and_swap(stamp.0, stamp.locked().0))
-            .then_some(stamp)
+    fn stamp(self) -> Word {
+        self.word(CacheLine::STAMP)
     }
 
     #[inline(always)]
-    fn write(self, client: &Key<3>, server: &Address, address: &Address) {
-        let ([a, b, c], [d, e], [f, g]) = (client.0, server.0, address.0);
-        for (index, word) in [a, b, c, d, e, f, g].into_iter().enumerate() {
-            self.word(index).store(word);
+    fn key_at(self, word: usize) -> Key<W> {
+        Key(core::array::from_fn(|index| self.word(word + index).load()))
+    }
+
+    /// The key's latest answer, unless the line is written meanwhile.
+    #[inline(always)]
+    fn get(self, key: &Key<W>) -> Option<Key<W>> {
+        let stamp = self.stamp().load();
+        // The addresses order the loads: the stamp, the entry, and the stamp again.
+        let line = Self(self.word(0).after(stamp).as_ptr().cast());
+        for word in (0..CacheLine::ENTRY_WORDS / (2 * W)).map(|entry| entry * 2 * W) {
+            let found = line.key_at(word);
+            if (0..W).all(|index| found.0[index] == key.0[index]) {
+                let answer = line.key_at(word + W);
+                let read = (0..W).fold(0, |all, index| all | found.0[index] | answer.0[index]);
+                let is_whole = self.stamp().load_after(read) == stamp && Stamp(stamp).has_keys_of(W);
+                return is_whole.then_some(answer);
+            }
         }
+        None
     }
 
+    /// Returns what `look_up` finds, and makes that the latest entry unless another CPU has the lock.
     #[inline(always)]
-    fn unlock(self, stamp: Stamp) {
-        self.word(CacheLine::STAMP).store_release(stamp.0);
+    fn fill<T: Copy>(
+        self,
+        look_up: impl FnOnce() -> Option<T>,
+        entry: impl FnOnce(T) -> [Key<W>; 2],
+    ) -> Option<T> {
+        let old = Stamp(self.stamp().load());
+        if old.is_locked() || !self.stamp().compare_and_swap(old.0, old.locked().0) {
+            return look_up();
+        }
+        let Some(found) = look_up() else {
+            self.stamp().store_release(old.0);
+            return None;
+        };
+        for word in (2 * W..CacheLine::ENTRY_WORDS).rev() {
+            self.word(word).store(if old.has_keys_of(W) { self.word(word - 2 * W).load() } else { 0 });
+        }
+        let [key, answer] = entry(found);
+        for index in 0..W {
+            self.word(index).store(key.0[index]);
+            self.word(W + index).store(answer.0[index]);
+        }
+        self.stamp().store_release(old.with_keys_of(W).0);
+        Some(found)
     }
 }

@@ -1,7 +1,7 @@
 //! Finding the backend for a client's packet.
 
 use ulb_decide::{PacketContext, Verdict, association_is_enough, refreshed};
-use ulb_layout::table::Value;
+use ulb_layout::table::{Key, Value};
 use ulb_layout::{Backend, Frontend, FrontendFlags, FrontendId, TableUpdate};
 
 use super::action::XdpAction;
@@ -39,8 +39,13 @@ pub fn follow_association<const F: usize>(
     ip: IpHeader<F>,
     frontend: Entry<Frontend>,
 ) -> Option<Entry<Backend>> {
-    let key = frontend.association_key::<F>(ip.address(End::Source), ip.port(End::Source));
-    refresh(host, ip, frontend, Associations::<F>::find_in_main_part(host, &key)?)
+    refresh(host, ip, frontend, Associations::<F>::find_in_main_part(host, &key(ip, frontend))?)
+}
+
+/// The key of the sender's association.
+#[inline(always)]
+pub fn key<const F: usize>(ip: IpHeader<F>, frontend: Entry<Frontend>) -> Key<F> {
+    frontend.association_key(ip.address(End::Source), ip.port(End::Source))
 }
 
 /// Returns the association's backend, unless that is gone.
@@ -54,8 +59,7 @@ pub fn refresh<const F: usize>(
     let backend = maps::backend_of(frontend.group, old.backend())?;
     let new = refreshed(backend.id, frontend.id, host.tick());
     if new != old && slot.update(old, new) && host.is_reporting() {
-        let key = frontend.association_key(ip.address(End::Source), ip.port(End::Source));
-        observe::ulb_report(&mut TableUpdate::new(key, new), old.0);
+        observe::ulb_report(&mut TableUpdate::new(key(ip, frontend).widen(), new), old.0);
     }
     Some(backend)
 }

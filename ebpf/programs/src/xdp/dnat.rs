@@ -19,14 +19,30 @@ pub fn to_outside_server<const F: usize>(
     backend: Entry<Backend>,
     hop: &Hop,
 ) -> XdpAction {
-    let path = Path::Outside(hop);
-    if !hop.is_ready_for(ip.total_length()) || !frame.can_leave_by(host, hop.ifindex()) {
+    if !can_reach(frame, host, ip, hop) {
         return XdpAction::LeaveToTc;
     }
-    if !dnat(host, ip, frontend, backend, path) {
+    if !dnat(host, ip, frontend, backend, Path::Outside(hop)) {
         return XdpAction::Drop;
     }
-    counters::count_packets(path.decision(), backend.id, 1, ip.total_length());
+    send_by(frame, (ethernet, ip), backend.id, hop)
+}
+
+/// Whether XDP can send the packet to this next hop without the kernel's help.
+#[inline(always)]
+pub fn can_reach<const F: usize>(frame: &Frame, host: HostRef, ip: IpHeader<F>, hop: &Hop) -> bool {
+    hop.is_ready_for(ip.total_length()) && frame.can_leave_by(host, hop.ifindex())
+}
+
+/// Counts and sends a packet for an outside server that has had its NAT.
+#[inline(always)]
+pub fn send_by<const F: usize>(
+    frame: &Frame,
+    (ethernet, ip): (EthernetHeader, IpHeader<F>),
+    backend: BackendId,
+    hop: &Hop,
+) -> XdpAction {
+    counters::count_packets(Path::Outside(hop).decision(), backend, 1, ip.total_length());
     ethernet.set_macs(hop.macs());
     frame.leave_by(hop.ifindex())
 }

@@ -9,7 +9,7 @@ use ulb_layout::{Backend, Frontend, FrontendFlags};
 use super::client;
 use super::frame::Frame;
 use crate::ethernet::ETHERNET;
-use crate::ip::{End, IpHeader};
+use crate::ip::IpHeader;
 use crate::maps::learned_ids::{IdBucketRef, RowRef, cache_word};
 use crate::maps::{self, Entry, HostRef};
 use crate::table::{Associations, SlotRef};
@@ -29,7 +29,7 @@ pub fn fast_path<const F: usize>(
         return None;
     }
     let id = maps::GROUPS.get(frontend.group.into())?.connection_id.learned_id(&UdpPayload(frame, ip));
-    let key = frontend.association_key::<F>(ip.address(End::Source), ip.port(End::Source));
+    let key = client::key(ip, frontend);
     let (hash, id) = (key.hash(host.secret()), id.unwrap_or(LearnedId::NONE));
     let (entry, cached) = (cache::entry(hash, id, host.tick()), cache_word(hash)?);
     if id == LearnedId::NONE || cached.load() == entry {

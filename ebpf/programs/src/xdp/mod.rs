@@ -71,7 +71,10 @@ fn balance<const F: usize>(frame: &mut Frame, mut slot: ContextSlot) -> XdpActio
     let backend = match client::fast_path(frame, host, ip, frontend) {
         Some(backend) => backend,
         None if frontend.has(FrontendFlags::SNAT | FrontendFlags::SNAT_ADDRESS) => {
-            return with_snat::<F>(frame, host, frontend, slot);
+            return match snat::fast_path(frame, host, (ethernet, ip), frontend) {
+                Some(action) => action,
+                None => with_snat::<F>(frame, host, frontend, slot),
+            };
         }
         None => match client::slow_path::<F>(frame, frontend, &mut slot) {
             Ok(backend) if frontend.has(FrontendFlags::PROXY_PROTOCOL) => {
@@ -93,7 +96,7 @@ fn balance<const F: usize>(frame: &mut Frame, mut slot: ContextSlot) -> XdpActio
     settle(action, frontend)
 }
 
-/// For a packet of a balancer with SNAT, in either direction.
+/// For any other packet of a balancer with SNAT, in either direction.
 #[inline(always)]
 fn with_snat<const F: usize>(
     frame: &mut Frame,
@@ -107,7 +110,7 @@ fn with_snat<const F: usize>(
             None => reply::to_snat_address::<F>(frame, host, frontend.id, slot),
         };
     }
-    match snat::fast_path::<F>(frame, host, frontend.id) {
+    match snat::forward_known::<F>(frame, host, frontend.id) {
         XdpAction::LeaveToTc => match client::slow_path::<F>(frame, frontend, &mut slot) {
             Ok(_) => snat::forward::<F>(frame, host, slot),
             Err(action) => action,

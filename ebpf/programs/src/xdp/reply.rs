@@ -2,7 +2,6 @@
 
 use ulb_decide::{PacketContext, Verdict};
 use ulb_layout::snat::PortKey;
-use ulb_layout::table::Key;
 use ulb_layout::{BackendId, Decision, Endpoint, Frontend, FrontendFlags, FrontendId};
 
 use super::action::XdpAction;
@@ -40,15 +39,13 @@ pub fn to_known_port<const F: usize>(frame: &Frame, host: HostRef, address: Fron
         return None;
     }
     let port = PortKey { server: ip.address(End::Source), mapped: ip.endpoint(End::Destination) };
-    let holder = snat::cache::client(&port)?;
-    let (client, client_port) = holder.client();
-    let key = Key::<F>::association(holder.group(), client, client_port);
+    let key = snat::cache::client::<F>(&port, address.id)?;
     let (_, association) = Associations::<F>::find_in_main_part(host, &key)?;
     let frontend = maps::frontend(association.frontend()).filter(|it| it.group == address.group)?;
     let backend = maps::backend_of(frontend.group, association.backend())
         .filter(|it| it.address == port.server && it.answers_from(&frontend, ip.port(End::Source)))?;
-    // From the family's own key, which tells the compiler the family.
-    let client = Endpoint::new(key.client().0, client_port);
+    let (client, client_port) = key.client();
+    let client = Endpoint::new(client, client_port);
     let action = send::<F, true>(frame, host, headers, frontend, (&client, backend.id));
     if action != XdpAction::LeaveToTc {
         ip.rewrite(End::Destination, client.address, client.port(), 0);

@@ -1,38 +1,78 @@
-//! SNAT of a client's packet. Little of this is inlined in the entry function, so that it takes no registers from other
-//! balancers' packets.
+//! SNAT of a client's packet. Only the fast path is inlined in the entry function, so that the rest takes no registers
+//! from other balancers' packets.
 
-use ulb_decide::{PacketContext, Verdict, association_is_enough};
-use ulb_layout::{Endpoint, Frontend, FrontendFlags, FrontendId, Location};
+use ulb_decide::{PacketContext, Path, Verdict, association_is_enough};
+use ulb_layout::{Backend, Decision, Endpoint, Frontend, FrontendFlags, FrontendId, Hop, Location};
 
 use super::action::XdpAction;
 use super::context::ContextSlot;
-use super::frame::Frame;
+use super::frame::{EthernetHeader, Frame};
 use super::{client, dnat, proxy_protocol};
 use crate::ip::{End, IpHeader};
 use crate::maps::{self, Entry, HostRef};
-use crate::snat;
+use crate::snat::{self, cache::Line};
 
-/// As [`client::fast_path`], for a client that has its mapping too. [`XdpAction::LeaveToTc`] sends the packet to the
-/// slow path first.
+/// As [`client::fast_path`], for a packet whose mapping is in the cache, and that needs no reply record and no trace.
+#[inline(always)]
+pub fn fast_path<const F: usize>(
+    frame: &Frame,
+    host: HostRef,
+    (ethernet, ip): (EthernetHeader, IpHeader<F>),
+    frontend: Entry<Frontend>,
+) -> Option<XdpAction> {
+    let (line, backend, hop) = follow_association(frame, host, ip, frontend)?;
+    if backend.needs_reply_record()
+        || host.trace_mask().wants(Decision::Forwarded.code())
+        || !dnat::can_reach(frame, host, ip, hop)
+    {
+        return None;
+    }
+    let mapped = snat::cache::mapped(line, &client::key(ip, frontend), backend.get())?;
+    let port = backend.port_for(&frontend, ip.port(End::Destination))?;
+    ip.rewrite(End::Source, mapped.address, mapped.port(), 0);
+    ip.rewrite(End::Destination, backend.address, port, Path::Outside(hop).hops());
+    Some(dnat::send_by(frame, (ethernet, ip), backend.id, hop))
+}
+
+/// For any other packet of a client that has its mapping. [`XdpAction::LeaveToTc`] sends it to the slow path first.
 #[inline(never)]
-pub fn fast_path<const F: usize>(frame: &Frame, host: HostRef, frontend: FrontendId) -> XdpAction {
-    forward_known::<F>(frame, host, frontend).unwrap_or(XdpAction::LeaveToTc)
+pub fn forward_known<const F: usize>(frame: &Frame, host: HostRef, frontend: FrontendId) -> XdpAction {
+    try_forward_known::<F>(frame, host, frontend).unwrap_or(XdpAction::LeaveToTc)
 }
 
 #[inline(always)]
-fn forward_known<const F: usize>(frame: &Frame, host: HostRef, frontend: FrontendId) -> Option<XdpAction> {
-    let (headers @ (_, ip), frontend) = (frame.headers::<F>(0)?, Entry::at(&maps::FRONTENDS, frontend)?);
+fn try_forward_known<const F: usize>(
+    frame: &Frame,
+    host: HostRef,
+    frontend: FrontendId,
+) -> Option<XdpAction> {
+    let (headers @ (_, ip), frontend) = (frame.headers::<F>(0)?, maps::frontend(frontend)?);
+    let (line, backend, hop) = follow_association(frame, host, ip, frontend)?;
+    let client = client::key(ip, frontend);
+    let mapped = match snat::cache::mapped(line, &client, backend.get()) {
+        None => snat::cache::fetch_mapping(line, &{ client }, &backend.address)?.mapped(),
+        Some(cached) => cached,
+    };
+    let action = dnat::to_outside_server(frame, host, headers, frontend, backend, hop);
+    Some(finish(ip, action, &mapped))
+}
+
+/// Also gives the cache's line for the client, whose miss then overlaps the association's.
+#[inline(always)]
+fn follow_association<const F: usize>(
+    frame: &Frame,
+    host: HostRef,
+    ip: IpHeader<F>,
+    frontend: Entry<Frontend>,
+) -> Option<(Line<F>, Entry<Backend>, &'static Hop)> {
     let plain = Frontend { flags: frontend.flags.difference(FrontendFlags::SNAT), ..Frontend::default() };
     if !association_is_enough(&plain, ip.check_plain_udp(frame.linear_length_from(ip))) {
         return None;
     }
-    let client = frontend.association_key(ip.address(End::Source), ip.port(End::Source));
-    let line = snat::cache::line_of(&client)?;
+    let line = snat::cache::line_of(&client::key(ip, frontend))?;
     let backend = client::follow_association(host, ip, frontend)?;
     let Location::Outside(hop) = backend.get().location() else { return None };
-    let mapped = snat::cache::mapped::<F>(line, client, &backend.address)?;
-    let action = dnat::to_outside_server(frame, host, headers, frontend, backend, hop);
-    Some(finish(ip, action, &mapped))
+    Some((line, backend, hop))
 }
 
 /// For a packet to which the slow path has given its backend.
