@@ -136,10 +136,11 @@ pub struct Trace {
     pub reserved: u32,
 }
 
+/// A VIP's ports lie side by side, so that a range takes few cache lines.
 #[inline(always)]
 pub const fn hint_slot(vip: Address, port: Port) -> usize {
-    let word = vip.v4_word() ^ port.0 as u32;
-    (word.wrapping_mul(0x61c8_8647) >> (32 - HINTS.ilog2())) as usize
+    let first = u32::from_be(vip.v4_word()).wrapping_mul(0x61c8_8647) >> (32 - HINTS.ilog2());
+    (first as usize + port.number() as usize) % HINTS
 }
 
 /// Spreads a group's server ids evenly, so that they don't share slots.
