@@ -146,7 +146,9 @@ impl IdTables {
     }
 
     fn ids_at(&self, slot: SlotNumber, key: &Key<3>, value: Value) -> Result<LearnedIds> {
-        let row = self.bucket(slot.is_v4(), slot.bucket())?.map(|bucket| bucket.rows[slot.place()]);
+        let row = self
+            .bucket(slot.is_v4(), slot.bucket())?
+            .map(|bucket| IdRow::read(slot.place(), |word| bucket.rows[word]));
         Ok(row.map_or(LearnedIds::NONE, |row| self.ids_in(&row, key, value)))
     }
 
@@ -242,11 +244,8 @@ impl IdCursor {
             Some(window) => self.window.insert(window),
             None => self.window.insert((wanted, map.window(first)?)),
         };
-        let start =
-            (slot.bucket() - first) as usize * size_of::<IdBucket>() + slot.place() * size_of::<IdRow>();
-        let words = &window.words()[start / 8..];
-        let row: [u64; size_of::<IdRow>() / 8] =
-            std::array::from_fn(|word| words[word].load(Ordering::Acquire));
-        Ok(self.tables.ids_in(&bytemuck::cast(row), key, value))
+        let words = &window.words()[(slot.bucket() - first) as usize * size_of::<IdBucket>() / 8..];
+        let row = IdRow::read(slot.place(), |word| words[word].load(Ordering::Acquire));
+        Ok(self.tables.ids_in(&row, key, value))
     }
 }

@@ -153,6 +153,21 @@ pub struct IdRow {
 }
 
 impl IdRow {
+    /// Where each of its words lies among its bucket's. The latest ids and the owners of all four rows share a cache line,
+    /// and nearly every packet needs no more.
+    #[inline(always)]
+    pub const fn places_in_bucket(slot: usize) -> [usize; HELD + 1] {
+        let (head, tail) = (2 * slot, 2 * (SLOTS + slot));
+        [head, tail, tail + 1, head + 1]
+    }
+
+    /// `word` reads one of the bucket's words.
+    #[inline(always)]
+    pub fn read(slot: usize, word: impl Fn(usize) -> u64) -> Self {
+        let [latest, second, third, rest] = Self::places_in_bucket(slot);
+        bytemuck::cast([word(latest), word(second), word(third), word(rest)])
+    }
+
     #[inline(always)]
     pub const fn ids_of(&self, owner: u32) -> LearnedIds {
         if self.owner != owner {
@@ -178,7 +193,8 @@ pub const fn owner(hash: u64, backend: BackendId) -> u32 {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct IdBucket {
-    pub rows: [IdRow; SLOTS],
+    /// See [`IdRow::read`].
+    pub rows: [u64; SLOTS * (HELD + 1)],
     /// An id has four candidate buckets, as a client does.
     pub index: [IndexEntry; INDEX_ENTRIES],
 }

@@ -6,9 +6,7 @@ use aya_ebpf::helpers::bpf_get_smp_processor_id;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use ulb_layout::GroupId;
-use ulb_layout::learned_ids::{
-    HELD, INDEX_ENTRIES, IdBucket, IdCounters, IdRow, LearnedId, SlotNumber, cache,
-};
+use ulb_layout::learned_ids::{HELD, INDEX_ENTRIES, IdBucket, IdCounters, IdRow, SlotNumber, cache};
 use ulb_layout::snat::PoolKey;
 use ulb_layout::table::SLOTS;
 
@@ -68,16 +66,16 @@ impl IdBucketRef {
     #[inline(always)]
     pub fn row(self, place: usize) -> RowRef {
         // SAFETY: within the map's value.
-        RowRef(unsafe { (&raw mut (*self.0).rows).cast::<IdRow>().add(place % SLOTS) })
+        RowRef(unsafe {
+            (&raw mut (*self.0).rows).cast::<u64>().add(IdRow::places_in_bucket(place % SLOTS)[0])
+        })
     }
 
-    /// Starts to fetch the rows' two cache lines. Their misses then overlap the association's.
+    /// Starts to fetch the rows' latest ids. That miss then overlaps the association's.
     #[inline(always)]
     pub fn prefetch(self) {
-        for place in [0, SLOTS - 1] {
-            // SAFETY: a row's first word.
-            unsafe { Word::new(self.row(place).0.cast()) }.load();
-        }
+        // SAFETY: a row's first word.
+        unsafe { Word::new(self.row(0).0) }.load();
     }
 
     #[inline(always)]
@@ -87,8 +85,9 @@ impl IdBucketRef {
     }
 }
 
+/// It points at the row's first word. The others lie as far from that as in the bucket's first row.
 #[derive(Clone, Copy)]
-pub struct RowRef(*mut IdRow);
+pub struct RowRef(*mut u64);
 
 impl RowRef {
     #[inline(always)]
@@ -98,20 +97,18 @@ impl RowRef {
 
     #[inline(always)]
     pub fn read(self) -> IdRow {
-        // SAFETY: a part of a map's value, in which any bytes are valid.
-        unsafe { self.0.read() }
+        // SAFETY: words of a map's value.
+        IdRow::read(0, |word| unsafe { self.0.add(word).read() })
     }
 
     /// The ids move back by one place, so they are written from the last, and a reader misses none that stays. If two
     /// CPUs write at once, an id may be lost until the client's next packet.
     #[inline(always)]
     pub fn write(self, row: IdRow) {
-        // SAFETY: parts of a map's value. The row is `HELD` ids and one more word.
-        unsafe {
-            for place in (0..HELD).rev() {
-                self.0.cast::<LearnedId>().add(place).write_volatile(row.ids[place]);
-            }
-            self.0.cast::<u64>().add(HELD).write_volatile(bytemuck::cast::<_, [u64; HELD + 1]>(row)[HELD]);
-        }
+        let (places, words) = (IdRow::places_in_bucket(0), bytemuck::cast::<_, [u64; HELD + 1]>(row));
+        // SAFETY: words of a map's value.
+        let write = |word: usize| unsafe { self.0.add(places[word]).write_volatile(words[word]) };
+        (0..HELD).rev().for_each(write);
+        write(HELD);
     }
 }
