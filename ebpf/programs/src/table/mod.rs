@@ -96,7 +96,9 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
     #[inline(always)]
     pub fn find_in_main_part(host: HostRef, key: &Key<W>) -> Option<(SlotRef<W>, Value)> {
         let hash = key.hash(host.secret());
-        let (_, slot) = match Self::bucket(hash, 0)?.find(key) {
+        let first = Self::bucket(hash, 0)?;
+        // For reply records, which only peers of own ports look up here, the prefetch costs more than it saves.
+        let (_, slot) = match if ASSOCIATIONS { first.prefetched() } else { first }.find(key) {
             None => Self::bucket(hash, 1)?.find(key)?,
             Some(found) => found,
         };

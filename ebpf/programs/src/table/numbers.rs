@@ -41,7 +41,7 @@ impl<const W: usize> Associations<W> {
     /// The key's place in the bucket, its slot, and its value, whose backend may be 0.
     #[inline(always)]
     pub fn find_in(bucket: u32, key: &Key<W>) -> Option<(usize, SlotRef<W>, Value)> {
-        let (place, slot) = Self::bucket_at(bucket)?.find(key)?;
+        let (place, slot) = Self::bucket_at(bucket)?.prefetched().find(key)?;
         Some((place, slot, slot.read(key)?))
     }
 

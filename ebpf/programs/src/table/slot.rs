@@ -33,13 +33,18 @@ impl<const W: usize> BucketRef<W> {
         (0..SLOTS).map(move |index| self.slot(index))
     }
 
+    /// Starts to fetch the bucket's second cache line, if it has one. That miss then overlaps the first's.
+    #[inline(always)]
+    pub fn prefetched(self) -> Self {
+        if W > 1 {
+            self.slot(SLOTS - 1).value();
+        }
+        self
+    }
+
     /// The slot that has this key, and its place.
     #[inline(always)]
     pub fn find(self, key: &Key<W>) -> Option<(usize, SlotRef<W>)> {
-        if W > 1 {
-            // The bucket has a second cache line, whose miss then overlaps the first's.
-            self.slot(SLOTS - 1).value();
-        }
         self.slots().enumerate().find(|(_, slot)| slot.has_key(key))
     }
 }
@@ -78,10 +83,9 @@ impl<const W: usize> SlotRef<W> {
     #[inline(always)]
     pub(super) fn read(self, key: &Key<W>) -> Option<Value> {
         let value = self.word(W).load();
-        let same = self.word(W - 1).load_after(value) == key.0[W - 1]
-            && (W == 1
-                || self.word(1).load_after(value) == key.0[1] && self.word(0).load_after(value) == key.0[0]);
-        same.then_some(Value(value))
+        // SAFETY: the slot's own address, which is not null.
+        let afterwards = Self(unsafe { NonNull::new_unchecked(self.word(0).after(value).as_ptr().cast()) });
+        afterwards.has_key(key).then_some(Value(value))
     }
 
     /// Fails if another CPU or the agent has changed the value meanwhile.
