@@ -11,7 +11,7 @@ use ulb_core::image::Write;
 use ulb_core::portable::{Association, SnatMapping};
 use ulb_core::snat::{CommonPorts, PortShare, REST};
 use ulb_layout::hand_off::Purpose;
-use ulb_layout::snat::cache::line_of_mapping;
+use ulb_layout::snat::cache::{CacheLine, line_of_mapping};
 use ulb_layout::snat::{PortSpan, SnatPool};
 use ulb_layout::table::Key;
 use ulb_layout::{DropReason, Endpoint, TableUpdate};
@@ -128,25 +128,62 @@ fn now_and_then_a_reply_goes_by_the_kernel_which_confirms_the_neighbour() {
 }
 
 #[test]
-fn two_clients_that_contend_for_one_line_of_the_cache_each_keep_their_port() {
+fn clients_that_contend_for_one_line_of_the_cache_each_keep_their_port() {
+    // One more than a line holds.
+    const RIVALS: usize = CacheLine::ENTRY_WORDS / 2 + 1;
+    with_xdp(|rig, family| {
+        serve(rig);
+        let group = rig.group_id();
+        let line = |client: &SocketAddr| {
+            let client = Endpoint::from(*client);
+            line_of_mapping(&Key::association(group, client.address, client.port()))
+        };
+        let clients = (1..=u16::MAX)
+            .flat_map(|port| (0..100).map(move |host| SocketAddr::new(family.client(host).ip(), port)));
+        let frames = (clients.filter(|client| line(client) == 0).take(RIVALS))
+            .map(|client| Datagram::new(client, family.vip(0)).frame());
+        let xdp = &rig.programs().xdp;
+        let source = |frame: &[u8]| Datagram::parse(&test_run::xdp(xdp, UPLINK, frame).1).from;
+        let rivals = BTreeMap::from_iter(frames.map(|frame| (source(&frame), frame)));
+        assert_eq!(rivals.len(), RIVALS);
+        on_two_cpus(|_| {
+            for (port, frame) in rivals.iter().cycle().take(5000) {
+                assert_eq!(source(frame), *port);
+            }
+        });
+    });
+}
+
+#[test]
+fn a_new_address_with_an_old_ones_id_gets_none_of_its_cached_ports() {
     with_xdp(|rig, family| {
         let server = serve(rig);
-        let group = rig.id_map().group_id(CoreFamily::of(server.address).identity("echo")).unwrap();
-        let mut by_line = BTreeMap::new();
-        let rivals = (0..u16::MAX).find_map(|number| {
-            let client = Endpoint::from(family.client(number));
-            let line = line_of_mapping(&Key::association(group, client.address, client.port()));
-            Some([by_line.insert(line, number)?, number])
-        });
-        let rivals = rivals.expect("no two clients share a line");
-        let (ports, xdp) = (rivals.map(|client| mapped(rig, client)), &rig.programs().xdp);
-        let sources = on_two_cpus(|side| {
-            let frame = Datagram::new(family.client(rivals[side]), family.vip(0)).frame();
-            BTreeSet::from_iter(
-                (0..5000).map(|_| Datagram::parse(&test_run::xdp(xdp, UPLINK, &frame).1).from),
-            )
-        });
-        assert_eq!(sources, ports.map(|port| [port].into()));
+        let id_of = |rig: &Rig| rig.maps().snat.pools.entries().unwrap().pop_first().unwrap().1.frontends[0];
+        let (id, old) = (id_of(rig), mapped(rig, 1));
+        assert_eq!((mapped(rig, 1), write_to(rig, &server, old)), (old, reaching(family, 1)));
+        rig.program(&[balancer(family, std::slice::from_ref(&server), &[1])]);
+        // That frees the retired id.
+        rig.restart_planner();
+        rig.program(&[balancer(family, std::slice::from_ref(&server), &[2])]);
+        assert_eq!(id_of(rig), id);
+        let new = mapped(rig, 1);
+        assert_eq!((new.ip(), write_to(rig, &server, new)), (address(family, 2), reaching(family, 1)));
+    });
+}
+
+#[test]
+fn a_cached_client_of_a_shared_server_is_answered_from_the_port_that_it_used_last() {
+    with_xdp(|rig, family| {
+        let mut server = family.server(0);
+        server.ports = vec![server.ports[0]; 2];
+        rig.program(&[balancer(family, std::slice::from_ref(&server), &[0])]);
+        let port = mapped(rig, 1);
+        for vip in [family.vip(0), (family.vip(0).ip(), SECOND_PORT).into(), family.vip(0)] {
+            let sent = Datagram::new(family.client(1), vip);
+            assert_eq!(rig.send(&sent), Fate::reaching(&server, 0, &sent.with_source(port)));
+            let answer = Datagram::new(vip, family.client(1));
+            assert_eq!(write_to(rig, &server, port), Fate::Sent(answer.after_a_hop()));
+        }
     });
 }
 

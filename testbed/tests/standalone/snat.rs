@@ -95,6 +95,7 @@ fn servers_need_no_route_to_the_clients_and_the_verbs_know_the_ports(site: &Site
     site.outside.udp_socket((site.on_lan(100), PORT).into())?.send_to(b"stranger", port)?;
     following.wait_for_log("no_snat_mapping")?;
     assert_eq!(client.ask()?.server, *server);
+    following.wait_for_log("forwarded")?;
     following.wait_for_log("replied")?;
     assert_eq!(site.balancer.metric("ulb_dropped_packets_total", &[r#"reason="no_snat_mapping""#])?, 1.0);
     // The first server has four of the ten clients.
