@@ -184,9 +184,15 @@ pub fn word(array: &'static Array<u64>, id: GroupId) -> Option<Word> {
 /// An entry of the array that `outer` holds, which is really an array of one map.
 #[inline(always)]
 pub fn inner_value<V>(outer: &'static Array<u32>, index: u32) -> Option<*mut V> {
+    value_in_nth(outer, 0, index)
+}
+
+/// The same for an array of several maps.
+#[inline(always)]
+fn value_in_nth<V>(outer: &'static Array<u32>, nth: u32, index: u32) -> Option<*mut V> {
     // SAFETY: the verifier checks that it is a map, and the size of its key.
     let value = unsafe {
-        aya_ebpf::helpers::bpf_map_lookup_elem(outer.get_ptr_mut(0)?.cast(), (&raw const index).cast())
+        aya_ebpf::helpers::bpf_map_lookup_elem(outer.get_ptr_mut(nth)?.cast(), (&raw const index).cast())
     };
     (!value.is_null()).then_some(value.cast())
 }

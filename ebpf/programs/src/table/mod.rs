@@ -120,7 +120,7 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
         for candidate in 0..CANDIDATES {
             let bucket = Self::bucket(hash, candidate)?;
             for slot in bucket.slots() {
-                if slot.has_key(key) && slot.value().backend() != 0 {
+                if slot.holds(key) {
                     return Some(slot);
                 }
             }

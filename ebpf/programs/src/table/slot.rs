@@ -79,6 +79,12 @@ impl<const W: usize> SlotRef<W> {
             && (W == 1 || self.word(1).load() == key.0[1] && self.word(0).load() == key.0[0])
     }
 
+    /// Whether it has an entry with this key.
+    #[inline(always)]
+    pub(super) fn holds(self, key: &Key<W>) -> bool {
+        self.has_key(key) && self.value().backend() != 0
+    }
+
     /// The value, if the slot still has `key` after the value was read. Its backend may be 0.
     #[inline(always)]
     pub(super) fn read(self, key: &Key<W>) -> Option<Value> {

@@ -59,8 +59,8 @@ extern "C" fn ulb_spill(request: &mut TableUpdate, table: u32) -> bool {
 
 #[inline(always)]
 fn bucket<const W: usize>(table: u32, index: u32) -> Option<BucketRef<W>> {
-    // SAFETY: it is null, or a bucket with keys of `W` words.
-    unsafe { BucketRef::new(spill::bucket(table, index)) }
+    // SAFETY: it is a bucket with keys of `W` words.
+    unsafe { BucketRef::new(spill::bucket(table, index)?) }
 }
 
 #[inline(always)]
@@ -68,8 +68,7 @@ fn search<const W: usize>(table: u32, key: &Key<W>) -> Option<u32> {
     let hash = key.hash(HostRef::get()?.secret());
     for candidate in 0..CANDIDATES {
         let index = spill::of(table)?.geometry.bucket(hash, candidate);
-        let holds_key = |slot: SlotRef<W>| slot.has_key(key) && slot.value().backend() != 0;
-        if let Some(place) = bucket(table, index)?.slots().position(holds_key) {
+        if let Some(place) = bucket(table, index)?.slots().position(|slot| slot.holds(key)) {
             return Some(index * SLOTS as u32 + place as u32);
         }
     }
