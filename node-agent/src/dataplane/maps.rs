@@ -13,9 +13,9 @@ use ulb_layout::loads::{LoadKey, Loads};
 use ulb_layout::spill::TableId;
 use ulb_layout::table::{Key, Value};
 use ulb_layout::{
-    Address, BackendCounters, BackendId, BackendShard, ClosedPort, Endpoint, FrontendFlags, FrontendId,
-    GroupCounters, GroupId, HomeSet, Hop, NodeRoute, OwnFlow, Page, PageKey, PortPrefix, Prefix, RecentSlot,
-    Sender, UntranslatedReply, Vip,
+    Address, BackendCounters, BackendId, BackendShard, ClosedPort, Endpoint, FrontendId, GroupCounters,
+    GroupId, HomeSet, Hop, NodeRoute, OwnFlow, Page, PageKey, PortPrefix, Prefix, RecentSlot, Sender,
+    UntranslatedReply, Vip,
 };
 
 use super::client_rates::ClientRates;
@@ -213,10 +213,8 @@ impl Maps {
                 if let Some(frontend) = frontend {
                     self.own_clients.ensure()?;
                     self.learned_ids.prepare_for(frontend, &self.tables)?;
-                    if frontend.has(FrontendFlags::SNAT_ADDRESS) {
-                        self.snat.prepare_for_address();
-                    }
                 }
+                self.snat.prepare_for(frontend.as_ref());
                 put_entry(&self.frontends, *id, frontend.as_ref())
             }
             Write::Target(target, id) => self.targets.set(target, id.as_ref()),

@@ -1,13 +1,14 @@
 //! The maps of SNAT. The large ones are made when a balancer first needs them, and go when their last port is free.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use ulb_layout::GroupId;
 use ulb_layout::snat::cache::{CacheLine, LINES, Stamp, line_of_holder, line_of_mapping};
 use ulb_layout::snat::{Holder, Mapping, MappingKey, PoolKey, PortKey, SnatPool};
+use ulb_layout::{Frontend, FrontendFlags, GroupId};
 
 use super::map::{self, Map};
 use super::on_demand::OnDemand;
@@ -39,6 +40,8 @@ pub struct SnatTables {
     pub mappings: Map<MappingKey, Mapping>,
     pub holders: Map<PortKey, Holder>,
     cache: map::Mapping,
+    /// Whether a frontend has gone since the cache was last emptied.
+    may_name_old_ids: AtomicBool,
     editing: Mutex<()>,
 }
 
@@ -50,7 +53,8 @@ impl SnatTables {
         }
         let (mappings, holders) = (Map::open(folder, MAPPINGS.name)?, Map::open(folder, HOLDERS.name)?);
         let cache = Map::<u32, CacheLine>::open(folder, CACHE.name)?.map_all()?;
-        let tables = Self { mappings, holders, cache, editing: Mutex::default() };
+        let tables =
+            Self { mappings, holders, cache, may_name_old_ids: false.into(), editing: Mutex::default() };
         // An earlier agent may have died between a change and the emptying of its line.
         tables.empty_cache();
         Ok(Some(tables))
@@ -108,10 +112,17 @@ impl SnatMaps {
         self.pools.set(&PoolKey::new(group), pool)
     }
 
-    /// Call it before an id becomes a SNAT address's. The cache may still name that id for an earlier address.
-    pub(super) fn prepare_for_address(&self) {
-        if let Some(tables) = self.tables() {
-            tables.empty_cache();
+    /// Call it before each write of a frontend, so that no SNAT address gets an id that the cache has for another.
+    pub(super) fn prepare_for(&self, frontend: Option<&Frontend>) {
+        let Some(tables) = self.tables() else { return };
+        match frontend {
+            None => tables.may_name_old_ids.store(true, SeqCst),
+            Some(it)
+                if it.has(FrontendFlags::SNAT_ADDRESS) && tables.may_name_old_ids.swap(false, SeqCst) =>
+            {
+                tables.empty_cache();
+            }
+            Some(_) => {}
         }
     }
 

@@ -1,6 +1,8 @@
 //! SNAT: which port a client gets, who may write to it, and when it is another's.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod cache;
+
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -11,17 +13,13 @@ use ulb_core::image::Write;
 use ulb_core::portable::{Association, SnatMapping};
 use ulb_core::snat::{CommonPorts, PortShare, REST};
 use ulb_layout::hand_off::Purpose;
-use ulb_layout::snat::cache::{CacheLine, line_of_mapping};
 use ulb_layout::snat::{PortSpan, SnatPool};
-use ulb_layout::table::Key;
-use ulb_layout::{DropReason, Endpoint, TableUpdate};
+use ulb_layout::{DropReason, TableUpdate};
 
 use crate::homes::set_homes;
 use crate::proxy_protocol::proxied;
 use crate::rig::scene::{SECOND_PORT, UPLINK, socket, vip};
-use crate::rig::{
-    Datagram, FIRST_TICK, Family, Fate, Mode, Rig, frame_on, in_each_mode, on_two_cpus, test_run, with_xdp,
-};
+use crate::rig::{Datagram, FIRST_TICK, Family, Fate, Mode, Rig, frame_on, in_each_mode, with_xdp};
 
 const NO_MAPPING: Fate = Fate::Dropped(DropReason::NoSnatMapping);
 
@@ -124,66 +122,6 @@ fn now_and_then_a_reply_goes_by_the_kernel_which_confirms_the_neighbour() {
         rig.arrive(&answer);
         rig.pass_seconds(8);
         assert_eq!([(); 2].map(|()| rig.arrive(&answer).by_xdp), [false, true]);
-    });
-}
-
-#[test]
-fn clients_that_contend_for_one_line_of_the_cache_each_keep_their_port() {
-    // One more than a line holds.
-    const RIVALS: usize = CacheLine::ENTRY_WORDS / 2 + 1;
-    with_xdp(|rig, family| {
-        serve(rig);
-        let group = rig.group_id();
-        let line = |client: &SocketAddr| {
-            let client = Endpoint::from(*client);
-            line_of_mapping(&Key::association(group, client.address, client.port()))
-        };
-        let clients = (1..=u16::MAX)
-            .flat_map(|port| (0..100).map(move |host| SocketAddr::new(family.client(host).ip(), port)));
-        let frames = (clients.filter(|client| line(client) == 0).take(RIVALS))
-            .map(|client| Datagram::new(client, family.vip(0)).frame());
-        let xdp = &rig.programs().xdp;
-        let source = |frame: &[u8]| Datagram::parse(&test_run::xdp(xdp, UPLINK, frame).1).from;
-        let rivals = BTreeMap::from_iter(frames.map(|frame| (source(&frame), frame)));
-        assert_eq!(rivals.len(), RIVALS);
-        on_two_cpus(|_| {
-            for (port, frame) in rivals.iter().cycle().take(5000) {
-                assert_eq!(source(frame), *port);
-            }
-        });
-    });
-}
-
-#[test]
-fn a_new_address_with_an_old_ones_id_gets_none_of_its_cached_ports() {
-    with_xdp(|rig, family| {
-        let server = serve(rig);
-        let id_of = |rig: &Rig| rig.maps().snat.pools.entries().unwrap().pop_first().unwrap().1.frontends[0];
-        let (id, old) = (id_of(rig), mapped(rig, 1));
-        assert_eq!((mapped(rig, 1), write_to(rig, &server, old)), (old, reaching(family, 1)));
-        rig.program(&[balancer(family, std::slice::from_ref(&server), &[1])]);
-        // That frees the retired id.
-        rig.restart_planner();
-        rig.program(&[balancer(family, std::slice::from_ref(&server), &[2])]);
-        assert_eq!(id_of(rig), id);
-        let new = mapped(rig, 1);
-        assert_eq!((new.ip(), write_to(rig, &server, new)), (address(family, 2), reaching(family, 1)));
-    });
-}
-
-#[test]
-fn a_cached_client_of_a_shared_server_is_answered_from_the_port_that_it_used_last() {
-    with_xdp(|rig, family| {
-        let mut server = family.server(0);
-        server.ports = vec![server.ports[0]; 2];
-        rig.program(&[balancer(family, std::slice::from_ref(&server), &[0])]);
-        let port = mapped(rig, 1);
-        for vip in [family.vip(0), (family.vip(0).ip(), SECOND_PORT).into(), family.vip(0)] {
-            let sent = Datagram::new(family.client(1), vip);
-            assert_eq!(rig.send(&sent), Fate::reaching(&server, 0, &sent.with_source(port)));
-            let answer = Datagram::new(vip, family.client(1));
-            assert_eq!(write_to(rig, &server, port), Fate::Sent(answer.after_a_hop()));
-        }
     });
 }
 

@@ -96,13 +96,19 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
     #[inline(always)]
     pub fn find_in_main_part(host: HostRef, key: &Key<W>) -> Option<(SlotRef<W>, Value)> {
         let hash = key.hash(host.secret());
-        let first = Self::bucket(hash, 0)?;
-        // For reply records, which only peers of own ports look up here, the prefetch costs more than it saves.
-        let (_, slot) = match if ASSOCIATIONS { first.prefetched() } else { first }.find(key) {
-            None => Self::bucket(hash, 1)?.find(key)?,
+        let slot = match Self::find_in_candidate(hash, 0, key) {
+            None => Self::find_in_candidate(hash, 1, key)?,
             Some(found) => found,
         };
         Some((slot, slot.read(key)?))
+    }
+
+    #[inline(always)]
+    fn find_in_candidate(hash: u64, candidate: usize, key: &Key<W>) -> Option<SlotRef<W>> {
+        let bucket = Self::bucket(hash, candidate)?;
+        // For reply records, which only peers of own ports look up here, the prefetch costs more than it saves.
+        let bucket = if ASSOCIATIONS { bucket.prefetched() } else { bucket };
+        bucket.find(key).map(|(_, slot)| slot)
     }
 
     #[inline(always)]
