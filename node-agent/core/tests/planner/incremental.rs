@@ -8,11 +8,12 @@ use proptest::sample::{Index, select, subsequence};
 use proptest::test_runner::RngSeed;
 use ulb_core::desired::{
     Backend, BackendHealth, BackendState, Balancer, CheckedConfig, Cluster, Config, Desired, Homes,
-    PortRange, Roles, Routing, Vip,
+    PortBlocks, PortRange, Roles, Routing, Vip,
 };
 use ulb_core::network::{Link, Network, Route};
 use ulb_core::plan::{Capacity, Transfer};
 use ulb_core::snat::{CommonPorts, PortShare};
+use ulb_layout::connection_id::{IdFormat, IdProtocol};
 use ulb_layout::{Endpoint, Port};
 
 use crate::agent::Agent;
@@ -170,7 +171,41 @@ fn backends() -> impl Strategy<Value = Vec<Backend>> {
         remote_pod("10.2.0.1"),
         server("192.0.2.1"),
     ];
-    subsequence(all, 0..=4)
+    // So few that backends compete for them.
+    let server_ids = [None, Some(0), Some(1)].into_iter().cycle();
+    let all = all.into_iter().zip(server_ids).map(|(backend, server_id)| Backend { server_id, ..backend });
+    subsequence(Vec::from_iter(all), 0..=4)
+}
+
+/// Settings under which a backend's entry depends on more than that backend.
+#[derive(Clone, Copy, Debug)]
+enum Feature {
+    ServerIds,
+    OwnPorts,
+    Redirect,
+    AwaitsBackends,
+}
+
+impl Feature {
+    fn any() -> impl Strategy<Value = Self> {
+        select(vec![Self::ServerIds, Self::OwnPorts, Self::Redirect, Self::AwaitsBackends])
+    }
+
+    fn add_to(self, balancer: &mut Balancer) {
+        match self {
+            Self::ServerIds => {
+                let format =
+                    IdFormat { protocol: IdProtocol::DTLS, length: 8, server_id_length: 2, config_id: 0 };
+                balancer.connection_id = Some(format);
+            }
+            Self::OwnPorts => {
+                balancer.own_ports =
+                    balancer.ports.iter().map(|&range| PortBlocks { range, size: 1 }).collect();
+            }
+            Self::Redirect => balancer.redirects = true,
+            Self::AwaitsBackends => balancer.awaits_backends = true,
+        }
+    }
 }
 
 fn balancers() -> impl Strategy<Value = Balancer> {
@@ -210,7 +245,11 @@ fn histories() -> impl Strategy<Value = Vec<(Vec<Change>, Option<Index>)>> {
         1 => prop::option::weighted(0.7, others).prop_map(Change::Nodes),
         2 => (uid(), nodes(), common).prop_map(|(uid, nodes, common)| Change::PortShare(uid, nodes, common)),
         2 => (uid(), failing, any::<bool>()).prop_map(|(uid, failing, ejects)| Change::Health(uid, failing, ejects)),
-        12 => balancers().prop_map(|balancer| Change::Put(Box::new(balancer))),
+        8 => balancers().prop_map(|balancer| Change::Put(Box::new(balancer))),
+        6 => (balancers(), Feature::any()).prop_map(|(mut balancer, feature)| {
+            feature.add_to(&mut balancer);
+            Change::Put(Box::new(balancer))
+        }),
         4 => (uid(), backends()).prop_map(|(uid, backends)| Change::Backends(uid, backends)),
         8 => (uid(), any::<Index>(), backends()).prop_map(|(uid, at, mut all)| Change::Backend(uid, at, all.pop())),
         2 => uid().prop_map(Change::Delete),
@@ -301,11 +340,32 @@ proptest! {
             prop_assert_eq!(ours.meaning(), theirs.meaning(), "after a restart");
             prop_assert!(ours.homes.len() == theirs.homes.len() && ours.snat_pools.len() == theirs.snat_pools.len());
             // A balancer that has lost its addresses keeps its backends, and which senders fit depends on who came first.
-            if senders > 12 && wanted.balancers.values().all(|it| !it.vips.is_empty()) {
+            // One that awaits backends keeps them too.
+            if senders > 12 && wanted.balancers.values().all(|it| !it.vips.is_empty() && !it.awaits_backends) {
                 let theirs = first_plan(incremental.started_on(Maps::default()), &wanted);
                 prop_assert_eq!(ours.meaning(), theirs.meaning(), "on a new host");
             }
         }
+    }
+}
+
+#[test]
+fn a_new_backend_may_take_an_unchanged_ones_server_id_and_leaves_the_others_theirs() {
+    let pod = |address, id, state| Backend { server_id: Some(id), state, ..remote_pod(address) };
+    let pods = [pod("10.2.0.1", 0, BackendState::Ready), pod("10.2.0.2", 1, BackendState::Draining)];
+    for feature in [Feature::ServerIds, Feature::OwnPorts] {
+        let mut balancer = balancer("a", &[VIPS[0]], &[], &[]);
+        balancer.ports = vec![PortRange { first: 7000, last: 7002 }];
+        feature.add_to(&mut balancer);
+        set_backends(&mut balancer, pods.to_vec());
+        let (mut agent, mut wanted) = (Agent::new(), desired(&[&balancer]));
+        let successor = [&pods[..], &[pod("10.2.0.3", 1, BackendState::Ready)]].concat();
+        for backends in [pods.to_vec(), successor] {
+            Change::Backends("a", backends).apply_to(&mut wanted, &mut agent.network);
+            agent.plan(&wanted).writes.into_iter().for_each(|write| agent.write_quickly(write));
+        }
+        let from_nothing = first_plan(agent.started_on(Maps::default()), &wanted);
+        assert_eq!(agent.maps.meaning(), from_nothing.meaning(), "{feature:?}");
     }
 }
 

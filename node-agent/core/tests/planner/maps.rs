@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use ulb_core::image::{HostImage, Image, Indexes, Write};
 use ulb_layout::{
-    Address, Backend, BackendGroup, BackendId, Endpoint, Frontend, FrontendId, GroupId, HandOffSettings,
-    HomeSet, Hop, MAX_PORTS, NodeRoute, PICKS_PER_PAGE, Page, PageKey, Port, Prefix, Vip,
+    Address, Backend, BackendGroup, BackendId, Endpoint, Frontend, FrontendFlags, FrontendId, GroupId,
+    HandOffSettings, HomeSet, Hop, MAX_PORTS, NodeRoute, PICKS_PER_PAGE, Page, PageKey, Port, Prefix, Vip,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -170,7 +170,9 @@ impl Maps {
             lines.push(format!("{entry:?} picks {picks}"));
         }
         for entry in self.frontends.values() {
-            let backends = self.backends.values().filter(|backend| backend.group == entry.group);
+            // A SNAT address leads to no backend's port.
+            let is_vip = !entry.has(FrontendFlags::SNAT_ADDRESS);
+            let backends = self.backends.values().filter(|backend| is_vip && backend.group == entry.group);
             let ports: BTreeMap<_, _> =
                 backends.map(|backend| (backend.identity, backend.port_for(entry, entry.port))).collect();
             lines.push(format!(
