@@ -45,8 +45,8 @@ pub struct Surveyor {
     rebalancer: Rebalancer,
     maps: Arc<Maps>,
     skews: watch::Sender<BTreeMap<GroupId, f64>>,
-    /// Only for the groups that use `LeastAssociations` or `affinity.rebalance`.
     levelled: Levelled,
+    /// Only for the groups that use `LeastAssociations` or `affinity.rebalance`.
     followed: BTreeMap<GroupId, Followed>,
     /// The keys in `LOADS`. `None` until they have been read.
     written: Option<BTreeSet<LoadKey>>,
