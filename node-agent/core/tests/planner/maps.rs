@@ -7,6 +7,7 @@ use ulb_core::image::{HostImage, Image, Indexes, Write};
 use ulb_layout::{
     Address, Backend, BackendGroup, BackendId, Endpoint, Frontend, FrontendFlags, FrontendId, GroupId,
     HandOffSettings, HomeSet, Hop, MAX_PORTS, NodeRoute, PICKS_PER_PAGE, Page, PageKey, Port, Prefix, Vip,
+    connection_id,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -205,6 +206,10 @@ impl Maps {
                 .iter()
                 .map(|(target, id)| format!("{target} {}", self.backends[id].identity)),
         );
+        lines.extend(self.server_ids.iter().map(|(key, id)| {
+            let server_id = key ^ connection_id::key(connection_id::group_of(*key), 0);
+            format!("server id {server_id} {}", self.backends[id].identity)
+        }));
         lines.sort();
         lines
     }
