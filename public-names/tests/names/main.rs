@@ -78,7 +78,7 @@ fn the_gateway_api_has_its_public_names() -> Result<()> {
     check("gateway-api", &reasons.chain(features).chain(conditions).chain([controller]).collect())
 }
 
-/// The cluster test sees the other reasons written. These are the ones that a shared cluster can't provoke.
+/// The cluster test sees the other reasons written. These are the ones that a shared cluster can't make last.
 #[test]
 fn the_rare_reasons_have_their_public_names() -> Result<()> {
     let reasons = FaultReason::VARIANTS.iter().map(|reason| format!("reason {}", reason.name()));

@@ -16,7 +16,6 @@ use ulb_testbed::wait_for;
 #[test]
 fn a_running_cluster_shows_the_public_names() -> Result<()> {
     shared(|tenant| {
-        let statuses = reasons::record_statuses(tenant)?;
         scenario::apply_faulty_balancers(tenant)?;
         let (_servers, client) = scenario::apply_working_balancers(tenant)?;
         let (_operator, operator_address) = scenario::start_operator_without_rights(tenant)?;
@@ -36,7 +35,7 @@ fn a_running_cluster_shows_the_public_names() -> Result<()> {
                 let (_, page) = tenant.cluster.control.http_get(*address, "/metrics")?;
                 metrics.extend(metrics::names(&page, &tenant.namespace));
             }
-            reasons.extend(reasons::names(tenant, &statuses)?);
+            reasons.extend(reasons::names(tenant)?);
             words.extend(words::names(tenant, client)?);
             words.extend(words::shared_with(metrics));
             for (list, names) in &seen {

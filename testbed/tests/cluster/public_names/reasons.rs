@@ -3,17 +3,13 @@
 use anyhow::Result;
 use serde_json::Value;
 use ulb_public_names::{Names, listed};
-use ulb_testbed::cluster::{Recording, Tenant};
+use ulb_testbed::cluster::Tenant;
 
-/// A reason such as `Pending` lasts only a moment.
-pub fn record_statuses<'a>(tenant: &'a Tenant) -> Result<Recording<'a>> {
-    tenant.cluster.record(&format!("/apis/ulb.dev/v1alpha1/namespaces/{}/udpbalancers", tenant.namespace))
-}
-
-pub fn names(tenant: &Tenant, statuses: &Recording) -> Result<Names> {
+pub fn names(tenant: &Tenant) -> Result<Names> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let mut names = Names::new();
-    for balancer in statuses.states()? {
+    let balancers = format!("/apis/ulb.dev/v1alpha1/namespaces/{}/udpbalancers", tenant.namespace);
+    for balancer in tenant.cluster.list(&balancers)? {
         for condition in balancer["status"]["conditions"].as_array().into_iter().flatten() {
             names.insert(format!("condition {}", text(&condition["type"])));
             names.insert(format!("reason {}", text(&condition["reason"])));

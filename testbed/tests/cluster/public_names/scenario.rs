@@ -1,4 +1,6 @@
 //! Balancers and programs that together make ulb show its names.
+//!
+//! Each name must come from a state that lasts, because the operator need not write one that passes.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -108,6 +110,7 @@ pub fn apply_working_balancers(tenant: &Tenant) -> Result<((EchoServer, [Outside
         balancer(tenant, BY_ADDRESS, by_address),
         balancer(tenant, PER_PACKET, per_packet),
         balancer(tenant, PROBED, probed(json!([alive, silent]))),
+        balancer(tenant, "healthy", probed(json!([alive]))),
     ])?;
     tenant.wait_until_ready(MAIN)?;
     tenant.wait_until_ready(OWN_PORTS)?;
