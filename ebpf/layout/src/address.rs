@@ -27,6 +27,11 @@ impl Address {
         (self.0[1] >> 32) as u32
     }
 
+    #[inline(always)]
+    pub const fn first_v4_octet(self) -> u8 {
+        self.v4_word().to_ne_bytes()[0]
+    }
+
     /// No host has an IPv6 address in `::/64`, and the programs forward no such packet.
     #[inline(always)]
     pub const fn is_v4(self) -> bool {

@@ -7,7 +7,7 @@ use aya_ebpf::bindings::{
 use aya_ebpf::helpers;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
-use ulb_layout::{Address, Endpoint, MacPair, Port, Prefix};
+use ulb_layout::{Address, Endpoint, Hop, MacPair, Port, Prefix};
 
 use crate::ethernet::swap_macs;
 use crate::ip::{MIN_MTU_V6, PROTOCOL_UDP};
@@ -98,23 +98,6 @@ impl FibLookup {
         }
     }
 
-    /// As [`Self::run`], but once the kernel has said that forwarding is off, it is not asked again in this tick.
-    #[inline(always)]
-    pub fn run_hastily(&mut self, context: &impl ProgramContext, to: Address, host: HostRef) -> FibResult {
-        let Some(last_off) = maps::word(&FORWARDING_OFF, to.is_v4().into()) else {
-            return FibResult::NoRoute;
-        };
-        let here_and_now = u64::from(self.ifindex) << 32 | u64::from(host.tick());
-        if last_off.load() == here_and_now {
-            return self.ask_agents_routes(to, self.length);
-        }
-        let result = self.run(context, to);
-        if self.family == AF_UNSPEC && last_off.load() as u32 != host.tick() {
-            last_off.store(here_and_now);
-        }
-        result
-    }
-
     #[inline(always)]
     fn ask_kernel(&mut self, context: &impl ProgramContext) -> u32 {
         let context = core::ptr::from_ref(context).cast_mut().cast();
@@ -125,10 +108,7 @@ impl FibLookup {
     /// With IP forwarding off the kernel gives no answer, so the agent keeps a copy of its routes.
     #[inline(always)]
     fn ask_agents_routes(&mut self, to: Address, length: u16) -> FibResult {
-        let prefix = Prefix::host(Prefix::route_scope(to.is_v4()), to);
-        let Some(hop) = maps::longest_match(&maps::ROUTES, &prefix).filter(|hop| hop.has_route()) else {
-            return FibResult::NoRoute;
-        };
+        let Some(hop) = agents_route(to) else { return FibResult::NoRoute };
         self.family = AF_UNSPEC;
         self.ifindex = hop.ifindex();
         self.macs = swap_macs(*hop.macs());
@@ -160,12 +140,73 @@ impl FibLookup {
         swap_macs(self.macs)
     }
 
+    #[inline(always)]
+    fn exit(&self) -> Exit {
+        Exit { ifindex: self.ifindex, macs: self.macs() }
+    }
+
     /// The next hop, if the kernel named it.
     #[inline(always)]
     pub fn neighbour(&self) -> Option<Neighbour> {
         let [a, b, c, d] = to_words(self.destination);
         (self.family != AF_UNSPEC).then_some(Neighbour([self.family.into(), a, b, c, d]))
     }
+}
+
+/// Where a packet leaves, if the kernel need not help.
+#[derive(Clone, Copy)]
+pub struct Exit {
+    pub ifindex: u32,
+    pub macs: MacPair,
+}
+
+/// A packet that came in on `ifindex`, with the addresses that it will leave with.
+pub struct Departure {
+    pub from: Endpoint,
+    pub to: Endpoint,
+    pub ifindex: u32,
+    pub length: u32,
+}
+
+impl Departure {
+    #[inline(always)]
+    pub fn exit(&self, context: &impl ProgramContext) -> Option<Exit> {
+        self.resolve(context).map(|lookup| lookup.exit())
+    }
+
+    /// As [`Self::exit`], but once the kernel has said that forwarding is off, it is not asked again in this tick.
+    #[inline(always)]
+    pub fn exit_hastily(&self, context: &impl ProgramContext, host: HostRef) -> Option<Exit> {
+        let last_off = maps::word(&FORWARDING_OFF, self.to.address.is_v4().into())?;
+        let here_and_now = u64::from(self.ifindex) << 32 | u64::from(host.tick());
+        if last_off.load() == here_and_now {
+            let hop = agents_route(self.to.address).filter(|hop| hop.is_ready_for(self.length))?;
+            return Some(Exit { ifindex: hop.ifindex(), macs: *hop.macs() });
+        }
+        let lookup = self.resolve(context)?;
+        if lookup.family == AF_UNSPEC && last_off.load() as u32 != host.tick() {
+            last_off.store(here_and_now);
+        }
+        Some(lookup.exit())
+    }
+
+    #[inline(always)]
+    fn resolve(&self, context: &impl ProgramContext) -> Option<FibLookup> {
+        let mut lookup =
+            FibLookup::new(self.from.address, self.from.port(), &self.to, self.ifindex, self.length);
+        (lookup.run(context, self.to.address) == FibResult::Resolved).then_some(lookup)
+    }
+}
+
+#[inline(always)]
+fn agents_route(to: Address) -> Option<&'static Hop> {
+    if to.is_v4()
+        && let Some(hop) = maps::OCTET_ROUTES.get(to.first_v4_octet().into()).filter(|hop| hop.has_route())
+    {
+        return Some(hop);
+    }
+    let prefix = Prefix::host(Prefix::route_scope(to.is_v4()), to);
+    maps::longest_match(&maps::ROUTES, &prefix).filter(|hop| hop.has_route())
 }
 
 /// The path MTU toward a node's IPv6 address if it is less than `length`, and else [`NO_LIMIT`]. The agent

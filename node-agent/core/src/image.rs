@@ -29,6 +29,7 @@ pub struct HostImage {
     pub nodes: BTreeMap<Address, NodeRoute>,
     pub cluster_ranges: BTreeSet<Prefix>,
     pub routes: BTreeMap<Prefix, Hop>,
+    pub octet_routes: BTreeMap<u8, Hop>,
     pub vips: BTreeMap<Address, Vip>,
 }
 
@@ -68,6 +69,7 @@ pub enum Write {
     HandOff(HandOffSettings),
     Node(Address, Option<NodeRoute>),
     Route(Prefix, Option<Hop>),
+    OctetRoute(u8, Option<Hop>),
     BackendGroup(GroupId, Option<BackendGroup>),
     Range(Prefix, Option<()>),
     ClientRate(GroupId, Option<u64>),
@@ -91,7 +93,7 @@ impl Write {
     pub fn phase(&self) -> u8 {
         match self {
             Self::ResetGroupCounters(_) | Self::ResetBackendCounters(_) => 0,
-            Self::HandOff(_) | Self::Node(_, Some(_)) | Self::Route(_, Some(_)) => 0,
+            Self::HandOff(_) | Self::Node(_, Some(_)) | Self::Route(_, Some(_)) | Self::OctetRoute(..) => 0,
             Self::Backend(_, Some(_)) | Self::Range(_, Some(_)) | Self::Homes(_, Some(_)) => 1,
             Self::SnatPool(_, Some(_)) => 1,
             Self::ClientRate(_, Some(_)) => 1,

@@ -54,6 +54,7 @@ pub struct Maps {
     pub homes: Map<GroupId, HomeSet>,
     pub vips: Map<Address, Vip>,
     pub routes: Map<Prefix, Hop>,
+    octet_routes: Map<u32, Hop>,
     pub own_flows: Map<OwnFlow, u32>,
     pub own_clients: OwnClients,
     pub closed_ports: Map<ClosedPort, u32>,
@@ -103,6 +104,7 @@ impl Maps {
             homes: Map::open(folder, "HOMES")?,
             vips: Map::open(folder, "VIPS")?,
             routes: Map::open(folder, "ROUTES")?,
+            octet_routes: Map::open(folder, "OCTET_ROUTES")?,
             own_flows: Map::open(folder, "OWN_FLOWS")?,
             own_clients: OwnClients::open(folder)?,
             closed_ports: Map::open(folder, "CLOSED_PORTS")?,
@@ -192,6 +194,7 @@ impl Maps {
             }
             Write::Node(address, peer) => self.nodes.set(address, peer.as_ref()),
             Write::Route(prefix, hop) => self.routes.set(prefix, hop.as_ref()),
+            Write::OctetRoute(octet, hop) => put_entry(&self.octet_routes, (*octet).into(), hop.as_ref()),
             Write::BackendGroup(id, group) => {
                 self.learned_ids.follow(*id, group.as_ref())?;
                 put_entry(&self.groups, *id, group.as_ref())
@@ -239,6 +242,10 @@ impl Maps {
                 hand_off: self.host.hand_off(),
                 nodes: self.nodes.entries()?,
                 routes: self.routes.entries()?,
+                octet_routes: (self.octet_routes.entries()?.into_iter())
+                    .filter(|(_, hop)| hop.has_route())
+                    .map(|(octet, hop)| (octet as u8, hop))
+                    .collect(),
                 vips: vips.collect(),
                 ..HostImage::default()
             },

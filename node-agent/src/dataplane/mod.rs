@@ -48,7 +48,7 @@ pub use self::pins::{Pins, is_on_bpffs, mount_bpffs};
 pub use self::reload::Staged;
 pub use self::ring::{AsyncRing, ChangesRing, HeldHandOff, HeldRing, TraceRing};
 pub use self::sizes::Sizes;
-pub use self::snat::SnatTables;
+pub use self::snat::{SnatMaps, SnatTables};
 pub use self::table::{SweepAction, Table};
 pub use self::tables::{Slots, Tables};
 

@@ -148,7 +148,9 @@ impl Dataplane {
         // A program that missed an entry just before it was copied must still find it in the spill table.
         wait_for_programs()?;
         sync(maps, &mut copies)?;
-        resized.iter().try_for_each(|id| maps.spills.end(maps, *id))
+        resized.iter().try_for_each(|id| maps.spills.end(maps, *id))?;
+        maps.snat.note_copy();
+        Ok(())
     }
 }
 

@@ -6,8 +6,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use ulb_layout::snat::cache::{CacheLine, LINES, Stamp, line_of_holder, line_of_mapping};
+use ulb_layout::snat::cache::{
+    CacheLine, EPOCHS, LENGTH, LINES, Stamp, epoch_of, line_of_holder, line_of_mapping,
+};
 use ulb_layout::snat::{Holder, Mapping, MappingKey, PoolKey, PortKey, SnatPool};
+use ulb_layout::table::Key;
 use ulb_layout::{Frontend, FrontendFlags, GroupId};
 
 use super::map::{self, Map};
@@ -20,7 +23,7 @@ const HOLDERS: OnDemand =
     OnDemand::new("SNAT_HOLDERS", "SNAT_HOLDERS_AT", sys::create_hash_map::<PortKey, Holder>);
 /// Its length is fixed, so that the kernel inlines a lookup.
 const CACHE: OnDemand =
-    OnDemand::new("SNAT_CACHE", "SNAT_CACHE_AT", |name, _| sys::create_array::<CacheLine>(name, LINES));
+    OnDemand::new("SNAT_CACHE", "SNAT_CACHE_AT", |name, _| sys::create_array::<CacheLine>(name, LENGTH));
 const TABLES: [OnDemand; 3] = [MAPPINGS, HOLDERS, CACHE];
 
 /// How many ports the pinned maps have room for, if there are any.
@@ -77,6 +80,10 @@ impl SnatTables {
         (0..LINES).for_each(|line| self.empty(line));
     }
 
+    fn advance_epoch(&self, number: usize) {
+        self.cache.words()[LINES as usize * CacheLine::WORDS + number].fetch_add(1, SeqCst);
+    }
+
     /// A program holds a line's lock for one lookup.
     fn empty(&self, line: u32) {
         let stamp = &self.cache.words()[line as usize * CacheLine::WORDS + CacheLine::STAMP];
@@ -123,6 +130,20 @@ impl SnatMaps {
                 tables.empty_cache();
             }
             Some(_) => {}
+        }
+    }
+
+    /// Call it after removing an association without the programs' help.
+    pub fn note_removal<const W: usize>(&self, client: &Key<W>) {
+        if let Some(tables) = &*self.lock() {
+            tables.advance_epoch(epoch_of(client));
+        }
+    }
+
+    /// The same after a copy between tables, which may evict or change any association.
+    pub(super) fn note_copy(&self) {
+        if let Some(tables) = &*self.lock() {
+            (0..EPOCHS).for_each(|number| tables.advance_epoch(number));
         }
     }
 

@@ -11,7 +11,7 @@ use ulb_layout::table::{Key, Value};
 use ulb_layout::{BackendId, Endpoint, FrontendFlags, FrontendId, GroupId};
 
 use super::entry::TableEntry;
-use crate::dataplane::{Maps, SweepAction, Table};
+use crate::dataplane::{Maps, SnatMaps, SweepAction, Table};
 
 /// Counts the times that a group's associations got another backend, by a move or from a peer.
 #[derive(Default)]
@@ -204,8 +204,8 @@ impl Sweeper {
             self.maps.swept.count(association.group, is_trim);
             removed(association);
         };
-        sweep_table(&self.maps.associations_v4, &mut decide, &mut removed)?;
-        sweep_table(&self.maps.associations_v6, &mut decide, &mut removed)
+        sweep_table(&self.maps.associations_v4, &self.maps.snat, &mut decide, &mut removed)?;
+        sweep_table(&self.maps.associations_v6, &self.maps.snat, &mut decide, &mut removed)
     }
 
     fn alone(&self) -> MutexGuard<'_, ()> {
@@ -215,9 +215,13 @@ impl Sweeper {
 
 fn sweep_table<const W: usize>(
     table: &Table<W>,
+    snat: &SnatMaps,
     mut decide: impl FnMut(&TableEntry) -> SweepAction,
     mut removed: impl FnMut(&TableEntry),
 ) -> Result<()> {
-    let association = |key: &Key<W>, value| TableEntry::new(key, value);
-    table.sweep(|key, value| decide(&association(key, value)), |key, value| removed(&association(key, value)))
+    let removed = |key: &Key<W>, value| {
+        snat.note_removal(key);
+        removed(&TableEntry::new(key, value));
+    };
+    table.sweep(|key, value| decide(&TableEntry::new(key, value)), removed)
 }

@@ -10,6 +10,7 @@ use ulb_agent::engine::snat::{PortSweeper, PortUsage, adopt};
 use ulb_core::desired::{Backend, Balancer};
 use ulb_core::family::Family as CoreFamily;
 use ulb_core::image::Write;
+use ulb_core::network::Route;
 use ulb_core::portable::{Association, SnatMapping};
 use ulb_core::snat::{CommonPorts, PortShare, REST};
 use ulb_layout::hand_off::Purpose;
@@ -18,7 +19,7 @@ use ulb_layout::{DropReason, TableUpdate};
 
 use crate::homes::set_homes;
 use crate::proxy_protocol::proxied;
-use crate::rig::scene::{SECOND_PORT, UPLINK, socket, vip};
+use crate::rig::scene::{self, SECOND_PORT, UPLINK, neighbour_mac, socket, vip};
 use crate::rig::{Datagram, FIRST_TICK, Family, Fate, Mode, Rig, frame_on, in_each_mode, with_xdp};
 
 const NO_MAPPING: Fate = Fate::Dropped(DropReason::NoSnatMapping);
@@ -122,6 +123,31 @@ fn now_and_then_a_reply_goes_by_the_kernel_which_confirms_the_neighbour() {
         rig.arrive(&answer);
         rig.pass_seconds(8);
         assert_eq!([(); 2].map(|()| rig.arrive(&answer).by_xdp), [false, true]);
+    });
+}
+
+#[test]
+fn with_forwarding_off_replies_follow_the_agents_routes_as_they_change() {
+    with_xdp(|rig, family| {
+        let server = family.server(0);
+        let balancers = [balancer(family, std::slice::from_ref(&server), &[0])];
+        rig.program(&balancers);
+        rig.set_forwarding(false);
+        // Of the scene's routes, only the default has any of this client's /8.
+        let client = if server.address.is_ipv4() { ([100, 64, 0, 1], 9).into() } else { family.client(1) };
+        let Fate::Sent(sent) = rig.send(&Datagram::new(client, family.vip(0))) else { panic!("not sent") };
+        let other = family.server(1).address;
+        for next_hop in [family.gateway(), other, family.gateway()] {
+            let mut network = scene::network();
+            let route = Route { ifindex: UPLINK, gateway: Some(other), mtu: None };
+            network.routes.extend((next_hop == other).then_some((client.ip().into(), Some(route))));
+            rig.program_for(&balancers, network);
+            for _ in 0..2 {
+                let answer = rig.arrive(&Datagram::new(socket(&server), sent.from).frame());
+                assert_eq!(answer.fate(), Fate::Sent(Datagram::new(family.vip(0), client).after_a_hop()));
+                assert_eq!((answer.by_xdp, &answer.frame[..6]), (true, &neighbour_mac(next_hop)[..]));
+            }
+        }
     });
 }
 

@@ -2,28 +2,35 @@
 //!
 //! Each line is a seqlock. A program locks it *before* it looks in the hash map, and the agent empties it *after* it has
 //! changed that map, as soon as it is unlocked. So no line outlasts its entries.
+//!
+//! A reply also needs its client's association, which would be a second wait for memory. So a holder comes with an
+//! [`AssociationCopy`]. Whoever ends an association, or changes its backend or frontend, then advances its key's *epoch*,
+//! which outdates the copy. Many keys share an epoch, so that all epochs stay in the CPU's cache.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::PortKey;
-use crate::table::Key;
+use crate::table::{Key, Value};
 use crate::{Address, FrontendId, Port};
 
 /// The first half holds mappings, and the second holders.
 pub const LINES: u32 = 1 << 17;
+/// They follow the lines, a word each.
+pub const EPOCHS: usize = 1024;
+/// The array's length, in lines.
+pub const LENGTH: u32 = LINES + (EPOCHS / CacheLine::WORDS) as u32;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct CacheLine {
-    /// Three IPv4 entries, the latest first, or one of IPv6. Each is a key and its answer, of which one is an
-    /// association's key and the other a [`CachedPort`]. Zeroes match no key.
+    /// As many as fit, the latest first. A mapping is an association's key and a [`CachedPort`]. A holder is the same
+    /// two in the other order, and an [`AssociationCopy`]. Zeroes match no key.
     pub entries: [u64; CacheLine::ENTRY_WORDS],
     pub stamp: Stamp,
-    pub reserved: u64,
 }
 
 impl CacheLine {
-    pub const ENTRY_WORDS: usize = 6;
+    pub const ENTRY_WORDS: usize = 7;
     pub const WORDS: usize = size_of::<Self>() / 8;
     /// The stamp's place among the words.
     pub const STAMP: usize = core::mem::offset_of!(Self, stamp) / 8;
@@ -53,6 +60,29 @@ impl<const W: usize> CachedPort<W> {
     #[inline(always)]
     pub const fn port(self) -> Port {
         self.0.client().1
+    }
+}
+
+/// An association's backend and frontend, and the epoch that was read before them.
+#[derive(Clone, Copy)]
+pub struct AssociationCopy(pub u64);
+
+impl AssociationCopy {
+    #[inline(always)]
+    pub const fn new(association: Value, epoch: u64) -> Self {
+        Self(Value::new(association.backend(), association.frontend(), 0, false).0 | epoch << 32)
+    }
+
+    /// The association without its tick, unless the copy is outdated.
+    #[inline(always)]
+    pub const fn at(self, epoch: u64) -> Option<Value> {
+        if (self.0 >> 32) as u32 == epoch as u32 { Some(Value(self.0 as u32 as u64)) } else { None }
+    }
+
+    /// Whether this change of an association outdates its copies.
+    #[inline(always)]
+    pub const fn is_outdated_by(old: Value, new: Value) -> bool {
+        Self::new(old, 0).0 != Self::new(new, 0).0
     }
 }
 
@@ -97,10 +127,18 @@ pub const fn line_of_mapping(client: &Key<3>) -> u32 {
     line_in_half(spread(high ^ low) ^ rest)
 }
 
+/// The ports that one server has of one address never share a line.
 #[inline(always)]
 pub const fn line_of_holder(port: &PortKey) -> u32 {
-    let addresses = spread(port.server.0[1] ^ spread(port.mapped.address.0[1]));
-    LINES / 2 + line_in_half(addresses ^ port.mapped.port().0 as u64)
+    let first = line_in_half(port.server.0[1] ^ spread(port.mapped.address.0[1]));
+    LINES / 2 + (first + port.mapped.port().0 as u32) % (LINES / 2)
+}
+
+/// The number of the epoch for a key as its table has it.
+#[inline(always)]
+pub const fn epoch_of<const W: usize>(client: &Key<W>) -> usize {
+    let address = if W == 1 { 0 } else { client.0[0] ^ client.0[W / 2] };
+    (spread(spread(address) ^ client.0[W - 1]) >> (u64::BITS - EPOCHS.ilog2())) as usize
 }
 
 /// It needs no secret: a sender that aims at a line only causes misses.

@@ -1,6 +1,6 @@
 //! NAT on a packet's headers, with incremental checksum updates (RFC 1624).
 
-use ulb_layout::{Address, Port};
+use ulb_layout::{Address, Endpoint, Port};
 
 use super::checksum::{fold, minus};
 use super::header::{End, IpHeader, V4};
@@ -11,9 +11,25 @@ impl<const F: usize> IpHeader<'_, F> {
     #[inline(always)]
     pub fn rewrite(self, end: End, address: Address, port: Port, hops: u8) {
         let lost = self.rewrite_address(end, address, hops);
-        let lost = lost + u64::from(self.port(end).0) + u64::from(!port.0);
+        self.update_udp_checksum(lost + self.replace_port(end, port));
+    }
+
+    /// As [`Self::rewrite`] of each end, with one update of each checksum.
+    #[inline(always)]
+    pub fn rewrite_both(self, source: &Endpoint, destination: &Endpoint, hops: u8) {
+        let lost = self.replace_address(End::Source, source.address)
+            + self.replace_address(End::Destination, destination.address);
+        self.update_ttl_and_checksum(lost, hops);
+        let lost = lost + self.replace_port(End::Source, source.port());
+        self.update_udp_checksum(lost + self.replace_port(End::Destination, destination.port()));
+    }
+
+    /// Returns by how much the sum fell, and leaves the checksums to the caller.
+    #[inline(always)]
+    fn replace_port(self, end: End, port: Port) -> u64 {
+        let lost = u64::from(self.port(end).0) + u64::from(!port.0);
         self.write(Self::port_offset(end), port.0);
-        self.update_udp_checksum(lost);
+        lost
     }
 
     #[inline(always)]
@@ -28,6 +44,14 @@ impl<const F: usize> IpHeader<'_, F> {
     /// The IP header's part of [`Self::rewrite`]. Returns by how much the sum of the addresses fell.
     #[inline(always)]
     pub fn rewrite_address(self, end: End, address: Address, hops: u8) -> u64 {
+        let lost = self.replace_address(end, address);
+        self.update_ttl_and_checksum(lost, hops);
+        lost
+    }
+
+    /// As [`Self::replace_port`].
+    #[inline(always)]
+    fn replace_address(self, end: End, address: Address) -> u64 {
         let lost = Self::sum_of(self.address(end)) + minus(Self::sum_of(address));
         let offset = Self::address_offset(end);
         if F == V4 {
@@ -36,7 +60,6 @@ impl<const F: usize> IpHeader<'_, F> {
             self.write(offset, address.0[0]);
             self.write(offset + 8, address.0[1]);
         }
-        self.update_ttl_and_checksum(lost, hops);
         lost
     }
 

@@ -88,6 +88,9 @@ pub static RANGES: Trie<u8> = Trie::pinned(1, 0);
 /// The host's routes, for when forwarding is off and the kernel won't tell them.
 #[map]
 pub static ROUTES: Trie<Hop> = Trie::pinned(1, 0);
+/// By an IPv4 address's first octet: its hop, if one route serves that whole /8.
+#[map]
+pub static OCTET_ROUTES: Array<Hop> = Array::pinned(256, 0);
 
 /// Only the agent uses it.
 #[map]

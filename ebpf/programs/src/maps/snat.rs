@@ -9,10 +9,11 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use bytemuck::Pod;
 use ulb_layout::GroupId;
-use ulb_layout::snat::cache::CacheLine;
+use ulb_layout::snat::cache::{CacheLine, LINES};
 use ulb_layout::snat::{Holder, Mapping, MappingKey, PoolKey, PortKey, SnatPool};
 
 use super::{Trie, inner_value, longest_match};
+use crate::atomic::Word;
 
 // Each is really an array of one map, which the agent pins before it loads the programs. aya can't pin such an array.
 #[map]
@@ -42,6 +43,13 @@ pub fn holders() -> Option<InnerMap<PortKey, Holder>> {
 #[inline(always)]
 pub fn cache_line(index: u32) -> Option<*mut CacheLine> {
     inner_value(&SNAT_CACHE_AT, index)
+}
+
+#[inline(always)]
+pub fn epoch(number: usize) -> Option<Word> {
+    let line = cache_line(LINES + (number / CacheLine::WORDS) as u32)?;
+    // SAFETY: a line is aligned words in a map's value.
+    Some(unsafe { Word::new(line.cast::<u64>().add(number % CacheLine::WORDS)) })
 }
 
 /// A hash map. Its keys and values must lie on the stack.

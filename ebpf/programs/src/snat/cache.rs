@@ -1,128 +1,97 @@
 //! XDP's cache of SNAT's two hash maps. See [`ulb_layout::snat::cache`].
 
-use ulb_layout::snat::cache::{CacheLine, CachedPort, Stamp, line_of_holder, line_of_mapping};
-use ulb_layout::snat::{Holder, Mapping, MappingKey, PortKey};
-use ulb_layout::table::Key;
+use ulb_layout::snat::cache::{AssociationCopy, CachedPort, epoch_of, line_of_holder, line_of_mapping};
+use ulb_layout::snat::{Mapping, MappingKey, PortKey};
+use ulb_layout::table::{Key, Value};
 use ulb_layout::{Address, Backend, Endpoint, FrontendId};
 
+use super::line::{Entry, Line};
 use super::{address_of, holder, lookup};
-use crate::atomic::Word;
 use crate::maps::snat;
+use crate::table::{TableKind, ulb_find};
+
+pub type MappingLine<const F: usize> = Line<F, false>;
+pub type HolderLine<const F: usize> = Line<F, true>;
 
 /// The line for the client's mapping, which the CPU starts to fetch.
 #[inline(always)]
-pub fn line_of<const F: usize>(client: &Key<F>) -> Option<Line<F>> {
-    let line = Line(snat::cache_line(line_of_mapping(&client.widen()))?);
-    line.stamp().load();
-    Some(line)
+pub fn line_of<const F: usize>(client: &Key<F>) -> Option<MappingLine<F>> {
+    Line::at(line_of_mapping(&client.widen())).map(Line::prefetched)
 }
 
 /// As [`lookup`], but `None` also if the line lacks the mapping.
 #[inline(always)]
-pub fn mapped<const F: usize>(line: Line<F>, client: &Key<F>, backend: &Backend) -> Option<Endpoint> {
-    let port = line.get(client).map(CachedPort).filter(|port| port.server() == backend.address)?;
+pub fn mapped<const F: usize>(line: MappingLine<F>, client: &Key<F>, backend: &Backend) -> Option<Endpoint> {
+    let port = Some(CachedPort(line.get(client)?.answer)).filter(|port| port.server() == backend.address)?;
     Some(Endpoint::new(*address_of(backend.group, port.address())?, port.port()))
 }
 
 /// As [`lookup`], and the line has the mapping afterwards.
 #[inline(never)]
 pub fn fetch_mapping<const F: usize>(
-    line: Line<F>,
+    line: MappingLine<F>,
     client: &Key<F>,
     server: &Address,
 ) -> Option<&'static Mapping> {
-    line.fill(
-        || lookup(&MappingKey { client: client.widen(), server: *server }),
-        |mapping| [*client, CachedPort::new(*server, mapping.frontend, mapping.port).0],
-    )
-}
-
-/// The association's key of the client that has this port. `address` stands for the port's SNAT address.
-#[inline(always)]
-pub fn client<const F: usize>(port: &PortKey, address: FrontendId) -> Option<Key<F>> {
-    let line = Line::<F>(snat::cache_line(line_of_holder(port))?);
-    match line.get(&CachedPort::new(port.server, address, port.mapped.port()).0) {
-        // A copy, so that a hit need not put the key on the stack.
-        None => fetch_holder(line, &{ *port }, address).map(|holder| holder.client.narrow()),
-        found => found,
+    let locked = line.lock();
+    let mapping = lookup(&MappingKey { client: client.widen(), server: *server });
+    if let Some(locked) = locked {
+        let port = mapping.map(|mapping| CachedPort::new(*server, mapping.frontend, mapping.port));
+        locked.unlock(client, port.map(|port| Entry { answer: port.0, copy: AssociationCopy(0) }));
     }
+    mapping
 }
 
-#[inline(never)]
-fn fetch_holder<const F: usize>(
-    line: Line<F>,
+/// The line for the port's holder, which the CPU starts to fetch.
+#[inline(always)]
+pub fn line_of_port<const F: usize>(port: &PortKey) -> Option<HolderLine<F>> {
+    Line::at(line_of_holder(port)).map(Line::prefetched)
+}
+
+/// The association of the client that has this port, without its tick. `address` stands for the port's SNAT address.
+#[inline(always)]
+pub fn association<const F: usize>(
+    line: HolderLine<F>,
     port: &PortKey,
     address: FrontendId,
-) -> Option<&'static Holder> {
-    line.fill(
-        || holder(port),
-        |holder| [CachedPort::new(port.server, address, port.mapped.port()).0, holder.client.narrow()],
-    )
+) -> Option<(Key<F>, Value)> {
+    let Entry { answer: client, copy } =
+        line.get(&CachedPort::new(port.server, address, port.mapped.port()).0)?;
+    Some((client, copy.at(snat::epoch(epoch_of(&client))?.load())?))
 }
 
-/// A line, as one with keys of `W` words.
-#[derive(Clone, Copy)]
-pub struct Line<const W: usize>(*mut CacheLine);
-
-impl<const W: usize> Line<W> {
-    #[inline(always)]
-    fn word(self, index: usize) -> Word {
-        // SAFETY: a line is aligned words in a map's value, and the stamp is one of them.
-        unsafe { Word::new(self.0.cast::<u64>().add(index.min(CacheLine::STAMP))) }
+/// Gives the cache what [`association`] lacks. `None` if it lacks nothing, or that can't be had.
+#[inline(always)]
+pub fn fetch_association<const F: usize>(port: &PortKey, address: FrontendId) -> Option<()> {
+    let line = line_of_port::<F>(port)?;
+    if association(line, port, address).is_some() {
+        return None;
     }
+    let locked = line.lock()?;
+    let key = CachedPort::new(port.server, address, port.mapped.port()).0;
+    let client = match locked.get(&key) {
+        Some(outdated) => Some(outdated.answer),
+        None => holder(port).map(|holder| holder.client.narrow()),
+    };
+    let entry = client.and_then(|client| Some(Entry { answer: client, copy: copy_association(&client)? }));
+    locked.unlock(&key, entry);
+    entry.map(drop)
+}
 
-    #[inline(always)]
-    fn stamp(self) -> Word {
-        self.word(CacheLine::STAMP)
-    }
+#[inline(always)]
+fn copy_association<const F: usize>(client: &Key<F>) -> Option<AssociationCopy> {
+    // Unlike a load, this comes before the table's loads on any CPU.
+    let epoch = snat::epoch(epoch_of(client))?.add(0);
+    let association = Value(ulb_find(&mut client.widen(), TableKind::Associations));
+    (association != Value::FREE).then(|| AssociationCopy::new(association, epoch))
+}
 
-    #[inline(always)]
-    fn key_at(self, word: usize) -> Key<W> {
-        Key(core::array::from_fn(|index| self.word(word + index).load()))
-    }
-
-    /// The key's latest answer, unless the line is written meanwhile.
-    #[inline(always)]
-    fn get(self, key: &Key<W>) -> Option<Key<W>> {
-        let stamp = self.stamp().load();
-        // The addresses order the loads: the stamp, the entry, and the stamp again.
-        let line = Self(self.word(0).after(stamp).as_ptr().cast());
-        for word in (0..CacheLine::ENTRY_WORDS / (2 * W)).map(|entry| entry * 2 * W) {
-            let found = line.key_at(word);
-            if (0..W).all(|index| found.0[index] == key.0[index]) {
-                let answer = line.key_at(word + W);
-                let read = (0..W).fold(0, |all, index| all | found.0[index] | answer.0[index]);
-                let is_whole = self.stamp().load_after(read) == stamp && Stamp(stamp).has_keys_of(W);
-                return is_whole.then_some(answer);
-            }
-        }
-        None
-    }
-
-    /// Returns what `look_up` finds, and makes that the latest entry unless another CPU has the lock.
-    #[inline(always)]
-    fn fill<T: Copy>(
-        self,
-        look_up: impl FnOnce() -> Option<T>,
-        entry: impl FnOnce(T) -> [Key<W>; 2],
-    ) -> Option<T> {
-        let old = Stamp(self.stamp().load());
-        if old.is_locked() || !self.stamp().compare_and_swap(old.0, old.locked().0) {
-            return look_up();
-        }
-        let Some(found) = look_up() else {
-            self.stamp().store_release(old.0);
-            return None;
-        };
-        for word in (2 * W..CacheLine::ENTRY_WORDS).rev() {
-            self.word(word).store(if old.has_keys_of(W) { self.word(word - 2 * W).load() } else { 0 });
-        }
-        let [key, answer] = entry(found);
-        for index in 0..W {
-            self.word(index).store(key.0[index]);
-            self.word(W + index).store(answer.0[index]);
-        }
-        self.stamp().store_release(old.with_keys_of(W).0);
-        Some(found)
+/// Call it after each change of an association.
+#[inline(always)]
+pub fn note_change<const F: usize>(client: &Key<F>, old: Value, new: Value) {
+    if AssociationCopy::is_outdated_by(old, new)
+        && let Some(epoch) = snat::epoch(epoch_of(client))
+    {
+        epoch.add(1);
     }
 }

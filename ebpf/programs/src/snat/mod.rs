@@ -2,6 +2,7 @@
 
 mod allocate;
 pub mod cache;
+mod line;
 mod reply;
 
 use ulb_decide::{PacketContext, PacketFlags, Verdict};

@@ -12,6 +12,7 @@ use self::slot::BucketRef;
 pub use self::slot::SlotRef;
 use crate::atomic::Word;
 use crate::maps::{self, HostRef, counters};
+use crate::snat;
 use crate::verifier::{minimum, non_null, sign};
 
 /// A lock is held for some dozen nanoseconds, unless a hypervisor takes its CPU away.
@@ -166,6 +167,9 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
         if new != old && !slot.update(old, if new == Value::FREE { Value::CLAIMED } else { new }) {
             return BUSY;
         }
+        if ASSOCIATIONS {
+            snat::cache::note_change(key, old, new);
+        }
         if new == Value::FREE {
             slot.fill(&Key([0; W]), Value::FREE);
             if ASSOCIATIONS {
@@ -194,6 +198,7 @@ impl<const W: usize, const ASSOCIATIONS: bool> Table<W, ASSOCIATIONS> {
             if ASSOCIATIONS {
                 if old != Value::FREE {
                     counters::count_evicted(slot.group());
+                    snat::cache::note_change(&slot.key(), old, Value::FREE);
                 }
                 counters::count_made(key.group());
             }

@@ -71,7 +71,12 @@ fn balance<const F: usize>(frame: &mut Frame, mut slot: ContextSlot) -> XdpActio
     let backend = match client::fast_path(frame, host, ip, frontend) {
         Some(backend) => backend,
         None if frontend.has(FrontendFlags::SNAT | FrontendFlags::SNAT_ADDRESS) => {
-            return match snat::fast_path(frame, host, (ethernet, ip), frontend) {
+            let action = if frontend.has(FrontendFlags::SNAT_ADDRESS) {
+                reply::to_known_port(frame, host, ip, frontend.id)
+            } else {
+                snat::fast_path(frame, host, (ethernet, ip), frontend)
+            };
+            return match action {
                 Some(action) => action,
                 None => with_snat::<F>(frame, host, frontend, slot),
             };
@@ -105,10 +110,13 @@ fn with_snat<const F: usize>(
     mut slot: ContextSlot,
 ) -> XdpAction {
     if frontend.has(FrontendFlags::SNAT_ADDRESS) {
-        return match reply::to_known_port::<F>(frame, host, frontend.id) {
-            Some(action) => action,
-            None => reply::to_snat_address::<F>(frame, host, frontend.id, slot),
-        };
+        if let Some((_, ip)) = frame.headers::<F>(0)
+            && reply::cache_port(ip, frontend.id)
+            && let Some(action) = reply::to_known_port(frame, host, ip, frontend.id)
+        {
+            return action;
+        }
+        return reply::to_snat_address::<F>(frame, host, frontend.id, slot);
     }
     match snat::forward_known::<F>(frame, host, frontend.id) {
         XdpAction::LeaveToTc => match client::slow_path::<F>(frame, frontend, &mut slot) {

@@ -7,11 +7,11 @@ use ulb_layout::{BackendId, Decision, Endpoint, Frontend, FrontendFlags, Fronten
 use super::action::XdpAction;
 use super::context::ContextSlot;
 use super::frame::{EthernetHeader, Frame};
-use crate::fib::{FibLookup, FibResult};
+use crate::fib::{Departure, Exit};
 use crate::ip::{End, IpHeader};
 use crate::maps::{self, Entry, HostRef, counters};
 use crate::reply::{self, Origin};
-use crate::table::Associations;
+use crate::snat::cache::HolderLine;
 use crate::{observe, snat};
 
 #[inline(never)]
@@ -28,9 +28,25 @@ pub fn from_outside_server<const F: usize>(frame: &Frame, host: HostRef, mut slo
 }
 
 /// The common case of [`to_snat_address`], without a context: a well-formed reply from the port that the client used
-/// last, whose association lies in the table's main part. `None` for any other.
+/// last, to a port that is in the cache. `None` for any other.
+#[inline(always)]
+pub fn to_known_port<const F: usize>(
+    frame: &Frame,
+    host: HostRef,
+    ip: IpHeader<F>,
+    address: FrontendId,
+) -> Option<XdpAction> {
+    // The call and the checks then overlap the wait for the line.
+    to_holder_in::<F>(frame, host, snat::cache::line_of_port(&port_key(ip))?, address)
+}
+
 #[inline(never)]
-pub fn to_known_port<const F: usize>(frame: &Frame, host: HostRef, address: FrontendId) -> Option<XdpAction> {
+fn to_holder_in<const F: usize>(
+    frame: &Frame,
+    host: HostRef,
+    line: HolderLine<F>,
+    address: FrontendId,
+) -> Option<XdpAction> {
     let (headers @ (_, ip), address) = (frame.headers::<F>(0)?, maps::frontend(address)?);
     if address.has(FrontendFlags::NOT_INGRESS)
         || host.trace_mask().wants(Decision::Replied.code())
@@ -38,19 +54,28 @@ pub fn to_known_port<const F: usize>(frame: &Frame, host: HostRef, address: Fron
     {
         return None;
     }
-    let port = PortKey { server: ip.address(End::Source), mapped: ip.endpoint(End::Destination) };
-    let key = snat::cache::client::<F>(&port, address.id)?;
-    let (_, association) = Associations::<F>::find_in_main_part(host, &key)?;
+    let port = port_key(ip);
+    let (key, association) = snat::cache::association(line, &port, address.id)?;
     let frontend = maps::frontend(association.frontend()).filter(|it| it.group == address.group)?;
     let backend = maps::backend_of(frontend.group, association.backend())
         .filter(|it| it.address == port.server && it.answers_from(&frontend, ip.port(End::Source)))?;
     let (client, client_port) = key.client();
-    let client = Endpoint::new(client, client_port);
-    let action = send::<F, true>(frame, host, headers, frontend, (&client, backend.id));
-    if action != XdpAction::LeaveToTc {
-        ip.rewrite(End::Destination, client.address, client.port(), 0);
-    }
-    Some(action)
+    let departure = departure(frame, ip, frontend, Endpoint::new(client, client_port))?;
+    let Some(exit) = departure.exit_hastily(frame, host) else { return Some(XdpAction::LeaveToTc) };
+    Some(send(frame, host, headers, (exit, backend.id), || {
+        ip.rewrite_both(&departure.from, &departure.to, 1)
+    }))
+}
+
+/// Returns whether it has put the reply's port into the cache.
+#[inline(never)]
+pub fn cache_port<const F: usize>(ip: IpHeader<F>, address: FrontendId) -> bool {
+    snat::cache::fetch_association::<F>(&port_key(ip), address).is_some()
+}
+
+#[inline(always)]
+fn port_key<const F: usize>(ip: IpHeader<F>) -> PortKey {
+    PortKey { server: ip.address(End::Source), mapped: ip.endpoint(End::Destination) }
 }
 
 #[inline(never)]
@@ -78,44 +103,53 @@ pub fn to_snat_address<const F: usize>(
 
 #[inline(never)]
 fn reverse_nat<const F: usize>(frame: &Frame, host: HostRef, packet: &mut PacketContext) -> XdpAction {
-    let (Some(headers), Some(frontend)) = (frame.headers::<F>(0), maps::frontend(packet.frontend)) else {
+    let (Some(headers @ (_, ip)), Some(frontend)) = (frame.headers::<F>(0), maps::frontend(packet.frontend))
+    else {
         return XdpAction::LeaveToTc;
     };
-    let action = send::<F, false>(frame, host, headers, frontend, (&packet.flow.destination, packet.backend));
+    let Some(departure) = departure(frame, ip, frontend, packet.flow.destination) else {
+        return XdpAction::LeaveToTc;
+    };
+    let Some(exit) = departure.exit(frame) else { return XdpAction::LeaveToTc };
+    let rewrite = || ip.rewrite(End::Source, departure.from.address, departure.from.port(), 1);
+    let action = send(frame, host, headers, (exit, packet.backend), rewrite);
     if action != XdpAction::LeaveToTc {
         observe::trace_packet(host, Decision::Replied, packet);
     }
     action
 }
 
-/// Gives the reply the frontend's address and port, and routes it toward the client.
+/// From the frontend's address and port. `None` if the reply may have to leave from another node, since only TC hands
+/// replies off.
 #[inline(always)]
-fn send<const F: usize, const IS_FAST_PATH: bool>(
+fn departure<const F: usize>(
+    frame: &Frame,
+    ip: IpHeader<F>,
+    frontend: Entry<Frontend>,
+    client: Endpoint,
+) -> Option<Departure> {
+    (!frontend.has(FrontendFlags::VIA_INGRESS)).then(|| Departure {
+        from: Endpoint::new(frontend.address, frontend.port_for(ip.port(End::Source))),
+        to: client,
+        ifindex: frame.ifindex(),
+        length: ip.total_length(),
+    })
+}
+
+/// Counts and sends the reply after `rewrite`, or leaves it to TC as it is.
+#[inline(always)]
+fn send<const F: usize>(
     frame: &Frame,
     host: HostRef,
     (ethernet, ip): (EthernetHeader, IpHeader<F>),
-    frontend: Entry<Frontend>,
-    (client, backend): (&Endpoint, BackendId),
+    (exit, backend): (Exit, BackendId),
+    rewrite: impl FnOnce(),
 ) -> XdpAction {
-    // The reply may have to leave from another node, and only TC hands replies off.
-    if frontend.has(FrontendFlags::VIA_INGRESS) {
+    if !frame.can_leave_by(host, exit.ifindex) || host.is_time_to_confirm(&exit.macs) {
         return XdpAction::LeaveToTc;
     }
-    let port = frontend.port_for(ip.port(End::Source));
-    let mut route = FibLookup::new(frontend.address, port, client, frame.ifindex(), ip.total_length());
-    let result = if IS_FAST_PATH {
-        route.run_hastily(frame, client.address, host)
-    } else {
-        route.run(frame, client.address)
-    };
-    if result != FibResult::Resolved
-        || !frame.can_leave_by(host, route.ifindex())
-        || host.is_time_to_confirm(&route.macs())
-    {
-        return XdpAction::LeaveToTc;
-    }
+    ethernet.set_macs(&exit.macs);
+    rewrite();
     counters::count_packets(Decision::Replied, backend, 1, ip.total_length());
-    ip.rewrite(End::Source, frontend.address, port, 1);
-    ethernet.set_macs(&route.macs());
-    frame.leave_by(route.ifindex())
+    frame.leave_by(exit.ifindex)
 }

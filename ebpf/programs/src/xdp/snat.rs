@@ -1,7 +1,7 @@
 //! SNAT of a client's packet. Only the fast path is inlined in the entry function, so that the rest takes no registers
 //! from other balancers' packets.
 
-use ulb_decide::{PacketContext, Path, Verdict, association_is_enough};
+use ulb_decide::{PacketContext, Path, Verdict, association_is_enough, refreshed};
 use ulb_layout::{Backend, Decision, Endpoint, Frontend, FrontendFlags, FrontendId, Hop, Location};
 
 use super::action::XdpAction;
@@ -10,7 +10,8 @@ use super::frame::{EthernetHeader, Frame};
 use super::{client, dnat, proxy_protocol};
 use crate::ip::{End, IpHeader};
 use crate::maps::{self, Entry, HostRef};
-use crate::snat::{self, cache::Line};
+use crate::snat::{self, cache::MappingLine};
+use crate::table::Associations;
 
 /// As [`client::fast_path`], for a packet whose mapping is in the cache, and that needs no reply record and no trace.
 #[inline(always)]
@@ -29,8 +30,7 @@ pub fn fast_path<const F: usize>(
     }
     let mapped = snat::cache::mapped(line, &client::key(ip, frontend), backend.get())?;
     let port = backend.port_for(&frontend, ip.port(End::Destination))?;
-    ip.rewrite(End::Source, mapped.address, mapped.port(), 0);
-    ip.rewrite(End::Destination, backend.address, port, Path::Outside(hop).hops());
+    ip.rewrite_both(&mapped, &Endpoint::new(backend.address, port), Path::Outside(hop).hops());
     Some(dnat::send_by(frame, (ethernet, ip), backend.id, hop))
 }
 
@@ -64,13 +64,16 @@ fn follow_association<const F: usize>(
     host: HostRef,
     ip: IpHeader<F>,
     frontend: Entry<Frontend>,
-) -> Option<(Line<F>, Entry<Backend>, &'static Hop)> {
+) -> Option<(MappingLine<F>, Entry<Backend>, &'static Hop)> {
     let plain = Frontend { flags: frontend.flags.difference(FrontendFlags::SNAT), ..Frontend::default() };
     if !association_is_enough(&plain, ip.check_plain_udp(frame.linear_length_from(ip))) {
         return None;
     }
-    let line = snat::cache::line_of(&client::key(ip, frontend))?;
-    let backend = client::follow_association(host, ip, frontend)?;
+    let key = client::key(ip, frontend);
+    let line = snat::cache::line_of(&key)?;
+    let (slot, old) = Associations::<F>::find_in_main_part(host, &key)?;
+    let backend = client::refresh(host, ip, frontend, (slot, old))?;
+    snat::cache::note_change(&client::key::<F>(ip, frontend), old, refreshed(backend.id, frontend.id, 0));
     let Location::Outside(hop) = backend.get().location() else { return None };
     Some((line, backend, hop))
 }

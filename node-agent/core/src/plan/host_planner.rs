@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use ulb_layout::HandOffSettings;
 
 use super::host::{self, HandOffDevice};
+use super::octet_routes::octet_routes;
 use super::output::Plan;
 use crate::desired::Desired;
 use crate::image::{HostImage, Write, changes, range_writes};
@@ -49,7 +50,10 @@ impl HostPlanner {
             let routes = if routed { host::routes(network) } else { BTreeMap::new() };
             plan.writes
                 .extend(changes(&self.image.routes, &routes).map(|(prefix, hop)| Write::Route(prefix, hop)));
-            self.image.routes = routes;
+            let by_octet = octet_routes(&routes);
+            let changed = changes(&self.image.octet_routes, &by_octet);
+            plan.writes.extend(changed.map(|(octet, hop)| Write::OctetRoute(octet, hop)));
+            (self.image.routes, self.image.octet_routes) = (routes, by_octet);
         }
     }
 }

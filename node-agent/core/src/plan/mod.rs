@@ -13,6 +13,7 @@ mod ids;
 mod indexes;
 mod kept;
 mod needs;
+mod octet_routes;
 mod output;
 mod own_ports;
 mod placer;

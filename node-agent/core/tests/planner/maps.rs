@@ -27,6 +27,7 @@ pub struct Maps {
     pub hand_off: HandOffSettings,
     pub nodes: BTreeMap<Address, NodeRoute>,
     pub routes: BTreeMap<Prefix, Hop>,
+    pub octet_routes: BTreeMap<u8, Hop>,
 }
 
 fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
@@ -46,6 +47,7 @@ impl Maps {
             Write::HandOff(settings) => self.hand_off = settings,
             Write::Node(address, peer) => set(&mut self.nodes, address, peer),
             Write::Route(prefix, hop) => set(&mut self.routes, prefix, hop),
+            Write::OctetRoute(octet, hop) => set(&mut self.octet_routes, octet, hop),
             Write::BackendGroup(id, group) => set(&mut self.groups, id, group),
             Write::Range(range, present) => set(&mut self.ranges, range, present),
             Write::ServerId(key, id) => set(&mut self.server_ids, key, id),
@@ -67,7 +69,14 @@ impl Maps {
     /// What a new agent reads back.
     pub fn image(&self) -> Image {
         let (nodes, routes, vips) = (self.nodes.clone(), self.routes.clone(), self.vips.clone());
-        let host = HostImage { hand_off: self.hand_off, nodes, routes, vips, ..HostImage::default() };
+        let host = HostImage {
+            hand_off: self.hand_off,
+            nodes,
+            routes,
+            octet_routes: self.octet_routes.clone(),
+            vips,
+            ..HostImage::default()
+        };
         let mut image = Image { indexes: self.indexes.clone(), host, ..Image::default() };
         self.ranges.keys().for_each(|range| image.add_range(*range));
         self.server_ids.iter().for_each(|(key, id)| image.add_server_id(*key, *id));
@@ -164,8 +173,9 @@ impl Maps {
     /// Every entry, without the ids and port slots that depend on what came before.
     pub fn meaning(&self) -> Vec<String> {
         let group = |id| self.groups.get(&id).map(|group| group.identity);
+        let routes = (&self.routes, &self.octet_routes);
         let mut lines =
-            vec![format!("{:?} {:?} {:?} {} pages", self.nodes, self.routes, self.vips, self.pages.len())];
+            vec![format!("{:?} {routes:?} {:?} {} pages", self.nodes, self.vips, self.pages.len())];
         for (id, entry) in &self.groups {
             let picks = self.picks(*id).fold(0, |digest, backend| ulb_layout::mix(digest ^ backend.identity));
             lines.push(format!("{entry:?} picks {picks}"));

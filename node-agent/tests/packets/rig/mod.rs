@@ -14,8 +14,10 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use aya::maps::{Array, MapData};
 use ulb_agent::dataplane::{self, ChangesRing, Dataplane, Maps, Programs, Sizes};
+use ulb_agent::engine::sweep::Sweeper;
 use ulb_core::desired::{Backend, Balancer, Cluster, Desired, Roles};
 use ulb_core::image::Write;
+use ulb_core::network::Network;
 use ulb_core::plan::{HandOffDevice, Placed, Planner};
 use ulb_core::portable::IdMap;
 use ulb_layout::table::{Key, Value};
@@ -134,10 +136,15 @@ impl Rig<'_> {
     }
 
     pub fn program(&mut self, balancers: &[Balancer]) {
+        self.program_for(balancers, scene::network());
+    }
+
+    /// The kernel keeps the scene's network.
+    pub fn program_for(&mut self, balancers: &[Balancer], network: Network) {
         let roles = Arc::new(self.roles.clone());
         let desired = Desired { roles, ..scene::desired(balancers, Some(self.cluster.clone())) };
         let device = HandOffDevice { ifindex: 99, port: HAND_OFF_PORT };
-        let plan = self.planner.plan(&desired, &Arc::new(scene::network()), Some(device));
+        let plan = self.planner.plan(&desired, &Arc::new(network), Some(device));
         assert_eq!(plan.refused, BTreeMap::new());
         plan.writes.iter().for_each(|write| self.maps().write(write).unwrap());
     }
@@ -220,8 +227,7 @@ impl Rig<'_> {
 
     pub fn empty_tables(&self) {
         let maps = self.maps();
-        maps.associations_v4.sweep(|_, _| dataplane::SweepAction::Remove, |_, _| {}).unwrap();
-        maps.associations_v6.sweep(|_, _| dataplane::SweepAction::Remove, |_, _| {}).unwrap();
+        Sweeper::new(Arc::clone(&self.dataplane().maps)).remove_associations(|_| true, |_| {}).unwrap();
         maps.reply_records.sweep(|_, _| dataplane::SweepAction::Remove, |_, _| {}).unwrap();
     }
 
@@ -262,6 +268,7 @@ impl Rig<'_> {
         }
         self.set_locks(false);
         self.fill_host(std::mem::offset_of!(Host, icmp_clocks), size_of::<[u64; 4]>(), 0);
+        self.fill_host(std::mem::offset_of!(Host, confirmed), size_of::<[u8; 256]>(), 0);
         self.maps().host.set_shielded((0..8).map(|group| (group, false)));
         (FIRST_TICK - 4..=FIRST_TICK).for_each(|tick| self.maps().host.set_tick(tick));
         self.set_uplinks([if self.mode == Mode::Xdp { UplinkMode::NATIVE } else { UplinkMode::NO_XDP }; 2]);

@@ -1,15 +1,18 @@
-//! XDP's cache of ports never changes what becomes of a packet. A client's second packet puts it there.
+//! XDP's cache of ports never changes what becomes of a packet. A client's second packet puts it there, and so does
+//! its server's first.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use ulb_layout::Endpoint;
-use ulb_layout::snat::cache::{CacheLine, line_of_mapping};
-use ulb_layout::table::Key;
+use ulb_core::desired::Backend;
+use ulb_layout::snat::PortKey;
+use ulb_layout::snat::cache::{CacheLine, line_of_holder, line_of_mapping};
+use ulb_layout::table::{Key, Value};
+use ulb_layout::{Endpoint, TableUpdate};
 
-use super::{address, balancer, mapped, merge_copy, reaching, serve, write_to};
-use crate::rig::scene::{SECOND_PORT, UPLINK};
-use crate::rig::{Datagram, FIRST_TICK, Fate, Rig, on_two_cpus, test_run, with_xdp};
+use super::{NO_MAPPING, address, balancer, mapped, merge_copy, reaching, send_from, serve, write_to};
+use crate::rig::scene::{SECOND_PORT, UPLINK, socket, vip};
+use crate::rig::{CAPACITY, Datagram, FIRST_TICK, Fate, Rig, on_two_cpus, test_run, with_xdp};
 
 const THIRD_PORT: u16 = SECOND_PORT + 1;
 
@@ -92,5 +95,97 @@ fn a_cached_clients_packets_still_leave_reply_records() {
         }
         let answer = Datagram::new(vips[1], family.client(1));
         assert_eq!(write_to(rig, &server, port), Fate::Sent(answer.after_a_hop()));
+    });
+}
+
+/// Returns the first client's port, once a reply has put its association into the cache.
+fn answered(rig: &Rig, server: &Backend) -> SocketAddr {
+    let port = mapped(rig, 1);
+    let answer = rig.arrive(&Datagram::new(socket(server), port).frame());
+    assert_eq!((answer.by_xdp, answer.fate()), (true, reaching(rig.family, 1)));
+    port
+}
+
+#[test]
+fn a_swept_client_gets_no_more_replies() {
+    with_xdp(|rig, _| {
+        let server = serve(rig);
+        let port = answered(rig, &server);
+        rig.empty_tables();
+        assert_eq!(write_to(rig, &server, port), NO_MAPPING);
+    });
+}
+
+#[test]
+fn an_evicted_client_gets_no_more_replies() {
+    with_xdp(|rig, family| {
+        let server = serve(rig);
+        let port = answered(rig, &server);
+        rig.pass_seconds(1);
+        let mut newcomers = 2..16 * CAPACITY;
+        while rig.associations().into_iter().any(|(client, _)| client == family.client(1)) {
+            assert!(!newcomers.is_empty(), "the client is never evicted");
+            newcomers.by_ref().take(CAPACITY.into()).for_each(|client| _ = send_from(rig, client));
+        }
+        assert_eq!(write_to(rig, &server, port), NO_MAPPING);
+    });
+}
+
+#[test]
+fn a_removed_or_moved_client_gets_no_more_replies_from_its_old_server() {
+    for is_moved in [false, true] {
+        with_xdp(|rig, family| {
+            let servers = [family.server(0), family.server(1)];
+            rig.program(&[balancer(family, &servers, &[0])]);
+            let port = answered(rig, &servers[0]);
+            mapped(rig, 2);
+            let [(_, old), (_, others)] = rig.associations()[..] else { panic!("not two associations") };
+            let client = Endpoint::from(family.client(1));
+            let key = Key::association(rig.group_id(), client.address, client.port());
+            let update = TableUpdate::new(key, if is_moved { others } else { Value::FREE });
+            let update = TableUpdate { previous: old.backend(), ..update };
+            rig.dataplane().merger().unwrap().merge(&mut [update]).unwrap();
+            assert_eq!(write_to(rig, &servers[0], port), NO_MAPPING);
+        });
+    }
+}
+
+#[test]
+fn replies_leave_from_the_vip_that_the_client_used_last() {
+    with_xdp(|rig, family| {
+        let server = family.server(0);
+        let mut balancer = balancer(family, std::slice::from_ref(&server), &[0]);
+        balancer.vips.push(vip(family.vip(1).ip()));
+        rig.program(&[balancer]);
+        let port = answered(rig, &server);
+        for vip in [1, 0, 1, 0].map(|number| family.vip(number)) {
+            rig.send(&Datagram::new(family.client(1), vip));
+            let answer = Datagram::new(vip, family.client(1));
+            assert_eq!(write_to(rig, &server, port), Fate::Sent(answer.after_a_hop()));
+        }
+    });
+}
+
+#[test]
+fn more_ports_than_a_line_holds_each_lead_to_their_own_client_on_two_cpus() {
+    with_xdp(|rig, family| {
+        let servers = [0, 1, 2].map(|number| family.server(number));
+        rig.program(&[balancer(family, &servers, &[0])]);
+        let line = |server: &Backend, port: SocketAddr| {
+            line_of_holder(&PortKey { server: server.address.into(), mapped: port.into() })
+        };
+        let ports = || (1..=u16::MAX).map(|port| SocketAddr::new(address(family, 0), port));
+        let wanted = line(&servers[0], SocketAddr::new(address(family, 0), 2000));
+        let replies = Vec::from_iter((1..).zip(&servers).map(|(client, server)| {
+            let port = ports().find(|port| line(server, *port) == wanted).unwrap();
+            merge_copy(rig, client, server, port, FIRST_TICK);
+            (Datagram::new(socket(server), port).frame(), family.client(client))
+        }));
+        let xdp = &rig.programs().xdp;
+        on_two_cpus(|_| {
+            for (frame, client) in replies.iter().cycle().take(5000) {
+                assert_eq!(Datagram::parse(&test_run::xdp(xdp, UPLINK, frame).1).to, *client);
+            }
+        });
     });
 }
