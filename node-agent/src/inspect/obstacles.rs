@@ -17,6 +17,8 @@ use super::doctor::{self, BalancerFinding, Examination};
 const EVERY: Duration = Duration::from_secs(10);
 /// A node with a very large firewall is examined less often.
 const REST_PER_WORK: u32 = 200;
+/// One slow examination on a busy node must not hold back the next for long.
+const LONGEST_REST: Duration = Duration::from_secs(60);
 
 /// These bound the report's size. What they leave out shows once the rest is mended.
 const MOST_FINDINGS: usize = 12;
@@ -42,7 +44,7 @@ pub async fn follow_obstacles(agent: Agent, obstacles: watch::Sender<Obstacles>)
             Ok(examination) => drop(obstacles.send_if_modified(|known| known.update(examination))),
             Err(error) => warn!("can't examine the node: {error:#}"),
         }
-        tokio::time::sleep(EVERY.max(started.elapsed() * REST_PER_WORK)).await;
+        tokio::time::sleep((started.elapsed() * REST_PER_WORK).clamp(EVERY, LONGEST_REST)).await;
     }
 }
 
