@@ -1,6 +1,7 @@
 //! Fragmented datagrams.
 
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 
@@ -51,6 +52,8 @@ const PERMUTATIONS: [Permutation; 4] = [
 ];
 
 pub fn fragments_arrive_in_any_order(flow: &mut Flow) -> Result<()> {
+    // Tests may share a node, and two of these datagrams nearly fill its ring of early fragments.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     // A first fragment may hold only the UDP header, and IPv6 allows a datagram of one fragment.
     for (size, each) in [(3000, 1232), (LARGEST - flow.client.growth, 1232), (30, 8), (30, 1232)] {
         for (name, reorder) in PERMUTATIONS {
@@ -60,6 +63,7 @@ pub fn fragments_arrive_in_any_order(flow: &mut Flow) -> Result<()> {
                 if may_be_reordered(from) {
                     reorder(&mut fragments);
                 }
+                let _alone = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
                 send(from, &fragments)?;
                 to.expect(payload(size)).map(drop)
             })

@@ -125,17 +125,30 @@ fn the_verbs_agree_with_real_packets_on_both_nodes() -> Result<()> {
 #[test]
 fn doctor_works_from_the_unprivileged_pods() -> Result<()> {
     shared(|tenant| {
-        // Another test's balancer may be refused on purpose, which is a fault of the agent's check.
-        let run = tenant.cluster.control.output(&mut command(tenant, "ulb doctor -o json")?)?;
-        let report: Value = serde_json::from_slice(&run.stdout).with_context(|| format!("{run:?}"))?;
-        let findings = report["findings"].as_array().context("no findings")?;
-        for check in
-            ["kernel", "bpffs", "driver", "foreign-xdp", "mtu", "rp-filter", "forward-policy", "conntrack"]
-        {
-            let found: Vec<_> = findings.iter().filter(|finding| finding["check"] == check).collect();
-            assert!(found.len() == 2 && found.iter().all(|finding| finding["level"] == "ok"), "{found:?}");
-        }
-        Ok(())
+        // Another test's balancer may be refused on purpose, which is a fault of the agent's check. Another's backend
+        // may have a low MTU for a while.
+        wait_for("the checks of the nodes to pass", || {
+            let run = tenant.cluster.control.output(&mut command(tenant, "ulb doctor -o json")?)?;
+            let report: Value = serde_json::from_slice(&run.stdout).with_context(|| format!("{run:?}"))?;
+            let findings = report["findings"].as_array().context("no findings")?;
+            for check in [
+                "kernel",
+                "bpffs",
+                "driver",
+                "foreign-xdp",
+                "mtu",
+                "rp-filter",
+                "forward-policy",
+                "conntrack",
+            ] {
+                let found: Vec<_> = findings.iter().filter(|finding| finding["check"] == check).collect();
+                ensure!(
+                    found.len() == 2 && found.iter().all(|finding| finding["level"] == "ok"),
+                    "{found:?}"
+                );
+            }
+            Ok(())
+        })
     })
 }
 

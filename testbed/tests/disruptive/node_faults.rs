@@ -105,6 +105,8 @@ fn remove_hooks(node: &Node) -> Result<()> {
         let links = links.lines().map(serde_json::from_str::<Value>).collect::<Result<Vec<_>, _>>()?;
         anyhow::Ok(BTreeSet::from_iter(links.iter().filter_map(|link| link[field].as_u64())))
     };
+    // Resizing replaces the programs too.
+    wait_for("the maps to have their size", || node.ensure_not_resizing())?;
     let (links, programs) = (each("id")?, each("prog_id")?);
     ensure!(programs.len() == 6, "it has the programs {programs:?}");
     for_each_link("detach")?;

@@ -10,7 +10,7 @@ use ulb_testbed::paths::Netns;
 use ulb_testbed::recipes::health::HealthView;
 use ulb_testbed::recipes::weights::{self, WeightsCheck};
 use ulb_testbed::recipes::{self, coap, dns, dtls, quic, range, rtp, wait_until_reached};
-use ulb_testbed::{Client, Host, Signal, wait_for};
+use ulb_testbed::{Client, Host, Signal, wait_for, wait_until};
 
 use super::{User, second_addresses};
 
@@ -131,7 +131,9 @@ fn a_ready_pod_that_hangs_gets_no_new_clients_until_it_returns() -> Result<()> {
 
         node.signal(hung, Signal::SIGSTOP)?;
         view.wait_until_failing(&hung.addresses)?;
-        assert_eq!(tenant.kubectl("get udpbalancer coap --output jsonpath={.status.backends.ready}")?, "1");
+        wait_until("the status to count one ready backend", || {
+            Ok(tenant.object("coap")?["status"]["backends"]["ready"] == 1)
+        })?;
         let probes = capture.take()?.into_iter().filter(|it| it.destination.ip() == hung.addresses[0]);
         let probers: BTreeSet<_> = probes.map(|probe| probe.source.ip()).collect();
         assert_eq!(probers.len(), 1, "{probers:?}");

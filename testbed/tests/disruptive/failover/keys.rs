@@ -1,16 +1,29 @@
 //! The hand-off keys, which also authenticate the connections between agents.
 
-use anyhow::{Result, ensure};
-use serde_json::json;
-use ulb_testbed::cluster::{Layout, Node, ULB_NAMESPACE, alone};
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use ulb_testbed::cluster::{Cluster, Layout, Node, ULB_NAMESPACE, alone};
 use ulb_testbed::wait_for;
 
 use super::{NODES, announced_echo, associations, finish, keep_sending, undisturbed, unmoved};
 
 const KEY_SECRET: &str = "/api/v1/namespaces/ulb-system/secrets/ulb-hand-off";
+const REPORT: &str = "ulb.dev/report";
 
 fn auth_failures(node: &Node) -> Result<f64> {
     node.metric("ulb_peer_refusals_total", &[r#"reason="wrong_key""#])
+}
+
+/// How many keys each agent reports.
+fn key_counts(cluster: &Cluster) -> Result<Vec<usize>> {
+    let leases =
+        format!("/apis/coordination.k8s.io/v1/namespaces/{ULB_NAMESPACE}/leases?labelSelector={REPORT}");
+    let count = |lease: &Value| {
+        let report = lease["metadata"]["annotations"][REPORT].as_str().context("no report")?;
+        let report: Value = serde_json::from_str(report)?;
+        Ok(report["keys"].as_str().context("no keys")?.split('+').count())
+    };
+    cluster.list(&leases)?.iter().map(count).collect()
 }
 
 #[test]
@@ -28,6 +41,7 @@ fn a_rotation_loses_nothing_and_a_wrong_key_fails_authentication_and_is_counted(
         wait_for("the rotation to end", || {
             let keys = cluster.get(KEY_SECRET)?["data"].take();
             ensure!(keys["current"] != old && keys["other"].is_null());
+            ensure!(key_counts(cluster)? == [1; NODES], "some agent still has two keys");
             Ok(())
         })?;
         cluster.wait_until_in_step(NODES)?;
@@ -53,6 +67,7 @@ fn a_rotation_loses_nothing_and_a_wrong_key_fails_authentication_and_is_counted(
             ensure!(bad_tags()? > bad_tags_before, "no hand-off is dropped");
             Ok(())
         })?;
+        tenant.vips.iter().try_for_each(|vip| nodes[0].wait_for_homes(*vip, 1))?;
         let (known, there) = (associations(tenant, 1)?, associations(tenant, 0)?);
         tenant.clients(3)?.answered()?;
         assert_eq!([associations(tenant, 1)?, associations(tenant, 0)?], [known, there + 6.0]);

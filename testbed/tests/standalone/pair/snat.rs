@@ -68,10 +68,13 @@ impl Pair<'_> {
 fn a_moved_client_gets_one_port_of_its_new_server_on_both_hosts(site: &Site) -> Result<()> {
     let pair = start(site, 0, json!({"announce": {"mode": "None"}}))?;
     BOTH.into_iter().try_for_each(|index| pair.wait_for_port_limit(index, 64512.0 / 2.0))?;
+    pair.wait_until_both_are_homes()?;
     pair.direct([1, 0])?;
     let ask = |index: usize, verb: &str| pair.members[index].host.run(&mut agent(verb)?);
     let all = pair.meet(90)?;
-    pair.wait_until_in_step()?;
+    wait_until("both hosts to have all clients", || {
+        Ok(BOTH.map(|index| pair.metric(index, "ulb_associations").ok()) == [Some(90.0); 2])
+    })?;
     site.servers[1..]
         .iter()
         .try_for_each(|it| ask(0, &format!("forget --backend {}", it.address)).map(drop))?;
