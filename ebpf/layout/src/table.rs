@@ -93,12 +93,6 @@ impl Key<3> {
         self.0[0] == 0
     }
 
-    /// An IPv4 association's key as its table stores it.
-    #[inline(always)]
-    pub const fn to_v4(&self) -> Key<1> {
-        Key([self.0[2] | self.0[1] >> 32])
-    }
-
     /// The reverse of [`Key::widen`].
     #[inline(always)]
     pub const fn narrow<const W: usize>(&self) -> Key<W> {
@@ -109,7 +103,7 @@ impl Key<3> {
     /// The hash of an association's key, as its family's table has it.
     #[inline(always)]
     pub const fn association_hash(&self, secret: &Secret) -> u64 {
-        if self.is_v4() { self.to_v4().hash(secret) } else { self.hash(secret) }
+        if self.is_v4() { self.narrow::<1>().hash(secret) } else { self.hash(secret) }
     }
 
     /// A hash of the client in an association's key. It leaves out the group's id, and so is the same on

@@ -159,7 +159,7 @@ impl IdTables {
     /// The ids of the client's association, if that has the backend of `value`.
     pub fn ids_of(&self, associations: &Tables, key: &Key<3>, value: Value) -> Result<LearnedIds> {
         let found = if key.is_v4() {
-            associations.associations_v4.find_slot(&key.to_v4(), &self.secret)?
+            associations.associations_v4.find_slot(&key.narrow::<1>(), &self.secret)?
         } else {
             associations.associations_v6.find_slot(key, &self.secret)?
         };

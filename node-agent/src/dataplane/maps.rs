@@ -270,7 +270,7 @@ impl Maps {
     /// `key` is in its wide form. The backend that the result names may be gone.
     pub fn association(&self, key: &Key<3>) -> Result<Option<Value>> {
         if key.is_v4() {
-            self.associations_v4.find(&key.to_v4(), &self.host.secret())
+            self.associations_v4.find(&key.narrow::<1>(), &self.host.secret())
         } else {
             self.associations_v6.find(key, &self.host.secret())
         }

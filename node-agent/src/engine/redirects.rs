@@ -60,7 +60,7 @@ impl Redirects {
         let has_new_paths = has_changed
             && (network.links != self.plain.links
                 || network.routes != self.plain.routes
-                || !self.macs_in(&network).eq(self.macs_in(&self.plain)));
+                || !self.has_same_macs(&network));
         if has_new_pods || has_new_paths || self.is_due(now) {
             self.next_look = Some(now + LOOK_EVERY);
             self.look(&network, maps, now)
@@ -73,10 +73,12 @@ impl Redirects {
         Arc::clone(&self.with_claims)
     }
 
-    /// The pods' neighbour entries. A veth drops what is sent to its pod's former MAC address.
-    fn macs_in<'a>(&self, network: &'a Network) -> impl Iterator<Item = impl PartialEq + use<'a>> + use<'a> {
+    /// Compares the pods' neighbour entries. A veth drops what is sent to its pod's former MAC address.
+    fn has_same_macs(&self, network: &Network) -> bool {
         let addresses = BTreeSet::from_iter(self.pods.values().map(|pod| pod.address));
-        network.neighbours.iter().filter(move |((_, address), _)| addresses.contains(address))
+        let [old, new] = [&*self.plain, network]
+            .map(|network| network.neighbours.iter().filter(|((_, address), _)| addresses.contains(address)));
+        old.eq(new)
     }
 
     fn look(&mut self, network: &Network, maps: &Maps, now: Instant) -> Result<()> {

@@ -40,7 +40,7 @@ pub extern "C" fn ulb_find(key: &mut Key<3>, table: TableKind) -> u64 {
     let found = if table == TableKind::ReplyRecords {
         ReplyRecords::find(host, key).map(|(_, value)| value)
     } else if key.is_v4() {
-        Associations::find(host, &key.to_v4()).map(|(_, value)| value)
+        Associations::find(host, &key.narrow::<1>()).map(|(_, value)| value)
     } else {
         Associations::find(host, key).map(|(_, value)| value)
     };
@@ -57,7 +57,7 @@ pub extern "C" fn ulb_merge(request: &mut TableUpdate) -> u64 {
     let old = if request.flags.contains(UpdateFlags::REPLY_RECORD) {
         ReplyRecords::merge(host, &key, request)
     } else if key.is_v4() {
-        Associations::merge(host, &key.to_v4(), request)
+        Associations::merge(host, &key.narrow::<1>(), request)
     } else {
         Associations::merge(host, &key, request)
     };

@@ -16,7 +16,7 @@ pub const NO_SLOT: u32 = u32::MAX;
 pub extern "C" fn ulb_find_slot(key: &mut Key<3>) -> u32 {
     let (Some(key), Some(host)) = (non_null(key), HostRef::get()) else { return NO_SLOT };
     let found = if key.is_v4() {
-        Associations::find_slot(host, &key.to_v4())
+        Associations::find_slot(host, &key.narrow::<1>())
     } else {
         Associations::find_slot(host, key)
     };

@@ -47,7 +47,7 @@ extern "C" fn ulb_search_spill(table: u32, first: u64, second: u64, last: u64) -
 extern "C" fn ulb_spill(request: &mut TableUpdate, table: u32) -> bool {
     let Some(&mut TableUpdate { ref key, value, .. }) = non_null(request) else { return false };
     let is_made = if table == TableId::AssociationsV4 as u32 {
-        insert(table, &key.to_v4(), value)
+        insert(table, &key.narrow::<1>(), value)
     } else {
         insert(table, key, value)
     };
