@@ -8,7 +8,7 @@ pub type Mac = [u8; 6];
 /// kept in words, because the BPF stack takes only aligned access.
 pub type MacPair = [u32; 3];
 
-/// A next hop. It is the value in `ROUTES`, and a part of [`crate::Backend`].
+/// A next hop. It is the value in `ROUTES` and `OCTET_ROUTES`, and a part of [`crate::Backend`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Hop {

@@ -140,11 +140,6 @@ impl FibLookup {
         swap_macs(self.macs)
     }
 
-    #[inline(always)]
-    fn exit(&self) -> Exit {
-        Exit { ifindex: self.ifindex, macs: self.macs() }
-    }
-
     /// The next hop, if the kernel named it.
     #[inline(always)]
     pub fn neighbour(&self) -> Option<Neighbour> {
@@ -169,42 +164,38 @@ pub struct Departure {
 }
 
 impl Departure {
+    /// Once the kernel has said that forwarding is off, it is not asked again in this tick.
     #[inline(always)]
-    pub fn exit(&self, context: &impl ProgramContext) -> Option<Exit> {
-        self.resolve(context).map(|lookup| lookup.exit())
-    }
-
-    /// As [`Self::exit`], but once the kernel has said that forwarding is off, it is not asked again in this tick.
-    #[inline(always)]
-    pub fn exit_hastily(&self, context: &impl ProgramContext, host: HostRef) -> Option<Exit> {
-        let last_off = maps::word(&FORWARDING_OFF, self.to.address.is_v4().into())?;
-        let here_and_now = u64::from(self.ifindex) << 32 | u64::from(host.tick());
+    pub fn exit(&self, context: &impl ProgramContext, host: HostRef) -> Option<Exit> {
+        let Self { from, to, ifindex, length } = self;
+        let last_off = maps::word(&FORWARDING_OFF, to.address.is_v4().into())?;
+        let here_and_now = u64::from(*ifindex) << 32 | u64::from(host.tick());
         if last_off.load() == here_and_now {
-            let hop = agents_route(self.to.address).filter(|hop| hop.is_ready_for(self.length))?;
-            return Some(Exit { ifindex: hop.ifindex(), macs: *hop.macs() });
+            let hop = octet_route(to.address).or_else(|| agents_route(to.address))?;
+            return hop.is_ready_for(*length).then(|| Exit { ifindex: hop.ifindex(), macs: *hop.macs() });
         }
-        let lookup = self.resolve(context)?;
+        let mut lookup = FibLookup::new(from.address, from.port(), to, *ifindex, *length);
+        if lookup.run(context, to.address) != FibResult::Resolved {
+            return None;
+        }
         if lookup.family == AF_UNSPEC && last_off.load() as u32 != host.tick() {
             last_off.store(here_and_now);
         }
-        Some(lookup.exit())
+        Some(Exit { ifindex: lookup.ifindex, macs: lookup.macs() })
     }
+}
 
-    #[inline(always)]
-    fn resolve(&self, context: &impl ProgramContext) -> Option<FibLookup> {
-        let mut lookup =
-            FibLookup::new(self.from.address, self.from.port(), &self.to, self.ifindex, self.length);
-        (lookup.run(context, self.to.address) == FibResult::Resolved).then_some(lookup)
+#[inline(always)]
+fn octet_route(to: Address) -> Option<&'static Hop> {
+    if to.is_v4() {
+        maps::OCTET_ROUTES.get(to.first_v4_octet().into()).filter(|hop| hop.has_route())
+    } else {
+        None
     }
 }
 
 #[inline(always)]
 fn agents_route(to: Address) -> Option<&'static Hop> {
-    if to.is_v4()
-        && let Some(hop) = maps::OCTET_ROUTES.get(to.first_v4_octet().into()).filter(|hop| hop.has_route())
-    {
-        return Some(hop);
-    }
     let prefix = Prefix::host(Prefix::route_scope(to.is_v4()), to);
     maps::longest_match(&maps::ROUTES, &prefix).filter(|hop| hop.has_route())
 }

@@ -148,22 +148,22 @@ impl Dataplane {
         // A program that missed an entry just before it was copied must still find it in the spill table.
         wait_for_programs()?;
         sync(maps, &mut copies)?;
-        resized.iter().try_for_each(|id| maps.spills.end(maps, *id))?;
-        maps.snat.note_copy();
-        Ok(())
+        resized.iter().try_for_each(|id| maps.spills.end(maps, *id))
     }
 }
 
 type Copies = Vec<(TableId, Box<dyn TableCopy>)>;
 
 fn sync(maps: &Maps, copies: &mut Copies) -> Result<()> {
-    copies.iter_mut().try_for_each(|(id, copy)| {
+    let synced = copies.iter_mut().try_for_each(|(id, copy)| {
         copy.sync(&|group| {
             if *id != TableId::ReplyRecords {
                 maps.swept.count(group, true);
             }
         })
-    })
+    });
+    maps.snat.note_copy();
+    synced
 }
 
 /// Completes a commit, and drops maps that were only staged.

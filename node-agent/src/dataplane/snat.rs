@@ -84,7 +84,7 @@ impl SnatTables {
         self.cache.words()[LINES as usize * CacheLine::WORDS + number].fetch_add(1, SeqCst);
     }
 
-    /// A program holds a line's lock for one lookup.
+    /// A program holds a line's lock for two lookups at most.
     fn empty(&self, line: u32) {
         let stamp = &self.cache.words()[line as usize * CacheLine::WORDS + CacheLine::STAMP];
         let emptied = |old| (!Stamp(old).is_locked()).then(|| Stamp(old).emptied().0);

@@ -51,7 +51,7 @@ fn xdp_sends_both_ways_by_itself_with_forwarding_on_or_off() {
             (Datagram::new(client, family.vip(0)), server.address),
             (Datagram::new(socket(&server), client), family.gateway()),
         ];
-        for forwarding in [true, false] {
+        for forwarding in [true, false, false] {
             rig.set_forwarding(forwarding);
             for (datagram, next_hop) in &legs {
                 let result = rig.arrive(&datagram.frame());

@@ -142,6 +142,8 @@ fn with_forwarding_off_replies_follow_the_agents_routes_as_they_change() {
             let route = Route { ifindex: UPLINK, gateway: Some(other), mtu: None };
             network.routes.extend((next_hop == other).then_some((client.ip().into(), Some(route))));
             rig.program_for(&balancers, network);
+            let is_divided = next_hop == other && client.is_ipv4();
+            assert_eq!(rig.maps().image().unwrap().host.octet_routes.contains_key(&100), !is_divided);
             for _ in 0..2 {
                 let answer = rig.arrive(&Datagram::new(socket(&server), sent.from).frame());
                 assert_eq!(answer.fate(), Fate::Sent(Datagram::new(family.vip(0), client).after_a_hop()));

@@ -13,8 +13,11 @@ use super::PortKey;
 use crate::table::{Key, Value};
 use crate::{Address, FrontendId, Port};
 
-/// The first half holds mappings, and the second holders.
-pub const LINES: u32 = 1 << 17;
+const MAPPING_LINES: u32 = 1 << 16;
+/// More, since each holds fewer entries.
+const HOLDER_LINES: u32 = 1 << 17;
+/// Those of the mappings come first.
+pub const LINES: u32 = MAPPING_LINES + HOLDER_LINES;
 /// They follow the lines, a word each.
 pub const EPOCHS: usize = 1024;
 /// The array's length, in lines.
@@ -124,14 +127,14 @@ impl Stamp {
 #[inline(always)]
 pub const fn line_of_mapping(client: &Key<3>) -> u32 {
     let [high, low, rest] = client.0;
-    line_in_half(spread(high ^ low) ^ rest)
+    line_among(MAPPING_LINES, spread(high ^ low) ^ rest)
 }
 
 /// The ports that one server has of one address never share a line.
 #[inline(always)]
 pub const fn line_of_holder(port: &PortKey) -> u32 {
-    let first = line_in_half(port.server.0[1] ^ spread(port.mapped.address.0[1]));
-    LINES / 2 + (first + port.mapped.port().0 as u32) % (LINES / 2)
+    let first = line_among(HOLDER_LINES, port.server.0[1] ^ spread(port.mapped.address.0[1]));
+    MAPPING_LINES + (first + port.mapped.port().0 as u32) % HOLDER_LINES
 }
 
 /// The number of the epoch for a key as its table has it.
@@ -148,6 +151,6 @@ const fn spread(word: u64) -> u64 {
 }
 
 #[inline(always)]
-const fn line_in_half(word: u64) -> u32 {
-    (spread(word) >> (u64::BITS - (LINES / 2).ilog2())) as u32
+const fn line_among(lines: u32, word: u64) -> u32 {
+    (spread(word) >> (u64::BITS - lines.ilog2())) as u32
 }

@@ -86,7 +86,8 @@ fn copy_association<const F: usize>(client: &Key<F>) -> Option<AssociationCopy> 
     (association != Value::FREE).then(|| AssociationCopy::new(association, epoch))
 }
 
-/// Call it after each change of an association.
+/// Call it after each change of an association. The fast path of a balancer without SNAT need not: the agent empties the
+/// cache before a balancer gets SNAT back.
 #[inline(always)]
 pub fn note_change<const F: usize>(client: &Key<F>, old: Value, new: Value) {
     if AssociationCopy::is_outdated_by(old, new)

@@ -7,7 +7,7 @@ use ulb_layout::{BackendId, Decision, Endpoint, Frontend, FrontendFlags, Fronten
 use super::action::XdpAction;
 use super::context::ContextSlot;
 use super::frame::{EthernetHeader, Frame};
-use crate::fib::{Departure, Exit};
+use crate::fib::Departure;
 use crate::ip::{End, IpHeader};
 use crate::maps::{self, Entry, HostRef, counters};
 use crate::reply::{self, Origin};
@@ -60,11 +60,8 @@ fn to_holder_in<const F: usize>(
     let backend = maps::backend_of(frontend.group, association.backend())
         .filter(|it| it.address == port.server && it.answers_from(&frontend, ip.port(End::Source)))?;
     let (client, client_port) = key.client();
-    let departure = departure(frame, ip, frontend, Endpoint::new(client, client_port))?;
-    let Some(exit) = departure.exit_hastily(frame, host) else { return Some(XdpAction::LeaveToTc) };
-    Some(send(frame, host, headers, (exit, backend.id), || {
-        ip.rewrite_both(&departure.from, &departure.to, 1)
-    }))
+    let rewrite = |departure: &Departure| ip.rewrite_both(&departure.from, &departure.to, 1);
+    Some(send(frame, host, headers, (frontend, Endpoint::new(client, client_port), backend.id), rewrite))
 }
 
 /// Returns whether it has put the reply's port into the cache.
@@ -107,49 +104,35 @@ fn reverse_nat<const F: usize>(frame: &Frame, host: HostRef, packet: &mut Packet
     else {
         return XdpAction::LeaveToTc;
     };
-    let Some(departure) = departure(frame, ip, frontend, packet.flow.destination) else {
-        return XdpAction::LeaveToTc;
-    };
-    let Some(exit) = departure.exit(frame) else { return XdpAction::LeaveToTc };
-    let rewrite = || ip.rewrite(End::Source, departure.from.address, departure.from.port(), 1);
-    let action = send(frame, host, headers, (exit, packet.backend), rewrite);
+    let rewrite = |Departure { from, .. }: &Departure| ip.rewrite(End::Source, from.address, from.port(), 1);
+    let action = send(frame, host, headers, (frontend, packet.flow.destination, packet.backend), rewrite);
     if action != XdpAction::LeaveToTc {
         observe::trace_packet(host, Decision::Replied, packet);
     }
     action
 }
 
-/// From the frontend's address and port. `None` if the reply may have to leave from another node, since only TC hands
-/// replies off.
-#[inline(always)]
-fn departure<const F: usize>(
-    frame: &Frame,
-    ip: IpHeader<F>,
-    frontend: Entry<Frontend>,
-    client: Endpoint,
-) -> Option<Departure> {
-    (!frontend.has(FrontendFlags::VIA_INGRESS)).then(|| Departure {
-        from: Endpoint::new(frontend.address, frontend.port_for(ip.port(End::Source))),
-        to: client,
-        ifindex: frame.ifindex(),
-        length: ip.total_length(),
-    })
-}
-
-/// Counts and sends the reply after `rewrite`, or leaves it to TC as it is.
+/// Routes the reply from the frontend to the client, and lets `rewrite` make it so. If it is left to TC, it is unchanged.
 #[inline(always)]
 fn send<const F: usize>(
     frame: &Frame,
     host: HostRef,
     (ethernet, ip): (EthernetHeader, IpHeader<F>),
-    (exit, backend): (Exit, BackendId),
-    rewrite: impl FnOnce(),
+    (frontend, client, backend): (Entry<Frontend>, Endpoint, BackendId),
+    rewrite: impl FnOnce(&Departure),
 ) -> XdpAction {
+    // The reply may have to leave from another node, and only TC hands replies off.
+    if frontend.has(FrontendFlags::VIA_INGRESS) {
+        return XdpAction::LeaveToTc;
+    }
+    let from = Endpoint::new(frontend.address, frontend.port_for(ip.port(End::Source)));
+    let departure = Departure { from, to: client, ifindex: frame.ifindex(), length: ip.total_length() };
+    let Some(exit) = departure.exit(frame, host) else { return XdpAction::LeaveToTc };
     if !frame.can_leave_by(host, exit.ifindex) || host.is_time_to_confirm(&exit.macs) {
         return XdpAction::LeaveToTc;
     }
     ethernet.set_macs(&exit.macs);
-    rewrite();
+    rewrite(&departure);
     counters::count_packets(Decision::Replied, backend, 1, ip.total_length());
     frame.leave_by(exit.ifindex)
 }

@@ -161,6 +161,10 @@ impl Rig<'_> {
 
     pub fn set_forwarding(&self, on: bool) {
         self.loaded.namespace.set_forwarding(on);
+        if !on {
+            // The programs remember for the rest of the tick that it is off, and the next test starts at the first.
+            self.maps().host.set_tick(FIRST_TICK + 7);
+        }
     }
 
     pub fn set_uplinks(&self, modes: [UplinkMode; 2]) {

@@ -122,11 +122,15 @@ fn an_evicted_client_gets_no_more_replies() {
         let server = serve(rig);
         let port = answered(rig, &server);
         rig.pass_seconds(1);
-        let mut newcomers = 2..16 * CAPACITY;
-        while rig.associations().into_iter().any(|(client, _)| client == family.client(1)) {
-            assert!(!newcomers.is_empty(), "the client is never evicted");
-            newcomers.by_ref().take(CAPACITY.into()).for_each(|client| _ = send_from(rig, client));
-        }
+        let client = Endpoint::from(family.client(1));
+        let key = Key::association(rig.group_id(), client.address, client.port());
+        let evictor = (2..16 * CAPACITY).find(|newcomer| {
+            // Another client's eviction may have outdated the copy.
+            assert_eq!(write_to(rig, &server, port), reaching(family, 1));
+            send_from(rig, *newcomer);
+            rig.maps().association(&key).unwrap().is_none()
+        });
+        assert!(evictor.is_some());
         assert_eq!(write_to(rig, &server, port), NO_MAPPING);
     });
 }
@@ -169,23 +173,46 @@ fn replies_leave_from_the_vip_that_the_client_used_last() {
 #[test]
 fn more_ports_than_a_line_holds_each_lead_to_their_own_client_on_two_cpus() {
     with_xdp(|rig, family| {
-        let servers = [0, 1, 2].map(|number| family.server(number));
+        let servers = Vec::from_iter((0..16).map(|number| family.server(number)));
         rig.program(&[balancer(family, &servers, &[0])]);
         let line = |server: &Backend, port: SocketAddr| {
             line_of_holder(&PortKey { server: server.address.into(), mapped: port.into() })
         };
         let ports = || (1..=u16::MAX).map(|port| SocketAddr::new(address(family, 0), port));
         let wanted = line(&servers[0], SocketAddr::new(address(family, 0), 2000));
-        let replies = Vec::from_iter((1..).zip(&servers).map(|(client, server)| {
-            let port = ports().find(|port| line(server, *port) == wanted).unwrap();
-            merge_copy(rig, client, server, port, FIRST_TICK);
-            (Datagram::new(socket(server), port).frame(), family.client(client))
-        }));
+        let rival = |server| Some((server, ports().find(|port| line(server, *port) == wanted)?));
+        let replies =
+            Vec::from_iter((1..=3).zip(servers.iter().filter_map(rival)).map(|(client, (server, port))| {
+                merge_copy(rig, client, server, port, FIRST_TICK);
+                (Datagram::new(socket(server), port).frame(), family.client(client))
+            }));
+        assert_eq!(replies.len(), 3);
         let xdp = &rig.programs().xdp;
         on_two_cpus(|_| {
             for (frame, client) in replies.iter().cycle().take(5000) {
                 assert_eq!(Datagram::parse(&test_run::xdp(xdp, UPLINK, frame).1).to, *client);
             }
         });
+    });
+}
+
+#[test]
+fn a_change_of_vips_counts_even_while_the_balancer_has_no_snat() {
+    with_xdp(|rig, family| {
+        let server = family.server(0);
+        let program = |rig: &mut Rig, addresses: &[u16]| {
+            let mut balancer = balancer(family, std::slice::from_ref(&server), addresses);
+            balancer.vips.insert(1, vip(family.vip(1).ip()));
+            rig.program(&[balancer]);
+        };
+        program(rig, &[0]);
+        let port = answered(rig, &server);
+        program(rig, &[]);
+        rig.send(&Datagram::new(family.client(1), family.vip(1)));
+        // That frees the retired id, so that the address gets it again.
+        rig.restart_planner();
+        program(rig, &[0]);
+        let answer = Datagram::new(family.vip(1), family.client(1));
+        assert_eq!(write_to(rig, &server, port), Fate::Sent(answer.after_a_hop()));
     });
 }
