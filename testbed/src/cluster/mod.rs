@@ -167,14 +167,11 @@ impl Cluster {
         self.nodes.iter_mut().try_for_each(|node| node.boot(&self.layout))?;
         self.load_programs(ECHO_IMAGE, &["ulb-echo"])?;
 
-        wait_for("the nodes to take pods", || {
-            self.get("/api/v1/namespaces/default/serviceaccounts/default")?;
-            for node in self.list("/api/v1/nodes")? {
-                let (ready, taints) = (condition(&node, "Ready"), &node["spec"]["taints"]);
-                ensure!(ready["status"] == "True" && taints.is_null(), "{ready}, with the taints {taints}");
-            }
-            Ok(())
+        self.wait_for_ready_nodes()?;
+        wait_for("a service account for pods", || {
+            self.get("/api/v1/namespaces/default/serviceaccounts/default")
         })
+        .map(drop)
     }
 
     fn start_control_plane(&mut self) -> Result<()> {

@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Cluster, Pod};
+use super::{Cluster, Pod, condition};
 use crate::{program, wait_for};
 
 /// Which nodes a balancer's announce mode makes its homes.
@@ -23,7 +23,36 @@ pub enum ExpectedHomes {
     Selected(usize),
 }
 
+/// Stands in a node's `Ready` condition until its kubelet next looks.
+const UNCONFIRMED: &str = "a test waits for the kubelet";
+
 impl Cluster {
+    /// Waits until every node is Ready, and has no taint but a cordon's.
+    pub(super) fn wait_for_ready_nodes(&self) -> Result<()> {
+        wait_for("the nodes to be Ready", || {
+            for node in self.list("/api/v1/nodes")? {
+                let (ready, taints) = (condition(&node, "Ready"), &node["spec"]["taints"]);
+                let is_cordon = |taint: &Value| taint["key"] == "node.kubernetes.io/unschedulable";
+                let is_untainted = taints.as_array().into_iter().flatten().all(is_cordon);
+                let is_ready = ready["status"] == "True" && ready["message"] != UNCONFIRMED;
+                ensure!(is_ready && is_untainted, "{ready}, with the taints {taints}");
+            }
+            Ok(())
+        })
+    }
+
+    /// For after a long pause of the kubelets. One that has not heard its runtime for 30 s may report its node unready
+    /// as it wakes, so only a later report counts.
+    pub fn wait_for_kubelets(&self) -> Result<()> {
+        let patch =
+            json!({"status": {"conditions": [{"type": "Ready", "message": UNCONFIRMED}]}}).to_string();
+        for node in &self.nodes {
+            let arguments = ["patch", "node", node.name(), "--subresource=status", "--patch", &patch];
+            self.control.run(self.command("kubectl").args(arguments))?;
+        }
+        self.wait_for_ready_nodes()
+    }
+
     /// Waits until the pods listen, and are the balancer's only backends on every node.
     pub fn wait_for_backends(&self, namespace: &str, balancer: &str, pods: &[Pod]) -> Result<()> {
         self.wait_until_listening(pods)?;

@@ -87,6 +87,7 @@ impl Tenant {
             ensure!(left.is_empty(), "there are {left:?}");
             Ok(())
         })?;
+        self.cluster.wait_for_ready_nodes()?;
         self.cluster
             .wait_for_agents()
             .context("the test left ulb broken: repair it, or call `discard_cluster`")?;

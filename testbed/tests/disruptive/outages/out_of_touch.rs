@@ -51,7 +51,7 @@ fn pods_that_are_marked_unready_serve_on_for_as_long_as_their_nodes_see_them() -
         wait_for_ready_count(tenant, 1)?;
         fleet.check("two pods ended", &[pods[1].name.clone(), pods[2].name.clone()])?;
         drop(paused);
-        Ok(())
+        cluster.wait_for_kubelets()
     })
 }
 
