@@ -92,7 +92,7 @@ fn source_ranges_admit_exactly_their_addresses_and_shut_out_an_associated_client
 }
 
 /// The datagram's frame, with each way in which its lengths can be wrong.
-fn with_wrong_lengths(datagram: &Datagram, family: Family) -> Vec<Vec<u8>> {
+pub fn with_wrong_lengths(datagram: &Datagram, family: Family) -> Vec<Vec<u8>> {
     let whole = datagram.frame();
     let ip_length = ETHERNET + if family == Family::V4 { 2 } else { 4 };
     let udp_length = ETHERNET + family.header_length() - 4;

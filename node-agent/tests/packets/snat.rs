@@ -17,6 +17,7 @@ use ulb_layout::hand_off::Purpose;
 use ulb_layout::snat::{PortSpan, SnatPool};
 use ulb_layout::{DropReason, TableUpdate};
 
+use crate::drops::with_wrong_lengths;
 use crate::homes::set_homes;
 use crate::proxy_protocol::proxied;
 use crate::rig::scene::{self, SECOND_PORT, UPLINK, neighbour_mac, socket, vip};
@@ -165,6 +166,22 @@ fn the_proxy_header_names_the_client_and_not_its_port() {
         let result = rig.arrive(&sent.frame());
         assert_eq!(result.fate(), Fate::reaching(&server, 0, &proxied(&sent).with_source(port)));
         assert_eq!((port.ip(), result.by_xdp), (address(family, 0), rig.mode == Mode::Xdp));
+    });
+}
+
+#[test]
+fn lengths_that_contradict_each_other_are_dropped_both_ways_even_for_a_known_client() {
+    in_each_mode(|rig, family| {
+        let server = serve(rig);
+        let port = mapped(rig, 1);
+        assert_eq!((mapped(rig, 1), write_to(rig, &server, port)), (port, reaching(family, 1)));
+        let [known, new] = [1, 2].map(|client| Datagram::new(family.client(client), family.vip(0)));
+        for datagram in [known, new, Datagram::new(socket(&server), port)] {
+            for frame in with_wrong_lengths(&datagram, family) {
+                assert_eq!(rig.arrive(&frame).dropped_for, Some(DropReason::Malformed), "{frame:02x?}");
+            }
+        }
+        assert_eq!(rig.associations().len(), 1);
     });
 }
 

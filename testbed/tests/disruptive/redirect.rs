@@ -30,7 +30,10 @@ fn redirect_to_pod(tenant: &Tenant) -> Result<ClusterPaths<'_>> {
 }
 
 fn check_every_path(tenant: &Tenant, more: &[Check]) -> Result<()> {
-    let mut to_pod = redirect_to_pod(tenant)?;
+    check_paths_of(redirect_to_pod(tenant)?, tenant, more)
+}
+
+fn check_paths_of(mut to_pod: ClusterPaths, tenant: &Tenant, more: &[Check]) -> Result<()> {
     paths::ensure_no_failures(&to_pod.failures_of_all_checks(&[more, paths::UNTRACKED].concat())?)?;
     to_pod.use_proxy_protocol()?;
     for offload in [false, true] {
@@ -96,8 +99,7 @@ fn behind_an_overlay() -> Result<()> {
         let to_pod = redirect_to_pod(tenant)?;
         paths::ensure_no_failures(&to_pod.failures_through_each_node(false, &[LOW_BACKEND_MTU])?)?;
         tenant.client.interface("eth0").set("mtu 1450")?;
-        paths::ensure_no_failures(&to_pod.failures_of_all_checks(paths::UNTRACKED)?)?;
-        to_pod.ensure_untracked()
+        check_paths_of(to_pod, tenant, &[])
     })
 }
 

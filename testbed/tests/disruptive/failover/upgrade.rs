@@ -40,6 +40,9 @@ fn upgrade(tenant: &mut Tenant) -> Result<()> {
     replace_agent(cluster, NEW)?;
     let (clients, _) = finish(traffic, "the first agent's upgrade", undisturbed)?.stop()?;
     unreplicated.check_unmoved(cluster, NEW).context("the clients that only the pinned maps had")?;
+    // The release's agents would leave the header out.
+    tenant.apply(&[manifests::balancer("newer", &tenant.more_vips(), json!({"proxyProtocol": "V2"}))])?;
+    tenant.wait_for_condition("newer", "Accepted", "AgentsTooOld")?;
 
     for (home, successor) in [(NEW, OLD), (OLD, NEW)] {
         cluster.make_announcer(&tenant.namespace, home)?;
@@ -59,6 +62,7 @@ fn upgrade(tenant: &mut Tenant) -> Result<()> {
     let traffic = keep_sending(clients)?;
     (0..NODES).filter(|node| *node != NEW).try_for_each(|node| replace_agent(cluster, node))?;
     finish(traffic, "the other agents' upgrade", undisturbed)?;
+    tenant.wait_until_ready("newer")?;
     unreplicated.check_unmoved(cluster, NEW)?;
     check_through_each_node(cluster, &cohorts)
 }

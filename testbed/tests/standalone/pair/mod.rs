@@ -6,6 +6,7 @@ mod mistakes;
 mod routed;
 mod snapshots;
 mod snat;
+mod three;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -19,7 +20,7 @@ use crate::site::{PORT, Site};
 
 const BOTH: [usize; 2] = [0, 1];
 /// On the LAN. The site's own balancer has 1, and runs no agent here.
-const NUMBERS: [u8; 2] = [2, 3];
+const NUMBERS: [u8; 3] = [2, 3, 4];
 const VIP_NUMBER: u8 = 50;
 const KEY: &str = "the-first-key-of-this-pair\n";
 
@@ -32,15 +33,20 @@ struct Member {
 
 struct Pair<'a> {
     site: &'a Site,
-    members: [Member; 2],
+    members: Vec<Member>,
     max_associations: u32,
 }
 
 impl<'a> Pair<'a> {
-    /// The hosts have their files and keys, but no agents yet. The VIP is the servers' gateway.
     fn new(site: &'a Site) -> Result<Self> {
-        let pair = Self { site, members: [boot(site, 0)?, boot(site, 1)?], max_associations: 4096 };
-        for index in BOTH {
+        Self::of(site, BOTH.len())
+    }
+
+    /// The hosts have their files and keys, but no agents yet. The VIP is the servers' gateway.
+    fn of(site: &'a Site, hosts: usize) -> Result<Self> {
+        let members = (0..hosts).map(|index| boot(site, index)).collect::<Result<_>>()?;
+        let pair = Self { site, members, max_associations: 4096 };
+        for index in 0..hosts {
             pair.write(index, &[pair.balancer()])?;
             pair.write_key(index, KEY)?;
         }
@@ -78,11 +84,10 @@ impl<'a> Pair<'a> {
         Ok(std::fs::write(self.site.file(&format!("{index}.key")), key)?)
     }
 
-    /// The first host names both, and the second only the other.
+    /// The first host names all, and any other leaves itself out.
     fn flags(&self, index: usize) -> String {
-        let peers = String::from_iter(
-            NUMBERS[..2 - index].iter().map(|it| format!(" --peer {}", self.site.on_lan(*it))),
-        );
+        let named = (0..self.members.len()).filter(|other| index == 0 || *other != index);
+        let peers = String::from_iter(named.map(|it| format!(" --peer {}", self.site.on_lan(NUMBERS[it]))));
         let most = self.max_associations;
         format!(
             "eth0 -f {index}.json --http-port 9478 --max-associations {most} --state-dir {index} --not-serving-grace 0 --key-file {index}.key{peers}"
@@ -147,11 +152,18 @@ impl<'a> Pair<'a> {
     }
 
     fn wait_until_in_step(&self) -> Result<()> {
-        wait_until("both hosts to have all associations", || {
-            let [one, other] = BOTH.map(|index| self.metric(index, "ulb_associations").ok());
-            let follows =
-                |member: &Member| member.host.metric("ulb_peers", &["state=\"in_step\""]).ok() == Some(1.0);
-            Ok(one == other && self.members.iter().all(follows))
+        self.wait_until_these_are_in_step(&BOTH)
+    }
+
+    fn wait_until_these_are_in_step(&self, indexes: &[usize]) -> Result<()> {
+        wait_until("the hosts to have all associations", || {
+            let counts =
+                Vec::from_iter(indexes.iter().map(|index| self.metric(*index, "ulb_associations").ok()));
+            let followed =
+                |index: &usize| self.members[*index].host.metric("ulb_peers", &["state=\"in_step\""]).ok();
+            let others = Some((indexes.len() - 1) as f64);
+            Ok(counts.iter().all(|count| *count == counts[0])
+                && indexes.iter().all(|index| followed(index) == others))
         })
     }
 }
