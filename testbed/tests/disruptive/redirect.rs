@@ -30,17 +30,17 @@ fn redirect_to_pod(tenant: &Tenant) -> Result<ClusterPaths<'_>> {
 }
 
 fn check_every_path(tenant: &Tenant, more: &[Check]) -> Result<()> {
-    check_paths_of(redirect_to_pod(tenant)?, tenant, more)
+    check_outside_clients(redirect_to_pod(tenant)?, more)?;
+    check_own_clients(tenant)
 }
 
-fn check_paths_of(mut to_pod: ClusterPaths, tenant: &Tenant, more: &[Check]) -> Result<()> {
+fn check_outside_clients(mut to_pod: ClusterPaths, more: &[Check]) -> Result<()> {
     paths::ensure_no_failures(&to_pod.failures_of_all_checks(&[more, paths::UNTRACKED].concat())?)?;
     to_pod.use_proxy_protocol()?;
     for offload in [false, true] {
         paths::ensure_no_failures(&to_pod.failures_through_each_node(offload, &[WITH_PROXY_HEADER])?)?;
     }
-    to_pod.ensure_untracked()?;
-    check_own_clients(tenant)
+    to_pod.ensure_untracked()
 }
 
 fn serve_echo_port(tenant: &Tenant) -> Result<Vec<Pod>> {
@@ -99,7 +99,8 @@ fn behind_an_overlay() -> Result<()> {
         let to_pod = redirect_to_pod(tenant)?;
         paths::ensure_no_failures(&to_pod.failures_through_each_node(false, &[LOW_BACKEND_MTU])?)?;
         tenant.client.interface("eth0").set("mtu 1450")?;
-        check_paths_of(to_pod, tenant, &[])
+        // A node's own fragments are larger than the pods' MTU, and would rightly get "too big".
+        check_outside_clients(to_pod, &[])
     })
 }
 
