@@ -19,10 +19,14 @@ use ulb_testbed::{Clients, Host, Interface, Process, Signal, Traffic, wait_for, 
 use crate::site::{PORT, Site};
 
 const BOTH: [usize; 2] = [0, 1];
-/// On the LAN. The site's own balancer has 1, and runs no agent here.
-const NUMBERS: [u8; 3] = [2, 3, 4];
+const NUMBERS: [u8; 2] = [number(0), number(1)];
 const VIP_NUMBER: u8 = 50;
 const KEY: &str = "the-first-key-of-this-pair\n";
+
+/// A host's on the LAN. The site's own balancer has 1, and runs no agent here.
+const fn number(index: usize) -> u8 {
+    2 + index as u8
+}
 
 struct Member {
     host: Host,
@@ -87,7 +91,7 @@ impl<'a> Pair<'a> {
     /// The first host names all, and any other leaves itself out.
     fn flags(&self, index: usize) -> String {
         let named = (0..self.members.len()).filter(|other| index == 0 || *other != index);
-        let peers = String::from_iter(named.map(|it| format!(" --peer {}", self.site.on_lan(NUMBERS[it]))));
+        let peers = String::from_iter(named.map(|it| format!(" --peer {}", self.site.on_lan(number(it)))));
         let most = self.max_associations;
         format!(
             "eth0 -f {index}.json --http-port 9478 --max-associations {most} --state-dir {index} --not-serving-grace 0 --key-file {index}.key{peers}"
@@ -170,8 +174,8 @@ impl<'a> Pair<'a> {
 
 fn boot(site: &Site, index: usize) -> Result<Member> {
     let host = site.outside.lab().host(&format!("host{index}"))?;
-    let port = site.plug(&host, NUMBERS[index])?;
-    host.interface("eth0").set(&format!("address 02:00:00:00:00:0{}", NUMBERS[index]))?;
+    let port = site.plug(&host, number(index))?;
+    host.interface("eth0").set(&format!("address 02:00:00:00:00:0{}", number(index)))?;
     add_default_routes(&host)?;
     Ok(Member { host, port, agent: None })
 }
