@@ -59,6 +59,16 @@ impl Cluster {
         self.nodes.iter().try_for_each(|node| node.wait_for_backends(namespace, balancer, pods))
     }
 
+    /// Waits until every node counts equally many associations under these labels.
+    pub fn wait_for_copies(&self, labels: &[&str]) -> Result<()> {
+        wait_for("every node to have every association", || {
+            let counts = self.nodes.iter().map(|node| node.metric("ulb_associations", labels));
+            let counts = counts.collect::<Result<Vec<_>>>()?;
+            ensure!(counts.iter().all(|count| *count == counts[0]), "they have {counts:?}");
+            Ok(())
+        })
+    }
+
     pub fn wait_until_listening(&self, pods: &[Pod]) -> Result<()> {
         pods.iter().try_for_each(|pod| {
             wait_for(&format!("{} to listen", pod.name), || {

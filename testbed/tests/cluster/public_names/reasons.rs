@@ -8,8 +8,7 @@ use ulb_testbed::cluster::Tenant;
 pub fn names(tenant: &Tenant) -> Result<Names> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let mut names = Names::new();
-    let balancers = format!("/apis/ulb.dev/v1alpha1/namespaces/{}/udpbalancers", tenant.namespace);
-    for balancer in tenant.cluster.list(&balancers)? {
+    for balancer in tenant.cluster.list(&tenant.path_of(""))? {
         for condition in balancer["status"]["conditions"].as_array().into_iter().flatten() {
             names.insert(format!("condition {}", text(&condition["type"])));
             names.insert(format!("reason {}", text(&condition["reason"])));

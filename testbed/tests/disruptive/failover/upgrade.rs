@@ -130,12 +130,7 @@ fn fail_over(tenant: &Tenant, pods: &[Pod], cohorts: &[Cohort], [home, successor
     let cluster = &tenant.cluster;
     cluster.cordon(|node| node != home && node != successor)?;
     let labels = [&format!("namespace={:?}", tenant.namespace), r#"balancer="echo""#];
-    wait_for("every node to have every association", || {
-        let counts = cluster.nodes.iter().map(|node| node.metric("ulb_associations", &labels));
-        let counts = counts.collect::<Result<Vec<_>>>()?;
-        ensure!(counts.iter().all(|count| *count == counts[0]), "they have {counts:?}");
-        Ok(())
-    })?;
+    cluster.wait_for_copies(&labels)?;
 
     cluster.nodes[home].port.set("down")?;
     cluster.wait_for_announcer(&tenant.namespace, |node| node == successor)?;

@@ -13,7 +13,6 @@ use ulb_testbed::cluster::{Addresses, Layout, Node, PORT, Tenant, alone};
 use ulb_testbed::{ANSWER_TIMEOUT, Client, EchoServer, wait_for};
 
 use super::{ControlledPod, drops, with_controlled_pods};
-use crate::failover::associations;
 
 const SECOND_PORT: u16 = PORT + 1;
 
@@ -78,12 +77,7 @@ pub fn after_long_silence(tenant: &Tenant, pods: &[ControlledPod], frontends: [S
             sleepers.push((client.ask()?.server, client));
         }
     }
-    wait_for("every node to have every association", || {
-        let counts = (0..tenant.cluster.nodes.len()).map(|node| associations(tenant, node));
-        let counts = counts.collect::<Result<Vec<_>>>()?;
-        ensure!(counts.iter().all(|count| *count == counts[0]), "they have {counts:?}");
-        Ok(())
-    })?;
+    tenant.cluster.wait_for_copies(&[&format!("namespace={:?}", tenant.namespace)])?;
     for node in &tenant.cluster.nodes {
         assert_ne!(node.map_entries("REPLY_RECORDS")?, 0);
         node.wipe_array("REPLY_RECORDS")?;
